@@ -1,0 +1,41 @@
+"""Turn an agent's reads and writes into OpenTelemetry spans."""
+
+from typing import TYPE_CHECKING
+
+from ._lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from ._attempt import annotate
+    from ._configure import configure
+    from ._decorators import read, write
+    from ._errors import IdentityResolutionError, InjectedFaultError
+    from ._invocation import invocation
+    from .faults.case import FaultCase
+    from .faults.processor import FaultInjectingSpanProcessor
+else:
+    __getattr__ = lazy_exports(
+        __name__,
+        {
+            "FaultCase": ".faults.case",
+            "FaultInjectingSpanProcessor": ".faults.processor",
+            "IdentityResolutionError": "._errors",
+            "InjectedFaultError": "._errors",
+            "annotate": "._attempt",
+            "configure": "._configure",
+            "invocation": "._invocation",
+            "read": "._decorators",
+            "write": "._decorators",
+        },
+    )
+
+__all__ = [
+    "FaultCase",
+    "FaultInjectingSpanProcessor",
+    "IdentityResolutionError",
+    "InjectedFaultError",
+    "annotate",
+    "configure",
+    "invocation",
+    "read",
+    "write",
+]

@@ -1,0 +1,94 @@
+"""A call's arguments by name, and the user's callables that choose from them."""
+
+import inspect
+from collections.abc import Callable
+from inspect import Parameter
+from typing import Any
+
+Arguments = dict[str, Any]
+Selector = Callable[[Arguments], Any]
+
+RECEIVERS = ("self", "cls")
+_RECEIVER_ALIASES = (*RECEIVERS, "_", "s", "_self", "this")
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+
+def _parameters(function: Callable[..., Any]) -> list[Parameter]:
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):  # some builtins have no signature
+        return [Parameter("args", Parameter.VAR_POSITIONAL)]
+
+
+class Signature:
+    """Binds like `inspect.Signature`, but faster, and leaves bad calls to the function."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.parameters = _parameters(function)
+        self._positional = [p.name for p in self.parameters if p.kind in _POSITIONAL]
+        self._named = [p.name for p in self.parameters if p.kind not in _VARIADIC]
+        self._defaults = {p.name: p.default for p in self.parameters if p.default is not p.empty}
+        self._rest = next(
+            (f"*{p.name}" for p in self.parameters if p.kind is p.VAR_POSITIONAL), "*"
+        )
+        self.is_method = bool(self._positional) and self._positional[0] in RECEIVERS
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        bound = self._defaults.copy()
+        bound.update(zip(self._positional, args, strict=False))
+        if len(args) > len(self._positional):
+            bound[self._rest] = args[len(self._positional) :]
+        if kwargs:
+            bound.update(kwargs)
+        return bound
+
+    def selector(self, chooser: Callable[..., Any]) -> Selector:
+        """Adapt `chooser` to take bound arguments: by name, or by position where names differ."""
+        wanted = _parameters(chooser)
+        if all(p.kind is p.POSITIONAL_OR_KEYWORD and p.name in self._named for p in wanted):
+            names = [p.name for p in wanted]
+            return lambda bound: chooser(*[bound[name] for name in names])
+        return lambda bound: self._call(chooser, wanted, bound)
+
+    def _call(self, chooser: Callable[..., Any], wanted: list[Parameter], bound: Arguments) -> Any:
+        named = [p for p in wanted if p.kind not in _VARIADIC]
+        slots = [p for p in named if p.kind in _POSITIONAL]
+        by_position = any(p.name not in bound and p.default is p.empty for p in slots)
+        takes_rest = any(p.kind is p.VAR_POSITIONAL for p in wanted)
+        offered = self._in_order(bound, slots, takes_rest)
+        asked = {p.name for p in named if p.name in bound}
+        args = []
+        for position, slot in enumerate(slots):
+            if slot.name in bound:
+                args.append(bound[slot.name])
+                continue
+            free = [pair for pair in offered[position:] + offered if pair[0] not in asked]
+            if by_position and free:
+                asked.add(free[0][0])
+                args.append(free[0][1])
+            elif slot.default is not slot.empty:
+                args.append(slot.default)
+            else:
+                raise TypeError(f"it asks for {slot.name!r}, which the call does not have")
+        if takes_rest:
+            keyword_only = set(bound) - set(self._positional)
+            rest = [pair for pair in offered if pair[0] not in asked | keyword_only]
+            args += [value for _, value in rest]
+            asked.update(name for name, _ in rest)
+        kwargs = {p.name: bound[p.name] for p in named if p not in slots and p.name in bound}
+        if any(p.kind is p.VAR_KEYWORD for p in wanted):
+            kwargs |= {k: v for k, v in bound.items() if k not in asked and k != self._rest}
+        return chooser(*args, **kwargs)
+
+    def _in_order(
+        self, bound: Arguments, slots: list[Parameter], takes_rest: bool
+    ) -> list[tuple[str, Any]]:
+        """The arguments in the function's order, with `self` only if the chooser has room."""
+        pairs = [(name, bound[name]) for name in self._positional if name in bound]
+        pairs += [(f"*{n}", value) for n, value in enumerate(bound.get(self._rest, ()))]
+        pairs += [(n, bound[n]) for n in self._named[len(self._positional) :] if n in bound]
+        wants_receiver = (
+            len(slots) >= len(pairs) or slots[0].name in _RECEIVER_ALIASES if slots else takes_rest
+        )
+        return pairs[1:] if self.is_method and not wants_receiver else pairs

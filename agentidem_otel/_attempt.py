@@ -1,0 +1,189 @@
+"""One execution of an operation, and the span that records it."""
+
+from __future__ import annotations
+
+import sys
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from opentelemetry import context, trace
+
+from . import attributes as attr
+from ._arguments import Arguments
+from ._canonical import digest, encodable, plain, to_json
+from ._capture import capture, enabled_by_environment
+from ._context import Run, log
+from ._identity import business_arguments, without_key
+from ._operation import Operation
+from ._outcome import status_of_failed_write
+from ._spans import Attributes, end_span, start_span
+
+if TYPE_CHECKING:
+    from ._invocation import OpenInvocation
+    from .faults.plan import Fault
+
+# By span id: how the fault processor, in `on_start`, hands its choice to the attempt.
+chosen_faults: dict[int, Fault] = {}
+
+_current: ContextVar[Attempt | None] = ContextVar("agentidem_attempt", default=None)
+
+
+class Attempt:
+    """Entered around the body; ended once, by `returned`, `raised` or `end`."""
+
+    def __init__(
+        self,
+        operation: Operation,
+        bound: Arguments,
+        identity: str | None,
+        tracer: trace.Tracer,
+        run: Run | None,
+        invocation: OpenInvocation | None,
+    ) -> None:
+        self.operation = operation
+        self.invocation = invocation
+        self.stated_status: str | None = None
+        self.at_end: Attributes = {}
+        self._at_start = operation.attributes.copy()
+        self._handled_before = sys.exception()
+        self._default_arguments: dict[str, Any] | None = None
+        self._captures = operation.capture
+        if self._captures is None:
+            self._captures = run is not None or enabled_by_environment()
+        if run is not None:
+            self._at_start[attr.RUN_ID] = run.id
+        if invocation is not None:
+            invocation.enrol(self._at_start, running=True)
+        try:
+            self._describe_call(bound, identity)
+        except Exception:
+            log.exception("could not record the arguments of %s", operation.name)
+        self.span = start_span(tracer, operation.name, self._at_start)
+        self.fault = (
+            chosen_faults.pop(self.span.get_span_context().span_id, None) if chosen_faults else None
+        )
+
+    def _describe_call(self, bound: Arguments, identity: str | None) -> None:
+        operation, attributes = self.operation, self._at_start
+        if identity is not None:
+            attributes[attr.IDENTITY] = encodable(identity)
+            attributes[attr.IDENTITY_HASH] = digest(identity)
+        key = operation.key and operation.choose("idempotency_key", operation.key, bound)
+        _set_id(attributes, attr.KEY, attr.KEY_HASH, key)
+        if operation.kind == attr.WRITE and operation.identity is None:
+            try:
+                self._default_arguments = plain(business_arguments(bound, operation.plumbing))
+            except Exception as error:
+                log.debug("%s has no default identity: %s", operation.name, error)
+            self._set_default_identity(attributes, key)
+        if self._captures:
+            attributes[attr.ARGUMENTS] = capture(business_arguments(bound, operation.plumbing))
+
+    def _set_default_identity(self, attributes: Attributes, key: str | None) -> None:
+        if self._default_arguments is not None:
+            arguments = without_key(self._default_arguments, key)
+            if arguments or not self.operation.is_method:
+                attributes[attr.IDENTITY_HASH] = digest(to_json(arguments))
+
+    def __enter__(self) -> None:
+        self._tokens = (_current.set(self), context.attach(trace.set_span_in_context(self.span)))
+
+    def __exit__(self, *_: object) -> None:
+        context.detach(self._tokens[1])
+        _current.reset(self._tokens[0])
+
+    def set_key(self, value: object) -> None:
+        key = self.operation.text_of("idempotency_key", value)
+        _set_id(self.at_end, attr.KEY, attr.KEY_HASH, key)
+        self._set_default_identity(self.at_end, key)
+
+    def set_effect_id(self, value: object) -> None:
+        effect_id = self.operation.text_of("effect_id", value)
+        _set_id(self.at_end, attr.EFFECT_ID, attr.EFFECT_ID_HASH, effect_id)
+
+    def note_result(self, result: object) -> str:
+        """Record what the body returned, and give the status that follows from it."""
+        operation, status = self.operation, self.stated_status or attr.SUCCESS
+        if operation.effect_id and status == attr.SUCCESS and attr.EFFECT_ID not in self.at_end:
+            self.set_effect_id(operation.choose("effect_id", operation.effect_id, result))
+        if self._captures:
+            try:
+                self.at_end[attr.RESULT] = capture(result)
+            except Exception:
+                log.exception("could not record the result of %s", operation.name)
+        return status
+
+    def returned(self, result: object) -> None:
+        status = self.note_result(result)
+        if self.fault and status != attr.FAILED and (error := self.fault.after(self)):
+            self.end(status, attr.LOST, error)
+            raise error
+        self.end(status, attr.USUAL_OBSERVATION[status])
+
+    def raised(self, error: BaseException) -> None:
+        status = self.stated_status or self._status_after(error)
+        self.end(status, attr.FAILED if status == attr.FAILED else attr.LOST, error)
+
+    def _status_after(self, error: BaseException) -> str:
+        operation = self.operation
+        if operation.kind == attr.READ:
+            return attr.FAILED
+        try:
+            return status_of_failed_write(
+                error, self._handled_before, operation.unknown_on, operation.failed_on
+            )
+        except Exception:
+            log.exception("could not classify an error of %s", operation.name)
+            return attr.UNKNOWN
+
+    def end_unstarted(self, error: BaseException) -> None:
+        self.at_end[attr.STARTED] = False
+        self.end(attr.FAILED, attr.FAILED, error)
+
+    def end(self, status: str, observation: str, error: BaseException | None = None) -> None:
+        self.at_end[attr.STATUS] = status
+        self.at_end[attr.OBSERVATION] = observation
+        end_span(self.span, self._at_start, self.at_end, error)
+        if self.invocation is not None:
+            self.invocation.operation_ended()
+
+
+def _set_id(attributes: Attributes, name: str, hash_name: str, text: str | None) -> None:
+    # With a digest, since two ids that a back end cuts or scrubs alike would pass for one.
+    if text:
+        attributes[name] = encodable(text)
+        attributes[hash_name] = digest(text)
+
+
+def annotate(
+    *,
+    idempotency_key: object = None,
+    effect_id: object = None,
+    replayed: bool | None = None,
+    status: str | None = None,
+) -> None:
+    """Describe the running operation from inside its body. Elsewhere it does nothing.
+
+    Args:
+        idempotency_key: The key that the service deduplicates on.
+        effect_id: The id of the thing made.
+        replayed: The service answered from an earlier request and did nothing new.
+        status: "SUCCESS", "FAILED" or "UNKNOWN", for a tool that returns its errors.
+    """
+    attempt = _current.get()
+    if attempt is None:
+        return
+    if idempotency_key is not None:
+        attempt.set_key(idempotency_key)
+    if effect_id is not None:
+        attempt.set_effect_id(effect_id)
+    if replayed is not None:
+        attempt.at_end[attr.REPLAYED] = bool(replayed)
+    if status is not None:
+        attempt.stated_status = str(status).upper()
+        if attempt.stated_status not in attr.USUAL_OBSERVATION:
+            # Raising here would turn an effect that has happened into a retry.
+            log.warning(
+                "annotate(status=%r): not SUCCESS, FAILED or UNKNOWN; using UNKNOWN", status
+            )
+            attempt.stated_status = attr.UNKNOWN

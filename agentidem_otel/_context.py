@@ -1,0 +1,88 @@
+"""Where an operation is running: in which invocation, under which test run, on which tracer."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+from opentelemetry import trace
+
+from . import attributes as attr
+
+if TYPE_CHECKING:
+    from ._invocation import OpenInvocation
+
+log = logging.getLogger("agentidem_otel")
+
+
+def new_id() -> str:
+    """Not from `random`, which an agent may seed."""
+    return os.urandom(8).hex()
+
+
+class Run:
+    """One test run. Its operations go to its own tracer, whatever provider the app has."""
+
+    def __init__(self, tracer: trace.Tracer) -> None:
+        self.id = new_id()
+        self.tracer = tracer
+        self.delivery: OpenInvocation | None = None
+        self.finished = False
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        _active_runs.append(self)
+        token = _run.set(self)
+        try:
+            yield
+        finally:
+            self.finished = True
+            _run.reset(token)
+            if self in _active_runs:
+                _active_runs.remove(self)
+
+
+_active_runs: list[Run] = []
+_run: ContextVar[Run | None] = ContextVar("agentidem_run", default=None)
+current_invocation: ContextVar[OpenInvocation | None] = ContextVar(
+    "agentidem_invocation", default=None
+)
+
+
+def locate() -> tuple[Run | None, OpenInvocation | None]:
+    run, invocation = _run.get(), current_invocation.get()
+    if _active_runs and (run is None or run.finished) and not (invocation and invocation.dead):
+        # A worker that is older than the run (one fed by a queue) has no context from it.
+        # Passing over its writes could give a wrong "safe", so the run adopts them.
+        run = _active_runs[-1]
+        if invocation is None or invocation.run is not run:
+            invocation = run.delivery
+    return run, invocation
+
+
+_cached: tuple[object, trace.Tracer | None] = (None, None)
+
+
+def app_tracer() -> trace.Tracer | None:
+    """The global provider's tracer, or None while no SDK is set up."""
+    global _cached
+    provider = trace.get_tracer_provider()
+    if provider is not _cached[0]:
+        absent = isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider)
+        _cached = (provider, None if absent else provider.get_tracer(attr.TRACER_NAME))
+    return _cached[1]
+
+
+def _leave_parent() -> None:
+    """A forked child would repeat its parent's indexes, so it starts outside everything."""
+    _active_runs.clear()
+    _run.set(None)
+    current_invocation.set(None)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_parent)

@@ -1,0 +1,13 @@
+"""The exceptions that the instrumentation raises into an agent."""
+
+
+class IdentityResolutionError(Exception):
+    """A write's `identity` callable raised or returned None, so the write did not run."""
+
+
+class InjectedFaultError(TimeoutError, ConnectionError):
+    """The default injected error. It has both bases so that real retry policies fire."""
+
+
+class SimulatedCrash(BaseException):
+    """The end of an invocation under test. Like a kill, no `except Exception` sees it."""

@@ -1,0 +1,61 @@
+"""Running a body as an operation. The two functions differ only in their `await`s."""
+
+from collections.abc import Awaitable, Callable
+from types import CoroutineType
+from typing import Any
+
+from ._arguments import Arguments
+from ._attempt import Attempt
+from ._context import app_tracer, locate
+from ._errors import SimulatedCrash
+from ._operation import Operation
+
+
+def _begin(operation: Operation, bound: Arguments) -> Attempt | None:
+    run, invocation = locate()
+    if invocation is not None and invocation.dead:
+        raise SimulatedCrash
+    # Even with no SDK, so that a write is not refused in one environment and run in another.
+    identity = operation.resolve_identity(bound)
+    tracer = run.tracer if run else app_tracer()
+    return Attempt(operation, bound, identity, tracer, run, invocation) if tracer else None
+
+
+def execute(operation: Operation, bound: Arguments, body: Callable[[], Any]) -> Any:
+    attempt = _begin(operation, bound)
+    if attempt is None:
+        return body()
+    if attempt.fault and (step := attempt.fault.before(attempt, body)):
+        step.run()
+    try:
+        with attempt:
+            result = body()
+    except BaseException as error:
+        attempt.raised(error)
+        raise
+    if isinstance(result, CoroutineType):  # an async function behind a plain wrapper
+        return _finish(attempt, lambda: result)
+    attempt.returned(result)
+    return result
+
+
+async def execute_async(
+    operation: Operation, bound: Arguments, body: Callable[[], Awaitable[Any]]
+) -> Any:
+    attempt = _begin(operation, bound)
+    if attempt is None:
+        return await body()
+    if attempt.fault and (step := attempt.fault.before(attempt, body)):
+        await step.run_async()
+    return await _finish(attempt, body)
+
+
+async def _finish(attempt: Attempt, body: Callable[[], Awaitable[Any]]) -> Any:
+    try:
+        with attempt:
+            result = await body()
+    except BaseException as error:
+        attempt.raised(error)
+        raise
+    attempt.returned(result)
+    return result

@@ -1,0 +1,81 @@
+"""What is fixed about an operation: its name, its options and how to read its arguments."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from . import attributes as attr
+from ._arguments import Arguments, Selector, Signature
+from ._canonical import NoCanonicalForm, canonical_text
+from ._context import log
+from ._errors import IdentityResolutionError
+from ._identity import plumbing_names
+from ._outcome import ExceptionTypes
+from ._spans import Attributes, describe
+
+ErrorSource = type[BaseException] | BaseException | Callable[[], BaseException]
+
+
+@dataclass(slots=True, kw_only=True)
+class Operation:
+    kind: str
+    name: str
+    attributes: Attributes = field(default_factory=dict)
+    identity: Selector | None = None
+    key: Selector | None = None
+    effect_id: Callable[[Any], object] | None = None
+    unknown_on: ExceptionTypes = ()
+    failed_on: ExceptionTypes = ()
+    capture: bool | None = None
+    fault_error: ErrorSource | None = None
+    plumbing: frozenset[str] = frozenset()
+    is_method: bool = False
+
+    def __post_init__(self) -> None:
+        self.attributes |= {attr.KIND: self.kind, attr.NAME: self.name}
+
+    def resolve_identity(self, bound: Arguments) -> str | None:
+        """The explicit identity's text; None when there is none, or it has no canonical form."""
+        if self.identity is None:
+            return None
+        try:
+            value = self.identity(bound)
+        except Exception as error:
+            raise IdentityResolutionError(
+                f"{self.name} did not run: its identity raised {describe(error)}"
+            ) from error
+        if value is None:
+            raise IdentityResolutionError(f"{self.name} did not run: its identity returned None")
+        return self.text_of("identity", value)
+
+    def choose(self, what: str, chooser: Callable[[Any], object], source: object) -> str | None:
+        """A key or effect id. A callable that fails costs the attribute, not the call."""
+        try:
+            return self.text_of(what, chooser(source))
+        except Exception as error:
+            log.warning("%s: its %s raised %s", self.name, what, describe(error))
+            return None
+
+    def text_of(self, what: str, value: object) -> str | None:
+        try:
+            return None if value is None else canonical_text(value)
+        except Exception as error:
+            cause = f"no canonical form: {error}" if isinstance(error, NoCanonicalForm) else error
+            log.warning("%s: its %s is not recorded (%s)", self.name, what, cause)
+            return None
+
+
+def describe_function(function: Callable[..., Any], signature: Signature) -> dict[str, Any]:
+    """The `Operation` fields that follow from the function alone."""
+    inner = inspect.unwrap(getattr(function, "func", function))
+    qualified = getattr(inner, "__qualname__", type(inner).__qualname__)
+    attributes: Attributes = {attr.CODE_FUNCTION: f"{getattr(inner, '__module__', '')}.{qualified}"}
+    if code := getattr(inner, "__code__", None):
+        attributes |= {attr.CODE_FILE: code.co_filename, attr.CODE_LINE: code.co_firstlineno}
+    return {
+        "name": qualified.rpartition("<locals>.")[2],
+        "attributes": attributes,
+        "plumbing": plumbing_names(signature),
+        "is_method": signature.is_method or inspect.ismethod(function),
+    }

@@ -1,0 +1,58 @@
+"""Starting and ending spans so that a fault in the telemetry never reaches the agent."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from opentelemetry import trace
+
+from . import attributes as attr
+from ._canonical import encodable
+from ._context import log
+
+Attributes = dict[str, Any]
+
+
+def start_span(tracer: trace.Tracer, name: str, attributes: Attributes) -> trace.Span:
+    try:
+        return tracer.start_span(name, attributes=attributes)
+    except Exception:
+        log.exception("could not start the span of %s", name)
+        return trace.NonRecordingSpan(trace.get_current_span().get_span_context())
+
+
+def end_span(
+    span: trace.Span,
+    at_start: Mapping[str, Any],
+    at_end: Attributes,
+    error: BaseException | None = None,
+) -> None:
+    try:
+        if error is not None:
+            at_end[attr.ERROR_TYPE] = error_type(error)
+            span.set_status(trace.StatusCode.ERROR, describe(error))
+            span.record_exception(error)
+    except Exception:
+        log.exception("could not record an error")
+    try:
+        span.set_attributes(at_end)
+        if getattr(span, "dropped_attributes", 0):
+            # Past its limit the SDK evicts the oldest attributes, which are ours.
+            span.set_attributes({**at_start, **at_end})
+        span.end()
+    except Exception:
+        log.exception("could not end a span")
+
+
+def error_type(error: BaseException) -> str:
+    cls = type(error)
+    if cls.__module__ == "builtins" or cls.__module__.startswith(attr.TRACER_NAME):
+        return cls.__qualname__
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def describe(error: BaseException) -> str:
+    try:
+        text = encodable(str(error))
+    except Exception:
+        text = ""
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -1,0 +1,61 @@
+"""The span contract: every attribute name and fixed value, defined once."""
+
+from typing import Final
+
+PREFIX: Final = "agentidem."
+TRACER_NAME: Final = "agentidem_otel"
+
+KIND: Final = "agentidem.operation.kind"
+NAME: Final = "agentidem.operation.name"
+STATUS: Final = "agentidem.operation.status"
+OBSERVATION: Final = "agentidem.operation.observation"
+IDENTITY: Final = "agentidem.operation.identity"
+IDENTITY_HASH: Final = "agentidem.operation.identity_hash"
+KEY: Final = "agentidem.operation.idempotency_key"
+KEY_HASH: Final = "agentidem.operation.idempotency_key_hash"
+EFFECT_ID: Final = "agentidem.operation.effect_id"
+EFFECT_ID_HASH: Final = "agentidem.operation.effect_id_hash"
+REPLAYED: Final = "agentidem.operation.replayed"
+IDEMPOTENT: Final = "agentidem.operation.idempotent"
+SCOPE: Final = "agentidem.operation.scope"
+STARTED: Final = "agentidem.operation.started"
+PENDING: Final = "agentidem.operation.pending"
+ARGUMENTS: Final = "agentidem.operation.arguments"
+RESULT: Final = "agentidem.operation.result"
+INDEX: Final = "agentidem.operation.index"
+
+INVOCATION_ID: Final = "agentidem.invocation.id"
+OPERATION_COUNT: Final = "agentidem.invocation.operation_count"
+UNSETTLED_COUNT: Final = "agentidem.invocation.unsettled_count"
+DELIVERY_ID: Final = "agentidem.invocation.delivery_id"
+
+RUN_ID: Final = "agentidem.run.id"
+FAULT_SCENARIO: Final = "agentidem.fault.scenario"
+FAULT_PHASE: Final = "agentidem.fault.phase"
+
+# From the OpenTelemetry semantic conventions.
+ERROR_TYPE: Final = "error.type"
+CODE_FUNCTION: Final = "code.function.name"
+CODE_FILE: Final = "code.file.path"
+CODE_LINE: Final = "code.line.number"
+SERVICE_NAME: Final = "service.name"
+ENVIRONMENT: Final = "deployment.environment.name"
+OLD_ENVIRONMENT: Final = "deployment.environment"
+
+READ: Final = "READ"
+WRITE: Final = "WRITE"
+SUCCESS: Final = "SUCCESS"
+FAILED: Final = "FAILED"
+UNKNOWN: Final = "UNKNOWN"
+RECEIVED: Final = "RECEIVED"
+LOST: Final = "LOST"
+PER_INVOCATION: Final = "invocation"
+BEFORE_OPERATION: Final = "before_operation"
+AFTER_OPERATION: Final = "after_operation"
+
+# What the caller sees when nothing gets between it and the operation.
+USUAL_OBSERVATION: Final = {SUCCESS: RECEIVED, FAILED: FAILED, UNKNOWN: LOST}
+
+# Stand-ins for captured values that were withheld.
+MASKED: Final = "[masked]"
+TOO_LARGE: Final = "[too large]"
