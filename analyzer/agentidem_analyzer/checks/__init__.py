@@ -1,0 +1,1 @@
+"""Operations to findings. Pure: no I/O, no printing."""

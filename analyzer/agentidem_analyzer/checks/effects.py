@@ -1,0 +1,148 @@
+"""From records to effects: resends folded, attempts grouped, and each joined to its effect."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from msgspec import msgpack
+
+from agentidem_otel import attributes as attr
+
+from ..model import Operation, Settings
+
+_CERTAINTY = {attr.FAILED: 0, attr.UNKNOWN: 1, attr.SUCCESS: 2}
+
+
+def in_order(records: Iterable[Operation]) -> list[Operation]:
+    """Each span once, by start time. A finished record replaces a start record."""
+    kept: dict[tuple[str, str, int], Operation] = {}
+    for record in records:
+        key = (record.trace_id, record.span_id, record.start)
+        other = kept.setdefault(key, record)
+        if other is not record and other != record:
+            kept[key] = max(other, record, key=_preference)
+    return sorted(kept.values(), key=lambda o: (o.start, o.index or 0, o.trace_id, o.span_id))
+
+
+def _preference(record: Operation) -> tuple[bool, int, int, bytes]:
+    # Copies that differ (one was scrubbed, say) must give one answer in any order.
+    encoded = msgpack.encode(record)
+    return (not record.pending, _CERTAINTY[record.status], len(encoded), encoded)
+
+
+def scope_of(operation: Operation) -> str:
+    """Within what the identity has to be unique: everywhere, unless `scope="invocation"`."""
+    if not operation.per_invocation:
+        return ""
+    return operation.delivery_id or operation.invocation_id or operation.trace_id
+
+
+def logical_writes(records: list[Operation], settings: Settings) -> Iterator[list[Operation]]:
+    """Divide the ordered records of one name and identity by scope and by `--window`."""
+    scopes: defaultdict[str, list[Operation]] = defaultdict(list)
+    for record in records:
+        scopes[scope_of(record)].append(record)
+    for group in scopes.values():
+        yield from _within_window(group, settings.window)
+
+
+def _within_window(records: list[Operation], window: int | None) -> Iterator[list[Operation]]:
+    begin = 0
+    if window is not None:
+        # Only an attempt that may have taken effect keeps a window open.
+        live = [(at, each) for at, each in enumerate(records) if is_live(each)]
+        for (_, earlier), (at, later) in pairwise(live):
+            if later.start - earlier.start > window:
+                yield records[begin:at]
+                begin = at
+    yield records[begin:]
+
+
+def is_live(record: Operation) -> bool:
+    """A write that took effect, or may have."""
+    return record.kind == attr.WRITE and record.status != attr.FAILED
+
+
+@dataclass(slots=True, eq=False)
+class Effect:
+    """What one or more attempts made, or may have made."""
+
+    attempts: list[Operation] = field(default_factory=list)
+    effect_hash: str = ""
+    confirmed: bool = False
+    rests_on: set[str] = field(default_factory=set)
+
+    def accepts(self, attempt: Operation) -> bool:
+        return not (self.effect_hash and attempt.effect_hash not in ("", self.effect_hash))
+
+
+def count_effects(records: Iterable[Operation], key_lifetime: int) -> list[Effect]:
+    """Each live attempt joins an earlier effect or makes a new one. Effects never merge."""
+    ledger = _Effects(key_lifetime)
+    # A replay is known only when it ends: it can overtake the attempt that did the work.
+    live = sorted(filter(is_live, records), key=lambda o: max(o.start, o.end * o.replayed))
+    for attempt in live:
+        ledger.add(attempt)
+    return ledger.effects
+
+
+def bounds_of(effects: list[Effect]) -> tuple[int, int]:
+    return sum(effect.confirmed for effect in effects), len(effects)
+
+
+class _Effects:
+    def __init__(self, key_lifetime: int) -> None:
+        self.effects: list[Effect] = []
+        self._key_lifetime = key_lifetime
+        self._by_id: dict[str, Effect] = {}
+        self._by_key: dict[str, tuple[int, Effect]] = {}
+        # For attempts that may join any effect: a stack for each of confirmed and unconfirmed.
+        self._without_id: tuple[list[Effect], list[Effect]] = ([], [])
+        self._last_confirmed: Effect | None = None
+
+    def add(self, attempt: Operation) -> None:
+        effect, reason = self._earlier(attempt)
+        if effect is None:
+            effect = Effect()
+            self.effects.append(effect)
+            self._without_id[1].append(effect)
+        else:
+            effect.rests_on.add(reason)
+        effect.attempts.append(attempt)
+        if attempt.status == attr.SUCCESS and not effect.confirmed:
+            effect.confirmed = True
+            self._last_confirmed = effect
+            self._without_id[0].append(effect)
+        if attempt.effect_hash:
+            effect.effect_hash = attempt.effect_hash
+            self._by_id[attempt.effect_hash] = effect
+        if attempt.key_hash and self._holder_of_key(attempt) is None:
+            self._by_key[attempt.key_hash] = (attempt.start, effect)
+
+    def _holder_of_key(self, attempt: Operation) -> Effect | None:
+        first_use, effect = self._by_key.get(attempt.key_hash, (0, None))
+        return effect if attempt.start - first_use <= self._key_lifetime else None
+
+    def _earlier(self, attempt: Operation) -> tuple[Effect | None, str]:
+        if attempt.effect_hash in self._by_id:
+            return self._by_id[attempt.effect_hash], "the same effect id"
+        holder = self._holder_of_key(attempt)
+        if holder is not None and holder.accepts(attempt):
+            return holder, "the service honouring its idempotency key"
+        if attempt.replayed:
+            return self._any_earlier(attempt), "the service's word that it replayed"
+        if attempt.idempotent:
+            return self._any_earlier(attempt), "the write being marked idempotent"
+        return None, ""
+
+    def _any_earlier(self, attempt: Operation) -> Effect | None:
+        """A confirmed effect if one fits: the attempt is no proof of an unconfirmed one."""
+        if not attempt.effect_hash:
+            return self._last_confirmed or (self.effects[-1] if self.effects else None)
+        for stack in self._without_id:
+            while stack and stack[-1].effect_hash:
+                stack.pop()
+            if stack:
+                return stack[-1]
+        return None

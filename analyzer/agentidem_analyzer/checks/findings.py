@@ -1,0 +1,139 @@
+"""Making findings: their severities, their usual fixes and their order."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from agentidem_otel import attributes as attr
+
+from ..model import Operation
+from ..report import Effects, Finding, OperationRecord, Severity, Source
+
+MAX_ATTEMPTS_LISTED = 20
+
+_CODES: dict[str, tuple[Severity, str | None]] = {
+    "duplicate_write": ("ERROR", None),
+    "key_reused": (
+        "ERROR",
+        "Derive the idempotency key from the write's identity, so that different writes never "
+        "share one.",
+    ),
+    "possible_duplicate_write": ("WARNING", None),
+    "unknown_outcome": (
+        "WARNING",
+        "Look at the real resource before anyone repeats this write, or retry it under the same "
+        "idempotency key.",
+    ),
+    "identity_missing": (
+        "WARNING",
+        "Say what makes two calls one effect: @write(identity=lambda payment_id: payment_id).",
+    ),
+    "incomplete_evidence": (
+        "WARNING",
+        "Export these spans unsampled, and flush them before the process ends. "
+        "configure(file=...) does both.",
+    ),
+    "unsettled_work": ("WARNING", "Wait for the work before the invocation closes."),
+    "no_writes": (
+        "WARNING",
+        "Mark the functions that make effects with @write, and check that their spans reach "
+        "this input.",
+    ),
+    "deduplicated_write": ("INFO", None),
+}
+_RANK = {code: rank for rank, code in enumerate(_CODES)}
+
+DEFAULT_IDENTITY_NOTE = (
+    "This rests on the default identity, which is all of the arguments; "
+    "set one with @write(identity=lambda payment_id: payment_id)."
+)
+
+
+def finding(
+    code: str,
+    message: str,
+    operations: Sequence[Operation] = (),
+    *,
+    bounds: tuple[int, int] | None = None,
+    about_identity: bool = True,
+    **fields: Any,
+) -> Finding:
+    """A finding about `operations`, which are in order; the first says which write it is."""
+    severity, fix = _CODES[code]
+    given: dict[str, Any] = {"fix": fix, "attempts": len(operations)}
+    if operations:
+        first = next((each for each in operations if each.kind == attr.WRITE), operations[0])
+        given |= {
+            "operation": first.name,
+            "operations": [record(each) for each in operations[:MAX_ATTEMPTS_LISTED]],
+            "source": Source(file=first.file, line=first.line) if first.file else None,
+            "run_id": first.run_id or None,
+            "environment": first.environment or None,
+        }
+        if about_identity:
+            given |= {"identity": first.identity, "identity_hash": first.identity_hash or None}
+            if has_default_identity(first):
+                given["default_identity"] = True
+                message = f"{message} {DEFAULT_IDENTITY_NOTE}"
+    if bounds:
+        given["effects"] = Effects(least=bounds[0], most=bounds[1])
+    return Finding(code=code, severity=severity, message=message, **(given | fields))
+
+
+def has_default_identity(operation: Operation) -> bool:
+    return operation.identity is None and bool(operation.identity_hash)
+
+
+def record(operation: Operation) -> OperationRecord:
+    return OperationRecord(
+        trace_id=operation.trace_id,
+        span_id=operation.span_id,
+        kind=operation.kind,
+        name=operation.name,
+        status=operation.status,
+        observation=operation.observation,
+        start_us=operation.start,
+        end_us=operation.end,
+        identity=operation.identity,
+        index=operation.index,
+        invocation_id=operation.invocation_id or None,
+        idempotency_key=operation.key,
+        effect_id=operation.effect_id,
+        fault=operation.fault,
+        error=operation.error,
+        arguments=_shown(operation.arguments),
+        result=_shown(operation.result),
+    )
+
+
+def _shown(text: str | None) -> Any:
+    """Captured JSON as data where a report can hold it so; else as the text that it is."""
+    if text is None or "\\ud" in text.lower() or text.count("[") + text.count("{") > 100:
+        return text
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def label(operation: Operation) -> str:
+    """How messages name a logical write."""
+    identity = operation.identity
+    if identity is None:
+        return operation.name
+    return f"{operation.name}({identity if len(identity) <= 120 else identity[:119] + '…'})"
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def in_report_order(findings: list[Finding]) -> list[Finding]:
+    """Worst first, and the same however the input was ordered or divided."""
+
+    def key(each: Finding) -> tuple[Any, ...]:
+        first = each.operations[0] if each.operations else None
+        place = (first.start_us, first.trace_id, first.span_id) if first else (0, "", "")
+        return (_RANK[each.code], place, each.message)
+
+    return sorted(findings, key=key)

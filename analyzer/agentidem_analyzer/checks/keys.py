@@ -1,0 +1,40 @@
+"""One idempotency key on different writes: the service swallows all but the first."""
+
+from collections.abc import Iterator
+
+from ..model import Operation, Settings
+from ..report import Finding
+from .effects import is_live
+from .findings import finding, label
+
+
+def check_key(records: list[Operation], settings: Settings) -> Iterator[Finding]:
+    """Judge the ordered writes of one name that carry one key."""
+    # A default identity can differ by a timestamp alone, so is never clearly different.
+    uses = [r for r in records if is_live(r) and r.identity_hash and r.identity is not None]
+    first: Operation | None = None
+    effect_hash = ""
+    swallowed: list[Operation] = []
+    for use in uses:
+        if first is None or use.start - first.start > settings.key_lifetime:
+            if first and swallowed:
+                yield _key_reused(first, swallowed)
+            first, effect_hash, swallowed = use, use.effect_hash, []
+        elif not _clearly_different(first, use):
+            effect_hash = effect_hash or use.effect_hash
+        elif not (effect_hash and use.effect_hash not in ("", effect_hash)):
+            swallowed.append(use)
+    if first and swallowed:
+        yield _key_reused(first, swallowed)
+
+
+def _clearly_different(one: Operation, other: Operation) -> bool:
+    return one.identity_hash != other.identity_hash
+
+
+def _key_reused(first: Operation, swallowed: list[Operation]) -> Finding:
+    message = (
+        f"{label(swallowed[0])} carried the idempotency key {first.key!r}, which {label(first)} "
+        "had used. A service that honours the key swallowed the later write."
+    )
+    return finding("key_reused", message, [first, *swallowed])

@@ -1,0 +1,53 @@
+"""The `agentidem-otel` command. Each command imports what it needs when it runs."""
+
+import os
+import sys
+
+import typer
+
+from ..errors import AgentidemError
+from .analyze import analyze
+from .test import test
+
+app = typer.Typer(
+    help="Did my AI agent do that twice? Exit codes: 0 safe, 1 unsafe, 2 could not run, "
+    "3 inconclusive.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(test)
+app.command()(analyze)
+
+
+@app.command()
+def version() -> None:
+    """Print the version."""
+    from importlib.metadata import version as installed
+
+    print(f"agentidem-otel {installed('agentidem-otel')}")
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="agentidem-otel")
+    except Exception as error:  # Python's own exit code for a crash, 1, would say "unsafe"
+        if os.environ.get("AGENTIDEM_DEBUG"):
+            raise
+        from ..render.text import visible
+
+        print(f"error: {visible(_reason(error))}", file=sys.stderr)
+        sys.exit(2)
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, AgentidemError):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        return ": ".join(str(part) for part in (error.filename, error.strerror) if part)
+    return f"unexpected {type(error).__name__}: {error} (AGENTIDEM_DEBUG=1 shows where)"

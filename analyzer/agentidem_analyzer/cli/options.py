@@ -1,0 +1,34 @@
+"""The options that several commands share."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+
+class Threshold(StrEnum):
+    UNSAFE = "unsafe"
+    INCONCLUSIVE = "inconclusive"
+
+
+Target = Annotated[
+    str, Argument(metavar="MODULE:FUNCTION", help="The agent; path/to/file.py:function works too.")
+]
+Args = Annotated[
+    str | None,
+    Option(metavar="JSON", help="The agent's arguments: a list, or an object for keywords."),
+]
+Reset = Annotated[
+    str | None, Option(metavar="MODULE:FUNCTION", help="Restores outside state before each run.")
+]
+Timeout = Annotated[float, Option(metavar="SECONDS", help="End a run that takes longer.")]
+Invariants = Annotated[
+    list[str] | None, Option(metavar="MODULE", help="Check this module's invariants. Repeatable.")
+]
+KeyLifetime = Annotated[
+    str, Option(metavar="DURATION", help="How long services honour an idempotency key.")
+]
+Json = Annotated[bool, Option("--json", help="Print the report as JSON, and nothing else.")]
+Out = Annotated[Path | None, Option(metavar="FILE", help="Write the report as JSON.")]
+FailOn = Annotated[Threshold, Option(help="With unsafe, an inconclusive result exits 0.")]

@@ -1,0 +1,62 @@
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from . import options as shared
+
+
+def test(
+    target: shared.Target,
+    args: shared.Args = None,
+    reset: shared.Reset = None,
+    scenario: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Run only this scenario, or 'core'. Repeatable."),
+    ] = None,
+    error: Annotated[
+        str | None, Option(metavar="MODULE:CLASS", help="The exception to inject.")
+    ] = None,
+    timeout: shared.Timeout = 60,
+    spans_out: Annotated[
+        Path | None, Option(metavar="FILE", help="Write the runs' spans as OTLP JSON lines.")
+    ] = None,
+    export: Annotated[
+        bool, Option("--export", help="Also send the runs' spans to the app's own back end.")
+    ] = False,
+    key_lifetime: shared.KeyLifetime = "24h",
+    invariants: shared.Invariants = None,
+    as_json: shared.Json = False,
+    out: shared.Out = None,
+    fail_on: shared.FailOn = shared.Threshold.INCONCLUSIVE,
+) -> None:
+    """Run an agent under injected faults, and judge each run.
+
+    WARNING: this really performs the agent's writes, many times. Point the agent at a sandbox,
+    never at production.
+    """
+    from ..engine.durations import microseconds
+    from ..model import Settings
+    from ..suite.isolation import NamedSubject, run_isolated
+    from ..suite.search import Search
+    from .files import replacing
+    from .outputs import Outputs
+
+    outputs = Outputs(as_json=as_json, out=out, fail_on=fail_on)
+    outputs.check(spans_out)
+    subject = NamedSubject(
+        target=target,
+        args=args,
+        reset=reset,
+        invariants=invariants or [],
+        error=error,
+        timeout=timeout,
+        export=export,
+        settings=Settings(key_lifetime=microseconds(key_lifetime, "--key-lifetime")),
+    )
+    search = Search(scenario)
+    with replacing(spans_out) if spans_out else nullcontext() as spans:
+        report = search.run(target, partial(run_isolated, subject), spans)
+    outputs.finish(report)

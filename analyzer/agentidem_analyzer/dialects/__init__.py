@@ -1,0 +1,1 @@
+"""Spans to operations: one file per instrumentation."""

@@ -1,0 +1,182 @@
+"""Spans that follow our own contract, from any language."""
+
+import json
+from typing import Any
+
+from agentidem_otel import attributes as attr
+from agentidem_otel._canonical import DIGEST_LENGTH, digest
+from agentidem_otel._errors import SimulatedCrash
+
+from ..model import Operation, Problem, Seal, Span
+
+# What back ends put in place of a value. Two of these being equal says nothing.
+_SCRUBBED = ("[Scrubbed due to", "[REDACTED]", "__REDACTED__", attr.MASKED)
+_LARGEST_COUNT = 2**53
+_OBSERVATIONS = frozenset(attr.USUAL_OBSERVATION.values())
+
+# The attributes that most writes lack, so that one test can skip them all.
+_RARE = frozenset(
+    {
+        attr.DELIVERY_ID,
+        attr.KEY,
+        attr.KEY_HASH,
+        attr.EFFECT_ID,
+        attr.EFFECT_ID_HASH,
+        attr.REPLAYED,
+        attr.IDEMPOTENT,
+        attr.SCOPE,
+        attr.PENDING,
+        attr.STARTED,
+        attr.FAULT_SCENARIO,
+        attr.ERROR_TYPE,
+        attr.ARGUMENTS,
+        attr.RESULT,
+    }
+)
+
+
+def parse(span: Span, problems: list[Problem]) -> Operation | Seal | None:
+    """The span's meaning, if it has one for us. What is wrong with it goes to `problems`."""
+    attributes = span.attributes
+    if attr.KIND in attributes:
+        return _operation(span, problems)
+    if attr.OPERATION_COUNT in attributes:
+        return _seal(span, problems)
+    if attr.STATUS in attributes or attr.IDENTITY_HASH in attributes:
+        _complain(problems, span, f"it has no {attr.KIND}")
+    return None
+
+
+def _operation(span: Span, problems: list[Problem]) -> Operation | None:
+    get = span.attributes.get
+    kind, status = text(get(attr.KIND)).upper(), text(get(attr.STATUS)).upper()
+    if kind not in (attr.READ, attr.WRITE):
+        _complain(problems, span, f"its {attr.KIND} is {kind!r}, not READ or WRITE")
+        return None
+    if status not in attr.USUAL_OBSERVATION:
+        status = attr.UNKNOWN
+    operation = _common(span, kind, status, problems)
+    observation = text(get(attr.OBSERVATION)).upper()
+    if observation in _OBSERVATIONS:
+        operation.observation = observation
+    if not _RARE.isdisjoint(span.attributes):
+        _add_rare(operation, span)
+    return operation
+
+
+def _common(span: Span, kind: str, status: str, problems: list[Problem]) -> Operation:
+    get = span.attributes.get
+    if not span.span_id:
+        _complain(problems, span, "it has no span id, so a resend cannot be told from a repeat")
+    identity, identity_hash = _text_or_none(get(attr.IDENTITY)), text(get(attr.IDENTITY_HASH))
+    if identity_hash and len(identity_hash) != DIGEST_LENGTH:
+        cause = f"its identity hash has {len(identity_hash)} characters, not {DIGEST_LENGTH}"
+        _complain(problems, span, f"{cause}; a length limit or a scrubber has changed it")
+        identity_hash = ""
+    elif not identity_hash and identity is not None and not is_scrubbed(identity):
+        identity_hash = digest(identity)
+    return Operation(
+        span.trace_id,
+        span.span_id,
+        span.start,
+        span.end,
+        kind,
+        text(get(attr.NAME)) or span.name,
+        status,
+        attr.USUAL_OBSERVATION[status],
+        count(get(attr.INDEX)),
+        text(get(attr.INVOCATION_ID)),
+        text(get(attr.RUN_ID)),
+        span.environment,
+        span.parent_id,
+        identity,
+        identity_hash.lower(),
+        "",
+        _text_or_none(get(attr.CODE_FILE)),
+        count(get(attr.CODE_LINE)),
+    )
+
+
+def _add_rare(operation: Operation, span: Span) -> None:
+    get = span.attributes.get
+    operation.delivery_id = text(get(attr.DELIVERY_ID))
+    operation.key, operation.key_hash = identifier(get(attr.KEY), get(attr.KEY_HASH))
+    operation.effect_id, operation.effect_hash = identifier(
+        get(attr.EFFECT_ID), get(attr.EFFECT_ID_HASH)
+    )
+    operation.replayed = flag(get(attr.REPLAYED))
+    operation.idempotent = flag(get(attr.IDEMPOTENT))
+    operation.per_invocation = get(attr.SCOPE) == attr.PER_INVOCATION
+    operation.pending = flag(get(attr.PENDING))
+    operation.fault = _text_or_none(get(attr.FAULT_SCENARIO))
+    operation.error = _text_or_none(get(attr.ERROR_TYPE))
+    operation.arguments = _text_or_none(get(attr.ARGUMENTS))
+    operation.result = _text_or_none(get(attr.RESULT))
+    if attr.STATUS not in span.attributes and text(get(attr.STARTED)).lower() == "false":
+        operation.status = operation.observation = attr.FAILED
+
+
+def _seal(span: Span, problems: list[Problem]) -> Seal | None:
+    get = span.attributes.get
+    operation_count = count(get(attr.OPERATION_COUNT))
+    if operation_count is None or not get(attr.INVOCATION_ID):
+        _complain(problems, span, "its seal has no invocation id, or its count is not a number")
+        return None
+    crashed = get(attr.ERROR_TYPE) == SimulatedCrash.__name__
+    return Seal(
+        text(get(attr.INVOCATION_ID)),
+        span.trace_id,
+        span.span_id,
+        span.name,
+        span.start,
+        span.end,
+        text(get(attr.RUN_ID)),
+        text(get(attr.DELIVERY_ID)),
+        operation_count,
+        count(get(attr.UNSETTLED_COUNT)) or 0,
+        "crashed" if crashed else "failed" if span.failed else "succeeded",
+    )
+
+
+def _complain(problems: list[Problem], span: Span, cause: str) -> None:
+    problems.append(Problem(f"span {span.span_id} ({span.name})", f"trace {span.trace_id}", cause))
+
+
+def identifier(value: Any, value_hash: Any = None) -> tuple[str | None, str]:
+    """A key or effect id as it is shown, and the digest that is compared."""
+    shown = text(value) or None
+    if isinstance(value_hash, str) and len(value_hash) == DIGEST_LENGTH:
+        return shown, value_hash.lower()
+    # With a digest that is damaged, the text beside it has been cut too.
+    usable = shown is not None and not value_hash and not is_scrubbed(shown)
+    return shown, digest(shown) if shown and usable else ""
+
+
+def is_scrubbed(value: str) -> bool:
+    return any(mark in value for mark in _SCRUBBED)
+
+
+def text(value: Any) -> str:
+    if type(value) is str:
+        return value
+    if value is None:
+        return ""
+    return json.dumps(value, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
+
+
+def _text_or_none(value: Any) -> str | None:
+    return None if value is None else text(value)
+
+
+def count(value: Any) -> int | None:
+    if value is None:
+        return None
+    try:
+        number = int(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return number if 0 <= number <= _LARGEST_COUNT else None
+
+
+def flag(value: Any) -> bool:
+    return value is True or (isinstance(value, str) and value.lower() == "true")

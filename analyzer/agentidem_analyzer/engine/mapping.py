@@ -1,0 +1,73 @@
+"""The map stage: spans to rows, each sent to the partition of the check that needs it."""
+
+from collections.abc import Iterable
+
+from agentidem_otel import attributes as attr
+
+from ..checks.completeness import FINISHED, PENDING, Members
+from ..dialects import contract
+from ..model import Operation, Seal, Span
+from ..readers import splits
+from ..readers.reading import Reading
+from ..readers.splits import Split
+from .job import Job, Outbox, Summary
+
+
+def map_splits(job: Job, task: list[Split]) -> tuple[Summary, Outbox]:
+    mapper = Mapper(job)
+    for split in task:
+        reading = Reading(job.sieve)
+        for spans in splits.read(split, reading):
+            mapper.add(spans)
+        mapper.summary.readings.append((split.source, split.order, reading))
+    return mapper.summary, mapper.outbox
+
+
+def map_spans(job: Job, spans: list[Span]) -> tuple[Summary, Outbox]:
+    mapper = Mapper(job)
+    mapper.add(spans)
+    mapper.summary.spans = len(spans)
+    return mapper.summary, mapper.outbox
+
+
+def waits_for_seal(operation: Operation) -> bool:
+    """Its scope is the delivery, whose id may be on the invocation's span alone."""
+    return operation.per_invocation and not operation.delivery_id
+
+
+class Mapper:
+    def __init__(self, job: Job) -> None:
+        self.summary = Summary()
+        self.outbox = Outbox(job.partitions)
+        self._keeps_histories = bool(job.invariants)
+        self._members: dict[str, Members] = {}
+
+    def add(self, spans: Iterable[Span]) -> None:
+        problems = self.summary.problems
+        for span in spans:
+            row = contract.parse(span, problems)
+            if isinstance(row, Operation):
+                self._add_operation(row)
+            elif isinstance(row, Seal):
+                self.outbox.for_invocation(row.invocation_id).seals.append(row)
+
+    def _add_operation(self, operation: Operation) -> None:
+        group = operation.invocation_id or operation.trace_id
+        members = self._members.get(group)
+        if members is None:
+            members = Members(operation.invocation_id, operation.trace_id, operation.run_id, [])
+            self._members[group] = members
+            self.outbox.for_invocation(group).members.append(members)
+        elif operation.trace_id < members.trace_id:
+            members.trace_id = operation.trace_id
+        state = PENDING if operation.pending else FINISHED
+        members.marks.append((operation.index, operation.span_id, operation.start, state))
+        waits = False
+        if operation.kind == attr.WRITE:
+            if not operation.identity_hash:
+                self.summary.anonymous_names.add(operation.name)
+            waits = waits_for_seal(operation)
+            if not waits:
+                self.outbox.send_write(operation)
+        if waits or self._keeps_histories:
+            self.outbox.for_invocation(group).held.append(operation)

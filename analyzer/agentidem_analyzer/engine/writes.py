@@ -1,0 +1,88 @@
+"""The second reduce stage: one partition of logical writes, keys and histories."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from agentidem_otel import attributes as attr
+
+from ..checks.anonymous import Namesake, Namesakes, namesake
+from ..checks.duplicates import check_identity
+from ..checks.effects import in_order, is_live
+from ..checks.history import History
+from ..checks.invariants import Tally, evaluate
+from ..checks.keys import check_key
+from ..model import Operation, Settings
+from .job import HistoryRows, Job, Known, Summary, WriteRows
+
+_Groups = defaultdict[tuple[str, ...], list[Operation]]
+
+
+def reduce_writes(job: Job, known: Known, parts: Iterable[WriteRows]) -> Summary:
+    settings, summary = job.settings, Summary()
+    by_identity: _Groups = defaultdict(list)
+    by_key: _Groups = defaultdict(list)
+    histories: defaultdict[tuple[str, str], list[HistoryRows]] = defaultdict(list)
+    for part in parts:
+        for o in part.writes:
+            trace = o.trace_id if settings.per_trace else ""
+            by_identity[o.identity_hash, o.name, o.run_id, o.environment, trace].append(o)
+        for o in part.keyed:
+            trace = o.trace_id if settings.per_trace else ""
+            by_key[o.key_hash, o.name, o.run_id, o.environment, trace].append(o)
+        for rows in part.histories:
+            histories[rows.per, rows.key].append(rows)
+
+    for (identity_hash, name, *_), records in by_identity.items():
+        first = records[0]
+        plain = first.kind == attr.WRITE and first.status != attr.UNKNOWN
+        if len(records) == 1 and plain and name not in known.anonymous_names:
+            summary.writes += 1  # nearly every write: made once, with nothing to say about it
+            continue
+        records = in_order(records)
+        summary.writes += sum(record.kind == attr.WRITE for record in records)
+        if identity_hash:
+            summary.findings += check_identity(records, settings)
+        if name in known.anonymous_names:
+            _count_namesakes(records, settings, summary)
+    for records in by_key.values():
+        if len(records) > 1:
+            summary.findings += check_key(in_order(records), settings)
+    for (per, key), pieces in histories.items():
+        _check_history(job, known, per, key, pieces, summary)
+    return summary
+
+
+def _count_namesakes(records: list[Operation], settings: Settings, summary: Summary) -> None:
+    groups: defaultdict[Namesake, list[Operation]] = defaultdict(list)
+    for record in records:
+        groups[namesake(record, settings)].append(record)
+    for key, group in groups.items():
+        if group[0].identity_hash:
+            found = Namesakes(identified=sum(map(is_live, group)))
+        else:
+            found = Namesakes.of_anonymous(group, settings)
+        summary.namesakes.setdefault(key, Namesakes()).merge(found)
+
+
+def _check_history(
+    job: Job, known: Known, per: str, key: str, pieces: list[HistoryRows], summary: Summary
+) -> None:
+    records = in_order(operation for piece in pieces for operation in piece.operations)
+    outcomes = {piece.outcome for piece in pieces} - {None}
+    # A crash counts as a failure only if the work was not delivered again.
+    succeeded = outcomes - {"crashed"} == {"succeeded"} if outcomes else None
+    if per == "identity":
+        has_gaps, where = known.any_gaps, f"identity {records[0].identity or key[:32]}"
+    else:
+        has_gaps = any(p.has_gaps or (known.unplaced_gaps and not p.sealed) for p in pieces)
+        where = key
+    history = History(records, job.settings, succeeded, has_gaps)
+    anonymous = per == "identity" and not records[0].identity_hash
+    for at, rule in enumerate(job.invariants):
+        if rule.per != per:
+            continue
+        tally = summary.tallies.setdefault(at, Tally())
+        if anonymous and not rule.handles_anonymous:
+            tally.add("inconclusive", f"{records[0].name} has no identity", where)
+        else:
+            tally.add(*evaluate(rule, history), where)

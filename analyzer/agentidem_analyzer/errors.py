@@ -1,0 +1,13 @@
+"""Why a run could not give a verdict. The command prints these and exits 2."""
+
+
+class AgentidemError(Exception):
+    """The base of every error that the analyzer raises on purpose."""
+
+
+class InputError(AgentidemError, ValueError):
+    """A file, target or option cannot be used."""
+
+
+class BaselineError(AgentidemError):
+    """The agent fails or hangs with no fault injected, so faults would prove nothing."""

@@ -1,0 +1,189 @@
+"""Finding JSON documents in text: one to a line, indented, run together or among log lines."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import IO
+
+import msgspec
+
+from ..model import Span
+from . import documents
+from .reading import MAX_RECORD_BYTES, MIB, TOO_DEEP, TOO_LARGE, Reading
+
+_BOM = b"\xef\xbb\xbf"
+# Where reading can start again after damage: a writer that was killed leaves no line break.
+_RESTART = re.compile(rb'\{\s*"(?:resourceSpans|resource_spans)"')
+_LOG_LINE = re.compile(
+    rb"\s*(#|//)|.{0,40}(\d\d:\d\d:\d\d|\d{4}-\d\d-\d\d"
+    rb"|(?i:\b(trace|debug|info|notice|\w*warn(ing)?|error|critical|fatal)\b))"
+)
+_OPENER = re.compile(rb'\{\s*("|\}|$)|\[\s*([\[{]|\]\s*$|$)')
+_RECORD_TAIL = re.compile(
+    rb'"(key|stringValue|spanId|span_id|status_code|end_time)"\s*:|[\]}]{3}\s*$'
+)
+_CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1a]")
+_check_json = msgspec.json.Decoder(msgspec.Raw).decode
+
+
+class _Lines:
+    """Lines that can be put back, and that know their number."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        self._returned: list[bytes] = []
+        self.number = 0
+
+    def take(self) -> bytes:
+        line = (
+            self._returned.pop() if self._returned else self._stream.readline(MAX_RECORD_BYTES + 1)
+        )
+        self.number += bool(line)
+        return line
+
+    def put_back(self, text: bytes) -> None:
+        lines = [line + b"\n" for line in text.removesuffix(b"\n").split(b"\n")] if text else []
+        self._returned += reversed(lines)
+        self.number -= len(lines)
+
+    def drop_rest_of(self, line: bytes) -> None:
+        while line and not line.endswith(b"\n"):
+            line = self._stream.readline(MIB)
+
+
+def read(stream: IO[bytes], reading: Reading) -> Iterator[list[Span]]:
+    lines = _Lines(stream)
+    while line := lines.take():
+        number = lines.number
+        causes: list[str] = []
+        if len(line) > MAX_RECORD_BYTES:
+            causes.append(TOO_LARGE)
+            lines.drop_rest_of(line)
+        elif line.startswith(b'{"'):
+            try:
+                yield documents.read(line, reading, causes)
+            except documents.NotJson:
+                yield from _read_awkward(line, lines, reading, causes)
+        else:
+            yield from _read_awkward(line, lines, reading, causes)
+        for cause in causes:
+            reading.flaw("line", number, cause)
+    reading.lines = lines.number
+
+
+def _read_awkward(
+    line: bytes, lines: _Lines, reading: Reading, causes: list[str]
+) -> Iterator[list[Span]]:
+    """A line that is not one document alone."""
+    at = 0
+    while (at := _skip_space(line, at)) < len(line):
+        if not _OPENER.match(line, at):
+            restart = _RESTART.search(line, at)
+            _judge_other_text(
+                line[at : restart.start() if restart else None], lines, reading, causes
+            )
+            if restart is None:
+                return
+            at = restart.start()
+        end, cause = _extent(memoryview(line)[at:])
+        if end:
+            yield documents.read(line[at : at + end], reading, causes)
+            at += end
+        elif restart := _RESTART.search(line, at + 1) if cause else None:
+            causes.append(f"a record is cut short or corrupt ({cause})")
+            at = restart.start()
+        else:
+            yield from _read_over_lines(line[at:], cause, lines, reading, causes)
+            return
+
+
+def _skip_space(line: bytes, at: int) -> int:
+    while at < len(line) and (line[at] in b" \t\r\n,\x1e\x1a" or line.startswith(_BOM, at)):
+        at += len(_BOM) if line[at] == _BOM[0] else 1
+    return at
+
+
+def _read_over_lines(
+    first: bytes, cause: str | None, lines: _Lines, reading: Reading, causes: list[str]
+) -> Iterator[list[Span]]:
+    """Add lines until the document closes, looking at each outermost bracket and each doubling."""
+    text, end, next_look, early_looks = bytearray(first), 0, 2 * len(first), 4
+    while not end and not cause:
+        line = lines.take()
+        text += line
+        closes = line.startswith((b"}", b"]")) and early_looks > 0
+        if len(text) > MAX_RECORD_BYTES:
+            causes.append(TOO_LARGE)
+            lines.drop_rest_of(line)
+            _skip_indented(lines)
+            return
+        if closes or not line or len(text) >= next_look:
+            early_looks -= closes
+            next_look = 2 * len(text)
+            end, cause = _extent(memoryview(bytes(text)))
+            cause = cause or (None if line or end else "it ends too soon")
+    whole = bytes(text)
+    if end:
+        lines.put_back(whole[end:])
+        yield documents.read(whole[:end], reading, causes)
+        return
+    lines.put_back(whole[len(first) :])
+    _skip_indented(lines)
+    causes.append(cause if cause == TOO_DEEP else f"a record is cut short or corrupt ({cause})")
+
+
+def _skip_indented(lines: _Lines) -> None:
+    """Pass over the rest of a damaged document, so that it is reported once."""
+    while (line := lines.take()).startswith((b" ", b"\t", b"}", b"]")):
+        if _RESTART.search(line):
+            break
+    lines.put_back(line)
+
+
+def _extent(text: memoryview) -> tuple[int, str | None]:
+    """Where the first document ends; or 0 and what is wrong; or 0 alone, if more may follow."""
+    try:
+        _check_json(text)
+        return len(text), None
+    except RecursionError:
+        return 0, TOO_DEEP
+    except msgspec.DecodeError as error:
+        reason = str(error)
+    if "truncated" in reason:
+        return 0, None
+    if trailing := re.search(r"trailing characters \(byte (\d+)\)", reason):
+        return int(trailing[1]) - 1, None
+    return _lenient_extent(text)
+
+
+def _lenient_extent(text: memoryview) -> tuple[int, str | None]:
+    # Latin-1 keeps offsets in bytes; the document itself is decoded properly later.
+    decoded = str(text, "latin-1")
+    try:
+        return json.JSONDecoder().raw_decode(decoded)[1], None
+    except RecursionError:
+        return 0, TOO_DEEP
+    except json.JSONDecodeError as error:
+        ran_out = error.pos >= len(decoded.rstrip())
+        return 0, None if ran_out else f"{error.msg.removesuffix(' at')} at byte {error.pos} of it"
+    except ValueError as error:
+        return 0, str(error)[:60]
+
+
+def _judge_other_text(text: bytes, lines: _Lines, reading: Reading, causes: list[str]) -> None:
+    if documents.looks_like_spans(text) or _RECORD_TAIL.search(text):
+        causes.append("a record has lost its beginning")
+        _skip_indented(lines)
+    elif _CONTROL.search(text):
+        causes.append("it is binary data, not text")
+    elif not _LOG_LINE.match(text):
+        reading.flaw("line", lines.number, "it is neither JSON nor a log line", is_noise=True)
+
+
+def next_boundary(data: bytes, start: int = 0) -> int | None:
+    """The first place that is between two documents: `}`, a line break, `{` is never inside one."""
+    found = _BOUNDARY.search(data, start)
+    return found.end() if found else None
+
+
+_BOUNDARY = re.compile(rb"\n(?:(?<=[}\]]\n)|(?<=[}\]]\r\n))(?=[{\[])")

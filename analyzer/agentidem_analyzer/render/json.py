@@ -1,0 +1,24 @@
+"""Reports as JSON."""
+
+import re
+from collections.abc import Iterator
+
+from ..report import Report, SuiteReport
+
+# JSON allows these raw, but a terminal may act on them.
+_UNSAFE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def _escaped(text: str) -> bytes:
+    if not text.isascii() or "\x7f" in text:
+        text = _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+    return text.encode()
+
+
+def pieces(report: Report | SuiteReport) -> Iterator[bytes]:
+    """The report, a finding or a case to a line, so that a large one is never held twice."""
+    many = "findings" if isinstance(report, Report) else "results"
+    yield _escaped(report.model_dump_json(exclude={many})[:-1] + f',"{many}":[')
+    for number, item in enumerate(getattr(report, many)):
+        yield (b",\n" if number else b"\n") + _escaped(item.model_dump_json())
+    yield b"]}\n"

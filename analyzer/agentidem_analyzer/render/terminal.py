@@ -1,0 +1,147 @@
+"""Reports for a terminal. Everything is `Text`, so nothing is ever read as markup."""
+
+from collections import Counter
+from datetime import UTC, datetime, timedelta
+
+from rich.console import Console, Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from ..checks.findings import plural
+from ..report import CaseResult, Finding, InvariantResult, Report, SuiteReport
+from .text import deliveries_of, details_of, source_of, summary_of, title_of, visible
+
+MAX_FINDINGS_SHOWN = 20
+# Of each code, so that one kind cannot crowd out the rest.
+_MAX_SHOWN = {"ERROR": 10, "WARNING": 5, "INFO": 1}
+_MAX_TEXT = 2000
+
+_STYLES = {
+    word: style
+    for style, words in {
+        "bold red": "unsafe ERROR failed",
+        "bold yellow": "inconclusive WARNING LOST UNKNOWN",
+        "green": "safe passed",
+        "cyan": "INFO",
+    }.items()
+    for word in words.split()
+}
+
+
+def show(report: Report | SuiteReport, console: Console) -> None:
+    parts = _suite(report) if isinstance(report, SuiteReport) else _analysis(report)
+    verdict = Text(report.safety.upper(), style=f"{_STYLES[report.safety]} reverse")
+    for part in parts:
+        console.print(part)
+        console.print()
+    console.print(Text.assemble(verdict, " ", _text(summary_of(report))), soft_wrap=True)
+
+
+def _text(words: str, style: str = "") -> Text:
+    return Text(visible(words if len(words) <= _MAX_TEXT else words[:_MAX_TEXT] + "…"), style=style)
+
+
+def _word(word: str) -> Text:
+    return _text(word, _STYLES.get(word, ""))
+
+
+def _table(*headers: str) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="dim", show_header=any(headers))
+    for header in headers:
+        table.add_column(header, overflow="fold")
+    return table
+
+
+def _analysis(report: Report) -> list[RenderableType]:
+    parts = _findings(report.findings)
+    if report.invariants:
+        parts.append(_invariants(report.invariants))
+    return parts
+
+
+def _findings(findings: list[Finding]) -> list[RenderableType]:
+    parts: list[RenderableType] = []
+    shown: Counter[str] = Counter()
+    for finding in findings:
+        if len(parts) < MAX_FINDINGS_SHOWN and shown[finding.code] < _MAX_SHOWN[finding.severity]:
+            shown[finding.code] += 1
+            parts.append(_finding(finding))
+    if hidden := len(findings) - len(parts):
+        parts.append(_text(f"… and {plural(hidden, 'more finding')}; --json has them all.", "dim"))
+    return parts
+
+
+def _finding(finding: Finding) -> RenderableType:
+    body: list[RenderableType] = [_text(finding.message)]
+    if finding.operations:
+        body.append(_attempts(finding))
+    facts = _table("", "")
+    for name, value in (("cause", finding.cause), ("fix", finding.fix), ("at", source_of(finding))):
+        if value:
+            facts.add_row(Text(name, style="bold"), _text(value))
+    heading = Text.assemble(_word(finding.severity), " ", _text(finding.code, "bold"))
+    return Group(heading, Padding(Group(*body, facts), (0, 0, 0, 2), expand=False))
+
+
+def _attempts(finding: Finding) -> Table:
+    in_test = finding.run_id is not None
+    table = _table(
+        "#", "delivery" if in_test else "UTC time and trace", "status", "observation", ""
+    )
+    lanes = deliveries_of(finding.operations)
+    for number, (attempt, lane) in enumerate(zip(finding.operations, lanes, strict=True), 1):
+        where = str(lane) if in_test else f"{_clock(attempt.start_us)}\n{attempt.trace_id}"
+        table.add_row(
+            str(number),
+            Text("\n").join(map(_text, where.split("\n"))),
+            _word(attempt.status),
+            _word(attempt.observation),
+            _text(details_of(attempt), "dim"),
+        )
+    if more := finding.attempts - len(finding.operations):
+        table.add_row("", f"… and {more:,} more")
+    return table
+
+
+def _clock(microseconds: int) -> str:
+    try:
+        moment = datetime.fromtimestamp(0, UTC) + timedelta(microseconds=microseconds)
+    except OverflowError:
+        return str(microseconds)
+    return f"{moment:%Y-%m-%d %H:%M:%S.%f}"[:-3]
+
+
+def _invariants(results: list[InvariantResult]) -> Table:
+    table = _table("invariant", "outcome", "")
+    for result in results:
+        table.add_row(_text(result.name), _word(result.outcome), _text(result.message))
+    return table
+
+
+def _suite(report: SuiteReport) -> list[RenderableType]:
+    runs = [report.baseline, *report.results]
+    table = _table("case", "execution", "safety")
+    for run in runs:
+        table.add_row(_text(title_of(run.case)), Text(run.execution), _word(run.safety))
+    parts: list[RenderableType] = [_text(report.target, "bold"), table]
+    troubled = sorted((run for run in runs if not run.safe), key=lambda r: r.safety != "unsafe")
+    parts += map(_case, troubled[:MAX_FINDINGS_SHOWN])
+    if hidden := len(troubled[MAX_FINDINGS_SHOWN:]):
+        parts.append(_text(f"… and {plural(hidden, 'more case')}; --json has them all.", "dim"))
+    if names := [each.name for each in report.baseline.invariants]:
+        troubled_names = {i.name for run in runs for i in run.invariants if i.outcome != "passed"}
+        if held := [name for name in names if name not in troubled_names]:
+            parts.append(_text(f"Invariants that held in every run: {', '.join(held)}"))
+    remarks = [f.message for f in report.findings if f.severity == "INFO"][:1] + report.notes
+    remarks += [note for run in runs if run.safe for note in run.notes]
+    return parts + [_text(remark, "dim") for remark in list(dict.fromkeys(remarks))[:8]]
+
+
+def _case(run: CaseResult) -> RenderableType:
+    body = _findings([finding for finding in run.findings if finding.severity != "INFO"])
+    if broken := [each for each in run.invariants if each.outcome != "passed"]:
+        body.append(_invariants(broken))
+    body += [_text(note) for note in run.notes]
+    heading = Text.assemble(_text(title_of(run.case), "bold underline"), " is ", _word(run.safety))
+    return Group(heading, Padding(Group(*body), (0, 0, 0, 2), expand=False))

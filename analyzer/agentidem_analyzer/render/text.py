@@ -1,0 +1,71 @@
+"""Wording that every rendering shares, and users' text made harmless."""
+
+import re
+import unicodedata
+from collections import Counter
+
+from ..checks.findings import plural
+from ..report import Case, Finding, OperationRecord, Report, SuiteReport
+
+_BEYOND_PLAIN = re.compile(r"[^ -~]")
+_INVISIBLE = ("Cc", "Cf", "Cs", "Cn", "Zl", "Zp")
+
+
+def visible(text: str) -> str:
+    """Control characters, terminal escapes and direction overrides, spelled out."""
+
+    def spell(found: re.Match[str]) -> str:
+        hidden = unicodedata.category(found[0]) in _INVISIBLE
+        return found[0].encode("unicode_escape").decode() if hidden else found[0]
+
+    return _BEYOND_PLAIN.sub(spell, text)
+
+
+def target_of(case: Case) -> str:
+    if case.operation_name is None:
+        return "" if case.operation_index is None else f"operation {case.operation_index}"
+    return case.operation_name + (
+        f" (call {case.occurrence})" if (case.occurrence or 1) > 1 else ""
+    )
+
+
+def title_of(case: Case) -> str:
+    title = " at ".join(filter(None, (case.scenario, target_of(case))))
+    return f"{title}, as {case.error}" if case.error else title
+
+
+def details_of(attempt: OperationRecord) -> str:
+    parts = {
+        "key": attempt.idempotency_key,
+        "made": attempt.effect_id,
+        "injected": attempt.fault,
+        "error": None if attempt.fault else attempt.error,
+    }
+    return ", ".join(f"{name} {value}" for name, value in parts.items() if value)
+
+
+def deliveries_of(attempts: list[OperationRecord]) -> list[int]:
+    """For each attempt, the number of its delivery, from 1."""
+    numbers: dict[str, int] = {}
+    return [numbers.setdefault(a.invocation_id or a.trace_id, len(numbers) + 1) for a in attempts]
+
+
+def source_of(finding: Finding) -> str | None:
+    source = finding.source
+    return source.file + (f":{source.line}" if source.line else "") if source else None
+
+
+def summary_of(report: Report | SuiteReport) -> str:
+    """The sentence that follows the verdict."""
+    if isinstance(report, SuiteReport):
+        verdicts = Counter(result.safety for result in report.results)
+        parts = [f"{verdicts[v]:,} {v}" for v in ("unsafe", "inconclusive", "safe") if verdicts[v]]
+        baseline = "" if report.baseline.safe else f" The baseline is {report.baseline.safety}."
+        return f"{plural(len(report.results), 'case')}: {', '.join(parts) or 'none'}.{baseline}"
+    codes = Counter(finding.code for finding in report.findings)
+    found = ", ".join(f"{number:,} {code}" for code, number in codes.items()) or "No findings"
+    counts = report.counts
+    return (
+        f"{found} in {plural(counts.writes, 'write')}, {plural(counts.operations, 'operation')} "
+        f"and {plural(counts.spans, 'span')}. Evidence: {report.evidence}."
+    )

@@ -1,0 +1,100 @@
+"""`test_agent` and `test_agent_async`."""
+
+import asyncio
+import os
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any, TypedDict, Unpack
+
+from agentidem_otel._operation import ErrorSource
+from agentidem_otel.faults.case import FaultCase
+
+from ..checks.invariants import Check, Invariant, as_invariants
+from ..errors import InputError
+from ..report import SuiteReport
+from .loops import CallersLoop, Loop, OwnLoop
+from .running import run_trial
+from .search import Search
+from .trial import DEFAULT_TIMEOUT, Subject
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of `test_agent`, which describes them."""
+
+    kwargs: Mapping[str, Any] | None
+    reset: Callable[[], object] | None
+    invariants: Iterable[Invariant | Check]
+    scenarios: Iterable[str] | None
+    cases: Iterable[FaultCase] | None
+    error: ErrorSource | None
+    timeout: float
+    export: bool
+    spans_out: str | os.PathLike[str] | None
+
+
+def test_agent(
+    agent: Callable[..., object], args: Iterable[Any] = (), **options: Unpack[Options]
+) -> SuiteReport:
+    """Run a baseline and then every fault case. This performs the agent's writes, many times.
+
+    Args:
+        agent: A function or coroutine function, called with `args` and `kwargs`.
+        reset: Called before every run, to restore the state that the agent changes.
+        invariants: Checked after every run, before the next reset.
+        scenarios: Scenario names, or "core". All of them by default.
+        cases: Run only these cases.
+        error: The exception to inject, in place of `InjectedFaultError`.
+        timeout: Seconds after which a run is ended, and is inconclusive.
+        export: Also send the runs' spans to the app's own back end.
+        spans_out: Write the runs' spans to this OTLP JSON lines file.
+
+    Raises:
+        BaselineError: The agent fails or hangs with no fault injected.
+    """
+    loop = OwnLoop()
+    try:
+        return _run(agent, args, options, loop)
+    finally:
+        loop.abandon()
+
+
+async def test_agent_async(
+    agent: Callable[..., object], args: Iterable[Any] = (), **options: Unpack[Options]
+) -> SuiteReport:
+    """`test_agent` from inside an event loop, on which an async agent then runs."""
+    loop = CallersLoop()
+    try:
+        return await asyncio.to_thread(_run, agent, args, options, loop)
+    finally:
+        loop.stop()
+
+
+# pytest would collect them from any test module that imports them.
+test_agent.__test__ = False  # type: ignore[attr-defined]
+test_agent_async.__test__ = False  # type: ignore[attr-defined]
+
+
+def _run(
+    agent: Callable[..., object], args: Iterable[Any], options: Options, loop: Loop
+) -> SuiteReport:
+    if unknown := options.keys() - Options.__optional_keys__:
+        raise TypeError(f"test_agent() got an unexpected keyword argument {min(unknown)!r}")
+    if not callable(agent):
+        raise InputError(f"the agent must be callable, not {agent!r}")
+    if isinstance(args, str | bytes | Mapping):
+        raise InputError(f"args= is a tuple of arguments; did you mean args=({args!r},)?")
+    subject = Subject(
+        name=getattr(agent, "__name__", "agent"),
+        call=partial(agent, *args, **(options.get("kwargs") or {})),
+        reset=options.get("reset"),
+        invariants=as_invariants(options.get("invariants") or ()),
+        error=options.get("error"),
+        timeout=options.get("timeout", DEFAULT_TIMEOUT),
+        export=options.get("export", False),
+    )
+    search = Search(options.get("scenarios"), options.get("cases"))
+    path = options.get("spans_out")
+    with Path(path).open("wb") if path else nullcontext() as spans_out:
+        return search.run(subject.name, partial(run_trial, subject, loop), spans_out)

@@ -1,0 +1,120 @@
+"""The verdict on one run: the analyzer's, and what only the suite can know."""
+
+import traceback
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
+
+from opentelemetry.sdk.trace import ReadableSpan
+
+import agentidem_otel
+from agentidem_otel._errors import SimulatedCrash
+from agentidem_otel._outcome import NEVER_RAN, chain
+from agentidem_otel._spans import describe
+from agentidem_otel.faults.errors import imported_client_timeouts
+from agentidem_otel.faults.plan import FaultPlan
+
+from ..checks.effects import count_effects, in_order, is_live
+from ..checks.findings import finding, has_default_identity, plural, record
+from ..checks.history import History, Inconclusive
+from ..dialects import contract
+from ..engine.inline import run_inline
+from ..engine.job import Job
+from ..engine.mapping import map_spans
+from ..model import Operation
+from ..readers.sdk import from_sdk
+from ..report import CaseResult, Finding, safety_of, worst
+from .deliveries import Delivery
+from .recorder import as_json_lines
+from .specs import case_of
+from .trial import Subject, Trial, TrialResult
+
+_OUR_FOLDERS = (str(Path(agentidem_otel.__file__).parent), str(Path(__file__).parents[1]))
+
+
+def judge(
+    subject: Subject,
+    trial: Trial,
+    plan: FaultPlan,
+    deliveries: list[Delivery],
+    sdk_spans: list[ReadableSpan],
+    *,
+    hung: bool,
+) -> TrialResult:
+    spans = [from_sdk(span) for span in sdk_spans]
+    rules = subject.invariants
+    if hung:
+        rules = tuple(r if r.monotonic else replace(r, check=_cut_short) for r in rules)
+    job = Job(subject.settings, rules)
+    report = run_inline(job, [map_spans(job, spans)])
+    rows = (contract.parse(span, []) for span in spans)
+    operations = in_order(row for row in rows if isinstance(row, Operation))
+
+    findings = report.findings
+    if hung:
+        findings = [each for each in findings if each.code != "no_writes"]
+        findings.append(_hang(subject))
+    elif not trial.faults and not any(map(is_live, operations)):
+        findings.append(finding("no_writes", "The baseline made no write, so nothing was tested."))
+    fired = all(fault.fired for fault in plan.faults)
+    notes = [] if fired else ["The fault never fired, so this run shows nothing about it."]
+    if left := sum(delivery.left_running for delivery in deliveries):
+        notes.append(f"{plural(left, 'background job')} outlived the agent, and went unseen.")
+    errors = [d.error for d in deliveries if d.error and not isinstance(d.error, SimulatedCrash)]
+    result = CaseResult(
+        case=case_of(trial),
+        fired=fired and bool(plan.faults),
+        execution="failed" if errors or hung else "succeeded",
+        safety=worst([safety_of(findings, report.invariants), "safe" if fired else "inconclusive"]),
+        evidence="incomplete" if hung else report.evidence,
+        findings=findings,
+        invariants=report.invariants,
+        operations=[record(operation) for operation in operations],
+        error=explain(errors[0]) if errors and not hung else None,
+        notes=notes,
+    )
+    ignored = any(f.used_default_error for f in plan.faults) and _ignored(errors, operations)
+    return TrialResult(
+        result,
+        spans=as_json_lines(sdk_spans),
+        hung=hung,
+        errors_to_try=imported_client_timeouts() if ignored and not hung else [],
+        default_effects=_default_effects(operations, subject),
+    )
+
+
+def _cut_short(_history: History) -> NoReturn:
+    raise Inconclusive("the run was cut short")
+
+
+def _hang(subject: Subject) -> Finding:
+    return finding(
+        "incomplete_evidence",
+        f"The run did not finish within {subject.timeout:g} s, and was ended.",
+        fix="Find what the agent waits for after this fault, or raise --timeout.",
+    )
+
+
+def explain(error: BaseException) -> str:
+    """The error, and the innermost line outside this project that it passed through."""
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [f for f in frames if not f.filename.startswith((*_OUR_FOLDERS, "<"))]
+    return describe(error) + (f" ({theirs[-1].filename}:{theirs[-1].lineno})" if theirs else "")
+
+
+def _ignored(errors: list[BaseException], operations: list[Operation]) -> bool:
+    """The injected error escaped, or was swallowed with no retry by some catch-all."""
+    if any(hasattr(link, NEVER_RAN) for error in errors for link in chain(error, None)):
+        return True
+    last = {(operation.invocation_id, operation.name): operation for operation in operations}
+    return any(operation.fault and operation.error for operation in last.values())
+
+
+def _default_effects(operations: list[Operation], subject: Subject) -> dict[str, int]:
+    by_name: defaultdict[str, list[Operation]] = defaultdict(list)
+    for operation in operations:
+        if has_default_identity(operation):
+            by_name[operation.name].append(operation)
+    lifetime = subject.settings.key_lifetime
+    return {name: len(count_effects(group, lifetime)) for name, group in by_name.items()}

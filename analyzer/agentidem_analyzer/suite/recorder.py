@@ -1,0 +1,62 @@
+"""A private provider for one run, so that the app's sampler and back end have no say in it."""
+
+import os
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import ReadableSpan, SpanLimits, SpanProcessor, TracerProvider
+from opentelemetry.sdk.trace.id_generator import IdGenerator
+from opentelemetry.sdk.trace.sampling import ALWAYS_ON
+
+from agentidem_otel import attributes as attr
+from agentidem_otel._context import Run, new_id
+from agentidem_otel._otlp_json import encode_line
+
+
+class _UnseededIds(IdGenerator):
+    """The SDK's own ids come from `random`, and would disturb an agent that seeds it."""
+
+    def generate_span_id(self) -> int:
+        return int(new_id(), 16)
+
+    def generate_trace_id(self) -> int:
+        return int.from_bytes(os.urandom(16))
+
+
+class Recorder(SpanProcessor):
+    def __init__(self, faults: SpanProcessor, *, export: bool = False) -> None:
+        self.spans: list[ReadableSpan] = []
+        self._export = export
+        resource = getattr(trace.get_tracer_provider(), "resource", None)
+        provider = TracerProvider(
+            sampler=ALWAYS_ON,
+            resource=resource if isinstance(resource, Resource) else None,
+            shutdown_on_exit=False,
+            id_generator=_UnseededIds(),
+            span_limits=SpanLimits(
+                max_attributes=SpanLimits.UNSET,
+                max_span_attributes=SpanLimits.UNSET,
+                max_attribute_length=SpanLimits.UNSET,
+                max_span_attribute_length=SpanLimits.UNSET,
+            ),
+        )
+        provider._disabled = False  # OTEL_SDK_DISABLED is about the app's telemetry, not a test's
+        provider.add_span_processor(faults)
+        provider.add_span_processor(self)
+        self.run = Run(provider.get_tracer(attr.TRACER_NAME))
+
+    def on_end(self, span: ReadableSpan) -> None:
+        self.spans.append(span)
+        if self._export and (processors := _app_processors()):
+            processors.on_end(span)
+
+
+def as_json_lines(spans: list[ReadableSpan]) -> bytes:
+    return b"".join(map(encode_line, spans))
+
+
+def _app_processors() -> Any:
+    # The SDK has no public way to hand a provider a span that it did not start.
+    provider = trace.get_tracer_provider()
+    return getattr(getattr(provider, "provider", provider), "_active_span_processor", None)

@@ -1,0 +1,86 @@
+"""Loading what the command line names: `module:function`, or `path/to/file.py:function`."""
+
+import importlib
+import sys
+from collections.abc import Callable
+from difflib import get_close_matches
+from functools import reduce
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from agentidem_otel._spans import describe
+
+from ..checks.invariants import Invariant
+from ..errors import InputError
+
+
+def load_module(name: str) -> ModuleType:
+    folder, dotted = Path.cwd(), name
+    if name.endswith(".py") or "/" in name or "\\" in name:
+        path = Path(name.removesuffix(".py") + ".py").resolve()
+        if not path.is_file():
+            raise InputError(f"cannot import {name}: there is no such file")
+        _put_on_path(folder)
+        folder, dotted = path.parent, path.stem
+        while (folder / "__init__.py").is_file():
+            folder, dotted = folder.parent, f"{folder.name}.{dotted}"
+    _put_on_path(folder)
+    try:
+        return importlib.import_module(dotted)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"cannot import {name}: {describe(error)}{_place(error)}") from error
+
+
+def _put_on_path(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+
+
+def _place(error: BaseException) -> str:
+    place, step = "", error.__traceback__
+    while step := step and step.tb_next:
+        if "importlib" not in (file := step.tb_frame.f_code.co_filename):
+            place = f" ({file}:{step.tb_lineno})"
+        if not step.tb_next:
+            break
+    return place
+
+
+def load_callable(spec: str) -> Callable[..., Any]:
+    module_name, _, path = spec.rpartition(":")
+    if not module_name or not path:
+        raise InputError(f"{spec!r} is not of the form module:function")
+    module = load_module(module_name)
+    try:
+        found: Any = reduce(getattr, path.split("."), module)
+    except AttributeError:
+        near = get_close_matches(path, [name for name in vars(module) if name[0] != "_"])
+        hint = f"; did you mean {' or '.join(near)}?" if near else ""
+        raise InputError(f"{module_name} has no {path!r}{hint}") from None
+    if not callable(found):
+        raise InputError(f"{spec} is not callable: it is a {type(found).__name__}")
+    return found  # type: ignore[no-any-return]
+
+
+def load_error(spec: str) -> Callable[..., Any]:
+    found = load_callable(spec if ":" in spec else f"builtins:{spec}")
+    if not (isinstance(found, type) and issubclass(found, BaseException)):
+        raise InputError(f"{spec} is not an exception class")
+    return found
+
+
+def load_invariants(names: list[str]) -> tuple[Invariant, ...]:
+    """Every invariant at the top of each module, lists of them included."""
+    found: dict[int, Invariant] = {}
+    for name in names:
+        values = vars(load_module(name)).values()
+        flat = [v for each in values for v in (each if isinstance(each, list | tuple) else [each])]
+        rules = {id(value): value for value in flat if isinstance(value, Invariant)}
+        if not rules:
+            raise InputError(
+                f"{name} has no invariants. Mark functions with @invariant, and assign what a "
+                'builder returns to a name: one_refund = at_most_once("refund")'
+            )
+        found |= rules
+    return tuple(found.values())

@@ -1,0 +1,52 @@
+"""What one run is given, and what comes back from it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from agentidem_otel._operation import ErrorSource
+from agentidem_otel.faults.case import FaultCase
+
+from ..checks.invariants import Invariant
+from ..errors import InputError
+from ..model import Settings
+from ..report import CaseResult
+
+DEFAULT_TIMEOUT = 60.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subject:
+    """The agent under test, and all that stays the same between its runs."""
+
+    name: str
+    call: Callable[[], object]
+    reset: Callable[[], object] | None = None
+    invariants: tuple[Invariant, ...] = ()
+    error: ErrorSource | None = None
+    timeout: float = DEFAULT_TIMEOUT
+    export: bool = False
+    settings: Settings = field(default_factory=Settings)
+
+    def __post_init__(self) -> None:
+        if not 0 < self.timeout < 1e6:
+            raise InputError(f"the timeout is a number of seconds above 0, not {self.timeout}")
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One run to make. With no faults it is the baseline."""
+
+    faults: tuple[FaultCase, ...] = ()
+    # "module:Class", in place of the default error.
+    error: str | None = None
+
+
+@dataclass
+class TrialResult:
+    result: CaseResult
+    spans: bytes = b""
+    hung: bool = False
+    # Client timeouts that the agent might catch, where it did nothing about the default error.
+    errors_to_try: list[str] = field(default_factory=list)
+    # By name: the most effects made by writes that have only a default identity.
+    default_effects: dict[str, int] = field(default_factory=dict)
