@@ -1,0 +1,1 @@
+"""A refund agent, naive and fixed, and the payment service that it calls."""

@@ -1,0 +1,71 @@
+import json
+
+import pytest
+
+from support import assert_refused, batch, command, lines, op, python
+
+
+def test_the_suite_and_its_span_file_agree(project):
+    words = ["--args", '{"payment": "p9"}', "--reset", "shop:reset", "--invariants", "shop"]
+    words += ["--scenario", "core", "--spans-out", "spans.jsonl", "--json"]
+    tested = command("test", "shop:naive", *words, cwd=project)
+    analyzed = command("analyze", "spans.jsonl", "--invariants", "shop.py", "--json", cwd=project)
+    assert (tested.returncode, analyzed.returncode) == (1, 1)
+    suite, report = json.loads(tested.stdout), json.loads(analyzed.stdout)
+    assert [f for result in suite["results"] for f in result["findings"]] == report["findings"]
+    assert report["invariants"][0]["outcome"] == "failed"
+    assert (project / "effects").read_text() == "p9\np9\n"
+
+
+def test_each_case_gets_a_fresh_process(project):
+    done = command("test", "shop.py:claims_first", "--scenario", "core", cwd=project)
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "SAFE 3 cases: 3 safe.")
+
+
+def test_inconclusive_exits_3_unless_only_unsafe_fails(project):
+    assert command("test", "shop:idle", cwd=project).returncode == 3
+    assert command("test", "shop:idle", "--fail-on", "unsafe", cwd=project).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("words", "mention"),
+    [
+        (["test", "nowhere:agent"], "No module named 'nowhere'"),
+        (["test", "shop:naiv"], "did you mean naive"),
+        (["test", "shop"], "module:function"),
+        (["test", "shop:fails"], "KeyError: 'config'"),
+        (["test", "shop:hangs", "--timeout", "0.5"], "hung"),
+        (["test", "shop:dies"], "exit code 7"),
+        (["test", "shop:naive", "--args", "{"], "--args"),
+        (["test", "shop:naive", "--scenario", "nope"], "unknown scenario"),
+        (["test", "shop:naive", "--reset", "shop:fails"], "reset"),
+        (["analyze", "absent.jsonl"], "absent.jsonl"),
+        (["analyze", "shop.py"], "shop.py, line"),
+        (["analyze", "shop.py", "--window", "soon"], "not a duration"),
+        (["analyze", "shop.py", "--out", "shop.py"], "also an input"),
+    ],
+)
+def test_bad_input_gets_one_clear_message(project, words, mention):
+    done = command(*words, cwd=project)
+    assert_refused(done, mention)
+    assert len(done.stderr.splitlines()) == 1
+
+
+def test_the_terminal_shows_attempts_cause_and_fix_as_text(tmp_path):
+    name = "[red]x[/red]\x1b[2J\u202e"
+    (tmp_path / "s").write_bytes(
+        lines(batch([op(identity=name, observation="LOST"), op(identity=name)]))
+    )
+    shown = command("analyze", "s", cwd=tmp_path).stdout
+    assert "[red]x[/red]\\x1b[2J\\u202e" in shown
+    assert shown.index("LOST") < shown.index("RECEIVED") < shown.index("cause") < shown.index("fix")
+
+
+def test_the_help_warns_of_real_writes():
+    assert "really performs the agent's writes" in command("test", "--help").stdout
+
+
+def test_the_demo_agrees_with_its_database(tmp_path):
+    done = python("-m", "examples.refund.demo", tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("\nok  ") == 6

@@ -1,0 +1,159 @@
+"""A fake world that records what really happened, and a short notation for spans."""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+import threading
+from pathlib import Path
+
+from agentidem_analyzer import analyze
+from agentidem_otel._otlp_json import encode_attributes
+
+ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared"
+EPOCH = 1_790_000_000
+
+
+class World:
+    """A service that honours idempotency keys. `past` holds the effects of each earlier run."""
+
+    def __init__(self):
+        self.effects, self.past, self._keys = [], [], {}
+        self._lock = threading.Lock()
+        self._runs = 0
+
+    def reset(self):
+        if self._runs:
+            self.past.append(self.effects)
+        self._runs += 1
+        self.effects, self._keys = [], {}
+
+    def make(self, what, key=None):
+        with self._lock:
+            if key is None or key not in self._keys:
+                self.effects.append(what)
+                self._keys[key] = f"effect_{len(self.effects)}"
+            return self._keys[key]
+
+    @property
+    def runs(self):
+        return [*self.past, self.effects]
+
+
+def retry(action, *args, on=TimeoutError):
+    try:
+        return action(*args)
+    except on:
+        return action(*args)
+
+
+_ids = itertools.count(1)
+
+
+def span(attributes, *, at=None, lasts=0.5, trace=1, name="span", parent=None, failed=False):
+    """An OTLP JSON span. `at` is in seconds; by default each span follows the last."""
+    number = next(_ids)
+    start = int((EPOCH + (number if at is None else at)) * 1000) * 10**6
+    return {
+        "traceId": f"{trace:032x}",
+        "spanId": f"{number:016x}",
+        "parentSpanId": parent["spanId"] if parent else "",
+        "name": name,
+        "startTimeUnixNano": str(start),
+        "endTimeUnixNano": str(start + int(lasts * 1e9)),
+        "attributes": encode_attributes({k: v for k, v in attributes.items() if v is not None}),
+        "status": {"code": 2} if failed else {},
+    }
+
+
+def op(status="SUCCESS", identity="p1", *, name="refund", kind="WRITE", **more):
+    """An operation span. Keywords are `operation.*` attributes, or `group__name` for the others."""
+    placing = {k: more.pop(k) for k in ("at", "lasts", "trace", "parent") if k in more}
+    fields = {"kind": kind, "name": name, "status": status, "identity": identity, **more}
+    names = {k: k.replace("__", ".") if "__" in k else f"operation.{k}" for k in fields}
+    return span({f"agentidem.{names[k]}": v for k, v in fields.items()}, name=name, **placing)
+
+
+def seal(invocation, count, unsettled=0, delivery=None, **placing):
+    fields = {"id": invocation, "operation_count": count, "unsettled_count": unsettled}
+    fields["delivery_id"] = delivery
+    return span({f"agentidem.invocation.{k}": v for k, v in fields.items()}, **placing)
+
+
+def batch(spans, environment=None):
+    resource = {"deployment.environment.name": environment} if environment else {}
+    scopes = [{"spans": list(spans)}]
+    return {
+        "resourceSpans": [
+            {"resource": {"attributes": encode_attributes(resource)}, "scopeSpans": scopes}
+        ]
+    }
+
+
+def lines(*batches):
+    return "".join(json.dumps(each, separators=(",", ":")) + "\n" for each in batches).encode()
+
+
+def analyze_bytes(data, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "spans")
+        path.write_bytes(data)
+        return analyze(path, **options)
+
+
+def judge(*spans, **options):
+    return analyze_bytes(lines(batch(spans)), **options)
+
+
+def codes(report):
+    return [finding.code for finding in report.findings]
+
+
+def ours(finished_span):
+    """A finished SDK span's attributes, without their common prefixes."""
+    return {
+        key.removeprefix("agentidem.").removeprefix("operation."): value
+        for key, value in finished_span.attributes.items()
+    }
+
+
+def case(report, scenario, name=None):
+    wanted = (scenario, name)
+    return next(r for r in report.results if (r.case.scenario, r.case.operation_name) == wanted)
+
+
+def python(*words, cwd=ROOT, env=None, **more):
+    return subprocess.run(
+        [sys.executable, *map(str, words)],
+        cwd=cwd,
+        env={**os.environ, **(env or {})},
+        capture_output=True,
+        text="input" not in more,
+        timeout=300,
+        check=False,
+        **more,
+    )
+
+
+def script(source, **more):
+    done = python("-c", textwrap.dedent(source), **more)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def command(*words, **more):
+    return python("-m", "agentidem_analyzer", *words, **more)
+
+
+def assert_refused(done, *mentions):
+    """Exit 2, with one line that names the cause."""
+    assert done.returncode == 2, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+    assert "unexpected" not in done.stderr
+    assert done.stdout == ""
+    for words in mentions:
+        assert words in done.stderr.splitlines()[-1]
