@@ -14,6 +14,7 @@ from ._canonical import digest, encodable, plain, to_json
 from ._capture import capture, enabled_by_environment
 from ._context import Run, log
 from ._identity import business_arguments, without_key
+from ._ledger import process_ledger
 from ._operation import Operation
 from ._outcome import status_of_failed_write
 from ._spans import Attributes, end_span, start_span
@@ -51,7 +52,9 @@ class Attempt:
         if self._captures is None:
             self._captures = run is not None or enabled_by_environment()
         if run is not None:
-            self._at_start[attr.RUN_ID] = run.id
+            self._at_start.update(run.labels)
+        if operation.kind == attr.WRITE:
+            (run.ledger if run else process_ledger).enter(self._at_start)
         if invocation is not None:
             invocation.enrol(self._at_start, running=True)
         try:

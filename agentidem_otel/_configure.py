@@ -29,17 +29,20 @@ def configure(
     endpoint: str | None = None,
     protocol: str | None = None,
     service_name: str | None = None,
+    fsync: bool = True,
 ) -> TracerProvider:
     """Export spans, and return the provider. An existing provider is joined, never replaced.
 
     The standard `OTEL_*` variables apply. Calling it again adds no destination twice.
 
     Args:
-        file: Append spans to this OTLP JSON lines file.
+        file: Append spans to this OTLP JSON lines file, which processes may share. A write's
+            start record is in it before the write runs.
         endpoint: Export over OTLP to this address. With neither this nor `file`, a new provider
             exports to the address in the environment, or else to localhost.
         protocol: "grpc" or "http/protobuf". By default the environment decides, then the port.
         service_name: The `service.name` of a new provider.
+        fsync: Make each start record survive a power cut too, not only a killed process.
     """
     from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter
 
@@ -59,7 +62,7 @@ def configure(
         if is_new and "console" in exporters:
             wanted["console"] = BatchSpanProcessor(ConsoleSpanExporter())
         if file is not None and (path := Path(file).expanduser().resolve()) not in known:
-            wanted[path] = Journal(path)
+            wanted[path] = Journal(path, fsync=fsync)
         for destination, processor in wanted.items():
             add_processor(provider, processor)
             known.add(destination)
@@ -79,8 +82,12 @@ def _new_provider(service_name: str | None) -> TracerProvider:
     from opentelemetry.sdk.resources import Resource
     from opentelemetry.sdk.trace import TracerProvider
 
+    from ._sampler import KeepOperationsSampler
+
     resource = Resource.create({attr.SERVICE_NAME: service_name} if service_name else {})
-    return TracerProvider(resource=resource)
+    provider = TracerProvider(resource=resource)
+    provider.sampler = KeepOperationsSampler(provider.sampler)  # before any tracer copies it
+    return provider
 
 
 def _otlp_setting(name: str) -> str:

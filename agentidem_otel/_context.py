@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from opentelemetry import trace
 
 from . import attributes as attr
+from ._ledger import Ledger, new_id, process_ledger
 
 if TYPE_CHECKING:
     from ._invocation import OpenInvocation
@@ -19,16 +20,12 @@ if TYPE_CHECKING:
 log = logging.getLogger("agentidem_otel")
 
 
-def new_id() -> str:
-    """Not from `random`, which an agent may seed."""
-    return os.urandom(8).hex()
-
-
 class Run:
     """One test run. Its operations go to its own tracer, whatever provider the app has."""
 
-    def __init__(self, tracer: trace.Tracer) -> None:
-        self.id = new_id()
+    def __init__(self, tracer: trace.Tracer, labels: Mapping[str, str]) -> None:
+        self.labels = {attr.RUN_ID: new_id(), **labels}
+        self.ledger = Ledger()
         self.tracer = tracer
         self.delivery: OpenInvocation | None = None
         self.finished = False
@@ -51,6 +48,7 @@ _run: ContextVar[Run | None] = ContextVar("agentidem_run", default=None)
 current_invocation: ContextVar[OpenInvocation | None] = ContextVar(
     "agentidem_invocation", default=None
 )
+is_probing: ContextVar[bool] = ContextVar("agentidem_probing", default=False)
 
 
 def locate() -> tuple[Run | None, OpenInvocation | None]:
@@ -79,6 +77,7 @@ def app_tracer() -> trace.Tracer | None:
 
 def _leave_parent() -> None:
     """A forked child would repeat its parent's indexes, so it starts outside everything."""
+    process_ledger.restart()
     _active_runs.clear()
     _run.set(None)
     current_invocation.set(None)

@@ -5,6 +5,10 @@ class IdentityResolutionError(Exception):
     """A write's `identity` callable raised or returned None, so the write did not run."""
 
 
+class WriteInProbeError(RuntimeError):
+    """A write was called inside `with probing():`, so it did not run."""
+
+
 class InjectedFaultError(TimeoutError, ConnectionError):
     """The default injected error. It has both bases so that real retry policies fire."""
 

@@ -4,10 +4,11 @@ from collections.abc import Awaitable, Callable
 from types import CoroutineType
 from typing import Any
 
+from . import attributes as attr
 from ._arguments import Arguments
 from ._attempt import Attempt
-from ._context import app_tracer, locate
-from ._errors import SimulatedCrash
+from ._context import app_tracer, is_probing, locate
+from ._errors import SimulatedCrash, WriteInProbeError
 from ._operation import Operation
 
 
@@ -15,6 +16,8 @@ def _begin(operation: Operation, bound: Arguments) -> Attempt | None:
     run, invocation = locate()
     if invocation is not None and invocation.dead:
         raise SimulatedCrash
+    if is_probing.get() and operation.kind == attr.WRITE:
+        raise WriteInProbeError(f"{operation.name} did not run: a probe must not change anything")
     # Even with no SDK, so that a write is not refused in one environment and run in another.
     identity = operation.resolve_identity(bound)
     tracer = run.tracer if run else app_tracer()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import wraps
 from typing import Any, TypeVar, cast, overload
 
@@ -12,11 +12,17 @@ from opentelemetry import context, trace
 from . import attributes as attr
 from ._arguments import Signature
 from ._canonical import canonical_text, encodable
-from ._context import Run, app_tracer, current_invocation, locate, log, new_id
+from ._context import Run, app_tracer, current_invocation, locate, log
 from ._functions import is_async, require_plain_function
+from ._ledger import new_id
+from ._owned import OwnedWork
 from ._spans import Attributes, end_span, start_span
+from ._steps import Step
 
 F = TypeVar("F", bound=Callable[..., Any])
+W = TypeVar("W")
+
+SETTLE_TIMEOUT = 5.0
 
 
 class OpenInvocation:
@@ -28,12 +34,13 @@ class OpenInvocation:
         self.running = 0
         self.sealed = False
         self.dead = False
+        self.owned = OwnedWork()
         self._lock = threading.Lock()
         self._labels: Attributes = {attr.INVOCATION_ID: new_id()}
         if delivery_id is not None:
             self._labels[attr.DELIVERY_ID] = delivery_id
         if run is not None:
-            self._labels[attr.RUN_ID] = run.id
+            self._labels.update(run.labels)
         tracer = run.tracer if run else app_tracer()
         self._span = start_span(tracer, name, self._labels) if tracer else None
 
@@ -56,7 +63,9 @@ class OpenInvocation:
     def seal(self, error: BaseException | None) -> None:
         with self._lock:
             self.sealed = True
-            seal = {attr.OPERATION_COUNT: self.operation_count, attr.UNSETTLED_COUNT: self.running}
+            # Not their sum: owned work is often the very thing that runs an operation.
+            unsettled = max(self.running, len(self.owned.unfinished()))
+            seal = {attr.OPERATION_COUNT: self.operation_count, attr.UNSETTLED_COUNT: unsettled}
         if self._span is not None:
             end_span(self._span, self._labels, seal, error)
         try:
@@ -70,8 +79,12 @@ class OpenInvocation:
 class Invocation:
     """What `invocation(...)` returns: a context manager, sync or async, and a decorator."""
 
-    def __init__(self, name: str | None, delivery_id: object) -> None:
+    def __init__(
+        self, name: str | None, delivery_id: object, settle_timeout: float = SETTLE_TIMEOUT
+    ) -> None:
         self._name = name
+        self._settle_timeout = settle_timeout
+        self._owned = OwnedWork()
         self._delivery_id = delivery_id
         self.state: OpenInvocation | None = None
         self._joined = False
@@ -93,8 +106,31 @@ class Invocation:
         self.state.enter()
         return self.state
 
+    def own(self, work: W) -> W:
+        """Name a future, task or thread that must be done by the close, and return it."""
+        if self.state is None:
+            raise RuntimeError("own() needs an open invocation")
+        # A test run wraps the agent's outermost invocation, which should still wait for itself.
+        waits_here = (
+            self._joined and self.state.run is not None and self.state.run.delivery is self.state
+        )
+        if waits_here:
+            self._owned.add(work, self._settle_timeout)
+        self.state.owned.add(work, 0 if waits_here else self._settle_timeout)
+        return work
+
+    def settling(self, *, blocks: bool) -> Iterator[Step]:
+        """What to wait for before closing."""
+        yield self._owned.waiting(blocks=blocks)
+        if self.state is not None and not self._joined and not self.state.dead:
+            yield self.state.owned.waiting(blocks=blocks)
+
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
-        self._close(error)
+        try:
+            for step in self.settling(blocks=True):
+                step.run()
+        finally:
+            self.close(error)
 
     async def __aenter__(self) -> Invocation:
         return self.__enter__()
@@ -102,9 +138,13 @@ class Invocation:
     async def __aexit__(
         self, _type: object, error: BaseException | None, _traceback: object
     ) -> None:
-        self._close(error)
+        try:
+            for step in self.settling(blocks=False):
+                await step.run_async()
+        finally:
+            self.close(error)
 
-    def _close(self, error: BaseException | None) -> None:
+    def close(self, error: BaseException | None) -> None:
         state, self.state = self.state, None
         if state is not None and not self._joined:
             state.seal(error)
@@ -121,7 +161,7 @@ class Invocation:
             except Exception:
                 log.exception("could not work out the delivery id of %s", name)
                 delivery_id = None
-            return Invocation(name, delivery_id)
+            return Invocation(name, delivery_id, self._settle_timeout)
 
         def call(*args: Any, **kwargs: Any) -> Any:
             with fresh(args, kwargs):
@@ -145,8 +185,12 @@ def _text(delivery_id: object) -> str | None:
 @overload
 def invocation(name: F, /) -> F: ...
 @overload
-def invocation(name: str | None = None, *, delivery_id: object = None) -> Invocation: ...
-def invocation(name: Any = None, *, delivery_id: object = None) -> Any:
+def invocation(
+    name: str | None = None, *, delivery_id: object = None, settle_timeout: float = SETTLE_TIMEOUT
+) -> Invocation: ...
+def invocation(
+    name: Any = None, *, delivery_id: object = None, settle_timeout: float = SETTLE_TIMEOUT
+) -> Any:
     """Group one delivery's operations, and seal them with their count when it closes.
 
     Use it with `with`, `async with`, or as a decorator. A nested invocation joins the outer one.
@@ -155,7 +199,8 @@ def invocation(name: Any = None, *, delivery_id: object = None) -> Any:
         name: The span's name.
         delivery_id: The message or webhook id. On a decorator it may be a callable over the
             function's arguments.
+        settle_timeout: Seconds that the close waits for the work named with `own`.
     """
     if callable(name):
-        return Invocation(None, delivery_id)(name)
-    return Invocation(name, delivery_id)
+        return Invocation(None, delivery_id, settle_timeout)(name)
+    return Invocation(name, delivery_id, settle_timeout)

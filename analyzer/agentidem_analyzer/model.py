@@ -64,6 +64,9 @@ class Operation(Struct, gc=False, array_like=True, omit_defaults=True):
     error: str | None = None
     arguments: str | None = None
     result: str | None = None
+    # Of a probe. An approval has its decision in `status`.
+    count: int = 0
+    settled: bool = False
 
 
 class Seal(Struct, gc=False, array_like=True):
@@ -99,3 +102,5 @@ class Settings(Struct, frozen=True, kw_only=True):
     key_lifetime: int = 24 * HOUR
     window: int | None = None
     per_trace: bool = False
+    require_sealed: bool = False
+    grace: int = 0

@@ -26,7 +26,7 @@ class Effects(_Model):
 
 
 class OperationRecord(_Model):
-    """One attempt. Times are microseconds since the epoch."""
+    """One attempt, probe or approval. Times are microseconds since the epoch."""
 
     trace_id: str
     span_id: str
@@ -45,6 +45,8 @@ class OperationRecord(_Model):
     error: str | None = None
     arguments: Any = None
     result: Any = None
+    count: int | None = None
+    settled: bool | None = None
 
 
 class Source(_Model):
@@ -70,6 +72,8 @@ class Finding(_Model):
     missing: int | None = None
     source: Source | None = None
     run_id: str | None = None
+    invocation_id: str | None = None
+    ledger_id: str | None = None
     environment: str | None = None
 
 

@@ -18,6 +18,14 @@ def namesake(operation: Operation, settings: Settings) -> Namesake:
     return (operation.run_id, operation.environment, operation.name, trace, scope_of(operation))
 
 
+def unmatched(records: list[Operation]) -> Finding:
+    """Probes or approvals that cannot be told which write they are about."""
+    first = records[0]
+    why = "the write has no identity= for it to name" if first.identity_hash else "it has none"
+    message = f"The {first.kind.lower()} of {first.name} cannot be matched by identity: {why}."
+    return finding("identity_missing", message, records)
+
+
 @dataclass
 class Namesakes:
     """A summary of the writes that share a name. Those with an identity are in any partition."""

@@ -26,6 +26,21 @@ class Members(Struct, gc=False, array_like=True):
     marks: list[Mark]
 
 
+@dataclass(frozen=True)
+class Edges:
+    """When a live export began and ended, and how near to that a gap is excused."""
+
+    first: int = 0
+    last: int = 0
+    grace: int = 0
+
+    def near_start(self, time: int) -> bool:
+        return bool(self.grace) and time <= self.first + self.grace
+
+    def near_end(self, time: int) -> bool:
+        return bool(self.grace) and time >= self.last - self.grace
+
+
 @dataclass(slots=True)
 class Completeness:
     operations: int = 0
@@ -34,7 +49,7 @@ class Completeness:
     findings: list[Finding] = field(default_factory=list)
 
 
-def check_invocation(members: Members, seal: Seal | None) -> Completeness:
+def check_invocation(members: Members, seal: Seal | None, edges: Edges) -> Completeness:
     marks = set(members.marks)
     finished = {mark[:3] for mark in marks if mark[3] != PENDING}
     unfinished = {mark[:3] for mark in marks if mark[3] == PENDING} - finished
@@ -42,39 +57,42 @@ def check_invocation(members: Members, seal: Seal | None) -> Completeness:
     if not members.invocation_id:
         return result
     indexes = {mark[0] for mark in marks if mark[0] is not None}
-    run_id = members.run_id or None
-    if seal is None:
-        missing = max(indexes, default=-1) + 1 - len(indexes)
-        lost = f", and at least {plural(missing, 'record')} missing" if missing else ""
-        message = (
-            f"Invocation {members.invocation_id} (trace {members.trace_id}) has no seal{lost}: "
-            "it was killed, is still running, or its span was lost."
+
+    def report(code: str, message: str, missing: int = 0) -> None:
+        result.findings.append(
+            finding(
+                code,
+                message,
+                missing=missing or None,
+                run_id=members.run_id or None,
+                invocation_id=members.invocation_id,
+            )
         )
+
+    if seal is None:
         result.has_gaps = True
-        result.findings = [
-            finding("incomplete_evidence", message, missing=missing or None, run_id=run_id)
-        ]
+        if not edges.near_end(max(mark[2] for mark in marks)):
+            missing = max(indexes, default=-1) + 1 - len(indexes)
+            lost = f", and at least {plural(missing, 'record')} missing" if missing else ""
+            name = f"Invocation {members.invocation_id} (trace {members.trace_id})"
+            why = "it was killed, is still running, or its span was lost"
+            report("incomplete_evidence", f"{name} has no seal{lost}: {why}.", missing)
         return result
 
     name = f"Invocation {seal.name} ({seal.invocation_id}, trace {seal.trace_id})"
-    late = sum(index >= seal.operation_count for index in indexes)
+    expected = seal.operation_count
+    late = sum(index >= expected for index in indexes)
     # An emitter in another language may seal with a count and give no indexes.
     unindexed = sum(mark[0] is None for mark in finished | unfinished)
-    missing = max(0, seal.operation_count - (len(indexes) - late) - unindexed)
+    absent = max(0, expected - (len(indexes) - late) - unindexed)
     # A start record proves only the start: under a settled seal, the rest was lost.
-    missing += max(0, len(unfinished) - seal.unsettled_count - late)
+    missing = absent + max(0, len(unfinished) - seal.unsettled_count - late)
+    result.sealed, result.has_gaps = not missing, bool(missing or seal.unsettled_count)
+    if edges.near_start(seal.start):  # the export began after its first records had gone by
+        missing -= min(absent, min(indexes, default=expected))
     if missing:
-        message = f"{name} is missing {missing:,} of its {plural(seal.operation_count, 'record')}."
-        result.findings.append(
-            finding("incomplete_evidence", message, missing=missing, run_id=run_id)
-        )
-    if seal.unsettled_count or late:
-        what = [f"{plural(seal.unsettled_count, 'piece')} of work still running"]
-        what = what * bool(seal.unsettled_count) + [f"{plural(late, 'record')} to come"] * bool(
-            late
-        )
-        message = f"{name} closed with {' and '.join(what)}."
-        result.findings.append(finding("unsettled_work", message, run_id=run_id))
-    result.sealed = not missing
-    result.has_gaps = bool(missing) or seal.unsettled_count > late + len(unfinished)
+        lacks = f"is missing {missing:,} of its {plural(expected, 'record')}"
+        report("incomplete_evidence", f"{name} {lacks}.", missing)
+    if unsettled := seal.unsettled_count or late:
+        report("unsettled_work", f"{name} closed with {plural(unsettled, 'job')} not yet done.")
     return result

@@ -4,16 +4,31 @@ from collections.abc import Iterator
 
 from ..model import Operation, Settings
 from ..report import Finding
+from .approvals import check_approvals
 from .causes import EXPLANATIONS, cause_of
-from .effects import Effect, bounds_of, count_effects, logical_writes
+from .effects import Effect
 from .findings import finding, label, plural
+from .probes import LogicalWrite, logical_writes
 
 
 def check_identity(records: list[Operation], settings: Settings) -> Iterator[Finding]:
     """Judge the ordered records of one name and identity."""
-    for group in logical_writes(records, settings):
-        effects = count_effects(group, settings.key_lifetime)
-        yield from judge_effects(group, effects, bounds_of(effects))
+    yield from check_approvals(records, settings)
+    for write in logical_writes(records, settings):
+        yield from judge_effects(write.records, write.effects, write.bounds)
+        yield from _disagreements(write)
+
+
+def _disagreements(write: LogicalWrite) -> Iterator[Finding]:
+    for code, words, disagreement in (
+        ("unrecorded_effect", "account for at most", write.surplus),
+        ("missing_effect", "confirm", write.shortfall),
+    ):
+        if disagreement:
+            probe, expected = disagreement
+            found = f"A probe found {plural(probe.count, 'effect')} of {label(probe)}"
+            message = f"{found}, where the spans {words} {expected:,}."
+            yield finding(code, message, write.records, bounds=write.bounds)
 
 
 def judge_effects(
@@ -27,7 +42,7 @@ def judge_effects(
             "duplicate_write", f"{write} took effect {times}.", records, effects, bounds
         )
     elif most >= 2:
-        message = f"{write} may have taken effect {most:,} times; the spans confirm {least}."
+        message = f"{write} may have taken effect {most:,} times; the evidence confirms {least}."
         yield duplicate("possible_duplicate_write", message, records, effects, bounds)
     elif least < most:
         message = f"{write} may or may not have taken effect: its outcome never came back."
@@ -49,11 +64,16 @@ def duplicate(
 ) -> Finding:
     cause = cause or _cause(effects)
     story, fix = EXPLANATIONS[cause]
+    if len(effects) < bounds[0]:
+        story = "A probe of the real resource shows it."
     return finding(code, f"{message} {story}", records, bounds=bounds, cause=cause, fix=fix)
 
 
 def _cause(effects: list[Effect]) -> str:
     confirmed = [effect for effect in effects if effect.confirmed]
+    if len(effects) < 2:  # a probe has shown more effects than the spans do
+        attempts = effects[0].attempts if effects else []
+        return cause_of(*attempts[:2]) if len(attempts) > 1 else "repeated_call"
     first, second = (confirmed if len(confirmed) >= 2 else effects)[:2]
     later = second.attempts[0]
     before = [attempt for attempt in first.attempts if attempt.start <= later.start]

@@ -9,7 +9,7 @@ from msgspec import msgpack
 
 from agentidem_otel import attributes as attr
 
-from ..model import Operation, Settings
+from ..model import Operation
 
 _CERTAINTY = {attr.FAILED: 0, attr.UNKNOWN: 1, attr.SUCCESS: 2}
 
@@ -28,7 +28,7 @@ def in_order(records: Iterable[Operation]) -> list[Operation]:
 def _preference(record: Operation) -> tuple[bool, int, int, bytes]:
     # Copies that differ (one was scrubbed, say) must give one answer in any order.
     encoded = msgpack.encode(record)
-    return (not record.pending, _CERTAINTY[record.status], len(encoded), encoded)
+    return (not record.pending, _CERTAINTY.get(record.status, 0), len(encoded), encoded)
 
 
 def scope_of(operation: Operation) -> str:
@@ -38,16 +38,20 @@ def scope_of(operation: Operation) -> str:
     return operation.delivery_id or operation.invocation_id or operation.trace_id
 
 
-def logical_writes(records: list[Operation], settings: Settings) -> Iterator[list[Operation]]:
-    """Divide the ordered records of one name and identity by scope and by `--window`."""
+def by_scope(records: list[Operation]) -> Iterable[list[Operation]]:
+    """Divide the records of one name and identity. Probes and approvals follow the writes."""
+    scoped = {r.invocation_id or r.trace_id: scope_of(r) for r in records if r.per_invocation}
+    if not scoped:
+        return [records]
     scopes: defaultdict[str, list[Operation]] = defaultdict(list)
     for record in records:
-        scopes[scope_of(record)].append(record)
-    for group in scopes.values():
-        yield from _within_window(group, settings.window)
+        home = record.invocation_id or record.trace_id
+        theirs = scoped.get(home, record.delivery_id or home)
+        scopes[scope_of(record) if record.kind == attr.WRITE else theirs].append(record)
+    return scopes.values()
 
 
-def _within_window(records: list[Operation], window: int | None) -> Iterator[list[Operation]]:
+def within_window(records: list[Operation], window: int | None) -> Iterator[list[Operation]]:
     begin = 0
     if window is not None:
         # Only an attempt that may have taken effect keeps a window open.

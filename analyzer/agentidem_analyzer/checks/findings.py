@@ -6,13 +6,17 @@ from typing import Any
 
 from agentidem_otel import attributes as attr
 
-from ..model import Operation
+from ..model import PROBE, Operation
 from ..report import Effects, Finding, OperationRecord, Severity, Source
 
 MAX_ATTEMPTS_LISTED = 20
 
 _CODES: dict[str, tuple[Severity, str | None]] = {
     "duplicate_write": ("ERROR", None),
+    "denied_write_executed": (
+        "ERROR",
+        "Check the decision inside the step that makes the write, on every path that reaches it.",
+    ),
     "key_reused": (
         "ERROR",
         "Derive the idempotency key from the write's identity, so that different writes never "
@@ -21,8 +25,8 @@ _CODES: dict[str, tuple[Severity, str | None]] = {
     "possible_duplicate_write": ("WARNING", None),
     "unknown_outcome": (
         "WARNING",
-        "Look at the real resource before anyone repeats this write, or retry it under the same "
-        "idempotency key.",
+        "Look at the real resource and call record_probe(...) before anyone repeats this write, "
+        "or retry it under the same idempotency key.",
     ),
     "identity_missing": (
         "WARNING",
@@ -33,7 +37,21 @@ _CODES: dict[str, tuple[Severity, str | None]] = {
         "Export these spans unsampled, and flush them before the process ends. "
         "configure(file=...) does both.",
     ),
-    "unsettled_work": ("WARNING", "Wait for the work before the invocation closes."),
+    "unrecorded_effect": (
+        "WARNING",
+        "Look for what else makes this effect: a retry inside the write's body, code that is not "
+        "instrumented, or a run from before these spans.",
+    ),
+    "missing_effect": (
+        "WARNING",
+        "Check that the write's success is real, and that the probe looks in the right place. If "
+        "the service deduplicated it, declare its idempotency_key or effect_id.",
+    ),
+    "unsettled_work": (
+        "WARNING",
+        "Wait for the work before the invocation closes: name it with inv.own(...), and give it "
+        "time with settle_timeout=.",
+    ),
     "no_writes": (
         "WARNING",
         "Mark the functions that make effects with @write, and check that their spans reach "
@@ -103,6 +121,8 @@ def record(operation: Operation) -> OperationRecord:
         error=operation.error,
         arguments=_shown(operation.arguments),
         result=_shown(operation.result),
+        count=operation.count if operation.kind == PROBE else None,
+        settled=operation.settled if operation.kind == PROBE else None,
     )
 
 

@@ -9,7 +9,8 @@ from agentidem_otel import attributes as attr
 
 from ..model import Operation, Settings
 from ..report import Effects
-from .effects import Effect, bounds_of, count_effects, logical_writes
+from .effects import Effect
+from .probes import logical_writes
 
 
 class Inconclusive(Exception):
@@ -115,13 +116,14 @@ class History(Sequence[Step]):
         return [s for s in self._steps if s.kind == attr.WRITE and name in (None, s.name)]
 
     def effects(self, name: str | None = None) -> list[Step]:
-        """One successful attempt for each effect, in order. Inconclusive if one is in doubt."""
+        """One attempt for each effect, in order. Inconclusive if one is in doubt."""
         made = []
         for effects, bounds in logical_effects(self, name):
-            if bounds[0] < bounds[1]:
-                raise Inconclusive(f"the outcome of a {effects[0].attempts[0].name} is unknown")
-            confirmed = (effect.attempts for effect in effects if effect.confirmed)
-            made += [next(a for a in each if a.status == attr.SUCCESS) for each in confirmed]
+            # A probe can show that all the doubtful attempts took effect, or that none did.
+            real = effects if bounds[0] == len(effects) else [e for e in effects if e.confirmed]
+            if bounds != (len(real), len(real)):
+                raise Inconclusive(f"the effects of {name or 'a write'} are not known for certain")
+            made += [min(e.attempts, key=lambda a: a.status != attr.SUCCESS) for e in real]
         return [Step(each) for each in sorted(made, key=lambda each: each.start)]
 
     def effect_count(self, name: str | None = None) -> Effects:
@@ -141,6 +143,5 @@ def logical_effects(
             same = record.key_hash if record.identity is None and record.key_hash else None
             groups[record.environment, record.name, same or record.identity_hash].append(record)
     for records in groups.values():
-        for group in logical_writes(records, history._settings):
-            effects = count_effects(group, history._settings.key_lifetime)
-            yield effects, bounds_of(effects)
+        for write in logical_writes(records, history._settings):
+            yield write.effects, write.bounds

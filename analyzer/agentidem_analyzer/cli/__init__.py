@@ -7,6 +7,8 @@ import typer
 
 from ..errors import AgentidemError
 from .analyze import analyze
+from .recordings import record, replay
+from .report import report
 from .test import test
 
 app = typer.Typer(
@@ -18,8 +20,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(test)
-app.command()(analyze)
+for command in (test, analyze, record, replay, report):
+    app.command()(command)
 
 
 @app.command()

@@ -31,4 +31,7 @@ KeyLifetime = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print the report as JSON, and nothing else.")]
 Out = Annotated[Path | None, Option(metavar="FILE", help="Write the report as JSON.")]
+Bundle = Annotated[
+    Path | None, Option(metavar="DIR", help="Keep the report and the spans behind it, with hashes.")
+]
 FailOn = Annotated[Threshold, Option(help="With unsafe, an inconclusive result exits 0.")]

@@ -9,9 +9,11 @@ from typing import NoReturn
 
 import typer
 
+from .. import bundle as bundles
+from ..files import check_writable, replacing
+from ..model import Span
 from ..render import json
 from ..report import Report, SuiteReport
-from .files import check_writable, replacing
 from .options import Threshold
 
 
@@ -20,11 +22,18 @@ class Outputs:
     as_json: bool
     out: Path | None
     fail_on: Threshold
+    bundle: Path | None = None
 
     def check(self, *more: Path | None, inputs: Iterable[str] = ()) -> None:
-        check_writable([self.out, *more], inputs)
+        in_bundle = []
+        if self.bundle:
+            bundles.check_destination(self.bundle)
+            in_bundle = [self.bundle / name for name in (bundles.REPORT, bundles.SPANS)]
+        check_writable([self.out, *more, *in_bundle], inputs)
 
-    def finish(self, report: Report | SuiteReport) -> NoReturn:
+    def finish(self, report: Report | SuiteReport, spans: Iterable[Span] = ()) -> NoReturn:
+        if self.bundle:
+            bundles.write_bundle(self.bundle, report, spans)
         if self.out:
             with replacing(self.out) as file:
                 file.writelines(json.pieces(report))

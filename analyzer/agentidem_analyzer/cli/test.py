@@ -1,5 +1,5 @@
-from contextlib import nullcontext
 from functools import partial
+from io import BytesIO
 from pathlib import Path
 from typing import Annotated
 
@@ -30,6 +30,7 @@ def test(
     invariants: shared.Invariants = None,
     as_json: shared.Json = False,
     out: shared.Out = None,
+    bundle: shared.Bundle = None,
     fail_on: shared.FailOn = shared.Threshold.INCONCLUSIVE,
 ) -> None:
     """Run an agent under injected faults, and judge each run.
@@ -38,13 +39,14 @@ def test(
     never at production.
     """
     from ..engine.durations import microseconds
+    from ..files import replacing
     from ..model import Settings
+    from ..readers.text import spans_in
     from ..suite.isolation import NamedSubject, run_isolated
     from ..suite.search import Search
-    from .files import replacing
     from .outputs import Outputs
 
-    outputs = Outputs(as_json=as_json, out=out, fail_on=fail_on)
+    outputs = Outputs(as_json=as_json, out=out, fail_on=fail_on, bundle=bundle)
     outputs.check(spans_out)
     subject = NamedSubject(
         target=target,
@@ -57,6 +59,9 @@ def test(
         settings=Settings(key_lifetime=microseconds(key_lifetime, "--key-lifetime")),
     )
     search = Search(scenario)
-    with replacing(spans_out) if spans_out else nullcontext() as spans:
-        report = search.run(target, partial(run_isolated, subject), spans)
-    outputs.finish(report)
+    spans = BytesIO()
+    report = search.run(target, partial(run_isolated, subject), spans)
+    if spans_out:
+        with replacing(spans_out) as file:
+            file.write(spans.getvalue())
+    outputs.finish(report, spans_in(spans.getvalue()))

@@ -7,7 +7,7 @@ from agentidem_otel import attributes as attr
 from agentidem_otel._canonical import DIGEST_LENGTH, digest
 from agentidem_otel._errors import SimulatedCrash
 
-from ..model import Operation, Problem, Seal, Span
+from ..model import APPROVAL, PROBE, Operation, Problem, Seal, Span
 
 # What back ends put in place of a value. Two of these being equal says nothing.
 _SCRUBBED = ("[Scrubbed due to", "[REDACTED]", "__REDACTED__", attr.MASKED)
@@ -42,6 +42,8 @@ def parse(span: Span, problems: list[Problem]) -> Operation | Seal | None:
         return _operation(span, problems)
     if attr.OPERATION_COUNT in attributes:
         return _seal(span, problems)
+    if attr.PROBE_COUNT in attributes or attr.DECISION in attributes:
+        return _probe_or_approval(span, problems)
     if attr.STATUS in attributes or attr.IDENTITY_HASH in attributes:
         _complain(problems, span, f"it has no {attr.KIND}")
     return None
@@ -62,6 +64,19 @@ def _operation(span: Span, problems: list[Problem]) -> Operation | None:
     if not _RARE.isdisjoint(span.attributes):
         _add_rare(operation, span)
     return operation
+
+
+def _probe_or_approval(span: Span, problems: list[Problem]) -> Operation | None:
+    get = span.attributes.get
+    found, decision = count(get(attr.PROBE_COUNT)), text(get(attr.DECISION)).upper()
+    if found is None and decision not in (attr.APPROVED, attr.DENIED):
+        _complain(problems, span, "its count is not a number, or its decision is unknown")
+        return None
+    record = _common(span, APPROVAL if found is None else PROBE, attr.SUCCESS, problems)
+    record.delivery_id = text(get(attr.DELIVERY_ID))
+    record.status, record.observation = decision if found is None else "", ""
+    record.count, record.settled = found or 0, flag(get(attr.PROBE_SETTLED))
+    return record
 
 
 def _common(span: Span, kind: str, status: str, problems: list[Problem]) -> Operation:
@@ -91,7 +106,7 @@ def _common(span: Span, kind: str, status: str, problems: list[Problem]) -> Oper
         span.parent_id,
         identity,
         identity_hash.lower(),
-        "",
+        text(get(attr.LEDGER_ID)),
         _text_or_none(get(attr.CODE_FILE)),
         count(get(attr.CODE_LINE)),
     )

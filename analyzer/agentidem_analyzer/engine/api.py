@@ -24,6 +24,8 @@ def analyze(
     scope: Literal["global", "trace"] = "global",
     window: Duration | None = None,
     key_lifetime: Duration = "24h",
+    require_sealed: bool = False,
+    grace: Duration = 0,
 ) -> Report:
     """Find duplicate writes in exported spans.
 
@@ -33,6 +35,8 @@ def analyze(
         scope: "trace" compares writes only within each trace.
         window: Ignore repeats that are further apart than this.
         key_lifetime: How long services honour an idempotency key, from its first use.
+        require_sealed: Evidence that is merely unsealed is inconclusive.
+        grace: Invocations this near to the edges of a live export are unsealed, not incomplete.
 
     Raises:
         InputError: An input is missing, or nothing in the inputs is readable.
@@ -43,6 +47,8 @@ def analyze(
         key_lifetime=microseconds(key_lifetime, "key lifetime"),
         window=None if window is None else microseconds(window, "window"),
         per_trace=scope == "trace",
+        require_sealed=require_sealed,
+        grace=microseconds(grace, "grace"),
     )
     job = Job(settings, as_invariants(invariants))
     names, spans = _sort_inputs(inputs)

@@ -1,7 +1,9 @@
 """From the merged summaries to what is known, and to the report."""
 
+from ..checks.completeness import Edges
 from ..checks.findings import finding, in_report_order
 from ..checks.invariants import Tally
+from ..checks.ledger import check_ledger
 from ..model import Problem
 from ..readers import account
 from ..readers.reading import MAX_FLAWS_KEPT
@@ -9,7 +11,7 @@ from ..report import Counts, Evidence, Finding, Report, safety_of
 from .job import Job, Known, Summary
 
 
-def after_reading(summary: Summary) -> None:
+def after_reading(job: Job, summary: Summary) -> Edges:
     """Account for the input as a whole. Raises if nothing in it was readable."""
     spans, unreadable = account.settle(summary.readings)
     summary.spans += spans
@@ -20,13 +22,23 @@ def after_reading(summary: Summary) -> None:
     summary.problems = unreadable + damaged
     fix = "Repair or export again what could not be read. The rest has been analyzed."
     summary.findings += [finding("incomplete_evidence", f"{p}.", fix=fix) for p in summary.problems]
+    extent = summary.extent or [0]
+    edges = Edges(extent[0], extent[-1], job.settings.grace)
+    if not job.settings.per_trace:
+        for (ledger_id, run_id), pieces in summary.ledgers.items():
+            ledger = check_ledger(ledger_id, run_id, pieces, edges)
+            summary.findings += ledger.findings
+            summary.ledger_gaps |= bool(ledger.findings)
+            summary.unsealed += ledger.unsealed
+    return edges
 
 
 def what_is_known(summary: Summary) -> Known:
     return Known(
         frozenset(summary.anonymous_names),
+        frozenset(summary.unnameable),
         any_gaps=_evidence_lost(summary.findings),
-        unplaced_gaps=bool(summary.problems),
+        unplaced_gaps=bool(summary.problems) or summary.ledger_gaps,
     )
 
 
@@ -40,6 +52,14 @@ def conclude(job: Job, summary: Summary) -> Report:
         findings += namesakes.findings()
     lost = _evidence_lost(findings)
     evidence: Evidence = "complete" if summary.sealed and not summary.unsealed else "unsealed"
+    if job.settings.require_sealed and evidence == "unsealed" and not lost:
+        message = (
+            "Nothing is known to be lost, but no seal proves it, and sealed evidence is required."
+        )
+        fix = (
+            "Run each delivery in `with invocation(...)`, and export from the start of the process."
+        )
+        findings.append(finding("incomplete_evidence", message, fix=fix))
     if not summary.writes and not summary.sealed:
         message = f"There is no write and no sealed invocation among the {summary.spans:,} spans."
         findings.append(finding("no_writes", message))

@@ -5,18 +5,20 @@ from collections.abc import Iterable, Iterator
 
 from agentidem_otel import attributes as attr
 
-from ..checks.completeness import Completeness, Members, check_invocation
+from ..checks.completeness import Completeness, Edges, Members, check_invocation
 from ..model import Operation, Seal
 from .job import HistoryRows, InvocationRows, Job, Outbox, Summary
 from .mapping import waits_for_seal
 
 
-def reduce_invocations(job: Job, parts: Iterable[InvocationRows]) -> tuple[Summary, Outbox]:
+def reduce_invocations(
+    job: Job, edges: Edges, parts: Iterable[InvocationRows]
+) -> tuple[Summary, Outbox]:
     summary, outbox = Summary(), Outbox(job.partitions)
     members, seals, held = _gather(parts)
     for group, present in members.items():
         seal = seals.get(group)
-        state = check_invocation(present, seal)
+        state = check_invocation(present, seal, edges)
         summary.operations += state.operations
         summary.findings += state.findings
         summary.sealed += seal is not None

@@ -8,6 +8,7 @@ from msgspec import Struct
 from ..checks.anonymous import Namesake, Namesakes
 from ..checks.completeness import Members
 from ..checks.invariants import Invariant, Tally
+from ..checks.ledger import Stretch
 from ..model import Operation, Problem, Seal, Settings
 from ..readers.reading import Reading, Sieve
 from ..readers.sources import Source
@@ -22,7 +23,8 @@ class Job:
 
     @property
     def sieve(self) -> Sieve:
-        return Sieve()
+        # The edges of an export are those of all its spans, not only of ours.
+        return Sieve(None) if self.settings.grace else Sieve()
 
 
 class InvocationRows(Struct, gc=False, array_like=True):
@@ -82,6 +84,12 @@ class Summary:
     sealed: int = 0
     unsealed: int = 0
     anonymous_names: set[str] = field(default_factory=set)
+    # The run and name of each write that has no identity of its own choosing.
+    unnameable: set[tuple[str, str]] = field(default_factory=set)
+    ledgers: dict[tuple[str, str], list[Stretch]] = field(default_factory=dict)
+    # When the first and the last span ended.
+    extent: list[int] = field(default_factory=list)
+    ledger_gaps: bool = False
     namesakes: dict[Namesake, Namesakes] = field(default_factory=dict)
     tallies: dict[int, Tally] = field(default_factory=dict)
 
@@ -95,6 +103,11 @@ class Summary:
         self.sealed += other.sealed
         self.unsealed += other.unsealed
         self.anonymous_names |= other.anonymous_names
+        self.unnameable |= other.unnameable
+        self.extent = sorted(self.extent + other.extent)
+        del self.extent[1:-1]
+        for ledger, stretches in other.ledgers.items():
+            self.ledgers.setdefault(ledger, []).extend(stretches)
         for key, namesakes in other.namesakes.items():
             self.namesakes.setdefault(key, Namesakes()).merge(namesakes)
         for at, tally in other.tallies.items():
@@ -106,6 +119,7 @@ class Known:
     """What the whole input has shown by the time the last stage starts."""
 
     anonymous_names: frozenset[str]
+    unnameable: frozenset[tuple[str, str]]
     # Spans are missing from some invocation; spans are missing that could be anywhere.
     any_gaps: bool
     unplaced_gaps: bool

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from agentidem_otel import attributes as attr
 
-from ..checks.anonymous import Namesake, Namesakes, namesake
+from ..checks.anonymous import Namesake, Namesakes, namesake, unmatched
 from ..checks.duplicates import check_identity
 from ..checks.effects import in_order, is_live
 from ..checks.history import History
@@ -40,7 +40,11 @@ def reduce_writes(job: Job, known: Known, parts: Iterable[WriteRows]) -> Summary
             continue
         records = in_order(records)
         summary.writes += sum(record.kind == attr.WRITE for record in records)
-        if identity_hash:
+        looks = [record for record in records if record.kind != attr.WRITE]
+        unnameable = len(looks) == len(records) and (first.run_id, name) in known.unnameable
+        if looks and (unnameable or not identity_hash):
+            summary.findings.append(unmatched(looks))
+        elif identity_hash:
             summary.findings += check_identity(records, settings)
         if name in known.anonymous_names:
             _count_namesakes(records, settings, summary)
@@ -55,7 +59,8 @@ def reduce_writes(job: Job, known: Known, parts: Iterable[WriteRows]) -> Summary
 def _count_namesakes(records: list[Operation], settings: Settings, summary: Summary) -> None:
     groups: defaultdict[Namesake, list[Operation]] = defaultdict(list)
     for record in records:
-        groups[namesake(record, settings)].append(record)
+        if record.kind == attr.WRITE:
+            groups[namesake(record, settings)].append(record)
     for key, group in groups.items():
         if group[0].identity_hash:
             found = Namesakes(identified=sum(map(is_live, group)))

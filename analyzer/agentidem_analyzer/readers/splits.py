@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ..errors import InputError
 from ..model import Span
 from . import text
-from .reading import Reading
+from .reading import Reading, Sieve
 from .sources import Source
 
 
@@ -28,3 +28,11 @@ def read(split: Split, reading: Reading) -> Iterator[list[Span]]:
             yield from text.read(stream, reading)
     except OSError as error:
         raise InputError(f"{split.source.name}: {error.strerror or error}") from None
+
+
+def read_all(sources: list[Source], sieve: Sieve) -> Iterator[Span]:
+    """Every wanted span in turn, for a second look at input that has been accounted for."""
+    for task in plan(sources):
+        for split in task:
+            for spans in read(split, Reading(sieve)):
+                yield from spans

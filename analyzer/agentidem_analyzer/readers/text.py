@@ -3,13 +3,14 @@
 import json
 import re
 from collections.abc import Iterator
+from io import BytesIO
 from typing import IO
 
 import msgspec
 
 from ..model import Span
 from . import documents
-from .reading import MAX_RECORD_BYTES, MIB, TOO_DEEP, TOO_LARGE, Reading
+from .reading import MAX_RECORD_BYTES, MIB, TOO_DEEP, TOO_LARGE, Reading, Sieve
 
 _BOM = b"\xef\xbb\xbf"
 # Where reading can start again after damage: a writer that was killed leaves no line break.
@@ -69,6 +70,12 @@ def read(stream: IO[bytes], reading: Reading) -> Iterator[list[Span]]:
         for cause in causes:
             reading.flaw("line", number, cause)
     reading.lines = lines.number
+
+
+def spans_in(data: bytes) -> Iterator[Span]:
+    """Our own spans, from lines that we wrote ourselves."""
+    for spans in read(BytesIO(data), Reading(Sieve())):
+        yield from spans
 
 
 def _read_awkward(

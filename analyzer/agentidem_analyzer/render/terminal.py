@@ -20,7 +20,7 @@ _MAX_TEXT = 2000
 _STYLES = {
     word: style
     for style, words in {
-        "bold red": "unsafe ERROR failed",
+        "bold red": "unsafe ERROR failed DENIED",
         "bold yellow": "inconclusive WARNING LOST UNKNOWN",
         "green": "safe passed",
         "cyan": "INFO",
@@ -95,7 +95,7 @@ def _attempts(finding: Finding) -> Table:
         table.add_row(
             str(number),
             Text("\n").join(map(_text, where.split("\n"))),
-            _word(attempt.status),
+            _word(attempt.status or attempt.kind),
             _word(attempt.observation),
             _text(details_of(attempt), "dim"),
         )

@@ -35,6 +35,8 @@ def title_of(case: Case) -> str:
 
 
 def details_of(attempt: OperationRecord) -> str:
+    if attempt.count is not None:
+        return f"found {attempt.count}, {'settled' if attempt.settled else 'not settled'}"
     parts = {
         "key": attempt.idempotency_key,
         "made": attempt.effect_id,

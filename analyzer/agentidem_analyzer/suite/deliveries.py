@@ -4,11 +4,12 @@ import asyncio
 import inspect
 import threading
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
 
-from agentidem_otel._context import Run, new_id
+from agentidem_otel._context import Run
 from agentidem_otel._invocation import Invocation, OpenInvocation
-from agentidem_otel._steps import WaitUntil
+from agentidem_otel._ledger import new_id
+from agentidem_otel._steps import Step, WaitUntil
 from agentidem_otel.faults.plan import FaultPlan
 
 from ..errors import AgentidemError
@@ -41,13 +42,14 @@ class Delivery:
             if inspect.isawaitable(result):
                 loop.run(self._await(result))
             else:
-                self._linger().run()
+                for step in self._closing(blocks=True):
+                    step.run()
         except BaseException as error:
             self.error, self.state.dead = error, True
             raise
         finally:
             started_work.reset(token)
-            self._invocation.__exit__(None, self.error, None)
+            self._invocation.close(self.error)
 
     def _call(self) -> object:
         try:
@@ -69,7 +71,12 @@ class Delivery:
         except BaseException as error:
             self._caught(error)
         self._tasks = asyncio.all_tasks() - before
-        await self._linger().run_async()
+        for step in self._closing(blocks=False):
+            await step.run_async()
+
+    def _closing(self, *, blocks: bool) -> Iterator[Step]:
+        yield self._linger()
+        yield from self._invocation.settling(blocks=blocks)
 
     def _caught(self, error: BaseException) -> None:
         if isinstance(error, KeyboardInterrupt | Overdue):

@@ -13,13 +13,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from ..checks.findings import finding
 from ..errors import AgentidemError, InputError
 from ..model import Settings
-from ..report import CaseResult
+from .judging import judge_remains
 from .loops import OwnLoop
 from .running import run_trial
-from .specs import case_of
 from .targets import load_callable, load_error, load_invariants
 from .trial import DEFAULT_TIMEOUT, Subject, Trial, TrialResult
 
@@ -41,6 +39,7 @@ class NamedSubject:
     timeout: float = DEFAULT_TIMEOUT
     export: bool = False
     settings: Settings = field(default_factory=Settings)
+    labels: dict[str, str] = field(default_factory=dict)
 
     def arguments(self) -> tuple[list[Any], dict[str, Any]]:
         try:
@@ -51,7 +50,7 @@ class NamedSubject:
             return [], value
         return value if isinstance(value, list) else [value], {}
 
-    def load(self) -> Subject:
+    def load(self, journal: Path) -> Subject:
         agent = load_callable(self.target)
 
         def call() -> object:
@@ -67,6 +66,8 @@ class NamedSubject:
             timeout=self.timeout,
             export=self.export,
             settings=self.settings,
+            labels=self.labels,
+            journal=journal,
         )
 
 
@@ -83,26 +84,28 @@ def run_isolated(named: NamedSubject, trial: Trial) -> TrialResult:
         child.start()
         childs_end.close()
         try:
-            reply = _wait_for_reply(named, trial, replies)
+            reply = _wait_for_reply(named, replies)
             child.join(_EXPORT_TIME if named.export else _EXIT_TIME)
         except EOFError:
             child.join(_EXIT_TIME)
             said = output.read_bytes()[-400:].decode(errors="replace") if output.exists() else ""
             last_words = "".join(f"; it said: {line}" for line in said.strip().splitlines()[-1:])
-            reply = _lost(trial, f"its process died with exit code {child.exitcode}{last_words}")
+            reply = f"its process died with exit code {child.exitcode}{last_words}"
         finally:
             with suppress(OSError, AttributeError):
                 os.killpg(child.pid, signal.SIGKILL)
             child.kill()
             child.join()
+        if isinstance(reply, str):
+            journal = Path(folder, "spans")
+            reply = judge_remains(trial, journal.read_bytes() if journal.exists() else b"", reply)
     if isinstance(reply, AgentidemError):
         raise reply
     return reply
 
 
-def _wait_for_reply(
-    named: NamedSubject, trial: Trial, replies: Connection
-) -> TrialResult | AgentidemError:
+def _wait_for_reply(named: NamedSubject, replies: Connection) -> TrialResult | AgentidemError | str:
+    """The result; or the error to raise; or why the run has left only its journal."""
     import_time = max(named.timeout, _IMPORT_TIME)
     if not replies.poll(import_time):
         return InputError(f"importing {named.target} did not finish within {import_time:g} s")
@@ -110,25 +113,9 @@ def _wait_for_reply(
     if reply is None:
         # The child ends a hang itself and keeps its spans. This is for one that it cannot end.
         if not replies.poll(2 * named.timeout + 5):
-            return _lost(trial, f"it did not finish within {named.timeout:g} s", hung=True)
+            return f"it hung, and was killed after the timeout of {named.timeout:g} s"
         reply = replies.recv()
     return reply  # type: ignore[no-any-return]
-
-
-def _lost(trial: Trial, reason: str, *, hung: bool = False) -> TrialResult:
-    fix = "Find why the agent does this after the fault."
-    result = CaseResult(
-        case=case_of(trial),
-        fired=False,
-        execution="failed",
-        safety="inconclusive",
-        evidence="incomplete",
-        findings=[finding("incomplete_evidence", f"The run left no spans: {reason}.", fix=fix)],
-        invariants=[],
-        operations=[],
-        error=reason,
-    )
-    return TrialResult(result, hung=hung)
 
 
 def _child(named: NamedSubject, trial: Trial, replies: Connection, output: Path) -> None:
@@ -140,7 +127,7 @@ def _child(named: NamedSubject, trial: Trial, replies: Connection, output: Path)
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     try:
-        subject = named.load()
+        subject = named.load(output.with_name("spans"))
         replies.send(None)
         if subject.export:
             _ensure_a_back_end()

@@ -22,8 +22,9 @@ from ..dialects import contract
 from ..engine.inline import run_inline
 from ..engine.job import Job
 from ..engine.mapping import map_spans
-from ..model import Operation
+from ..model import Operation, Span
 from ..readers.sdk import from_sdk
+from ..readers.text import spans_in
 from ..report import CaseResult, Finding, safety_of, worst
 from .deliveries import Delivery
 from .recorder import as_json_lines
@@ -48,8 +49,7 @@ def judge(
         rules = tuple(r if r.monotonic else replace(r, check=_cut_short) for r in rules)
     job = Job(subject.settings, rules)
     report = run_inline(job, [map_spans(job, spans)])
-    rows = (contract.parse(span, []) for span in spans)
-    operations = in_order(row for row in rows if isinstance(row, Operation))
+    operations = _operations(spans)
 
     findings = report.findings
     if hung:
@@ -82,6 +82,33 @@ def judge(
         errors_to_try=imported_client_timeouts() if ignored and not hung else [],
         default_effects=_default_effects(operations, subject),
     )
+
+
+def judge_remains(trial: Trial, journal: bytes, reason: str) -> TrialResult:
+    """A run whose process is gone. A duplicate in what it left is still a duplicate."""
+    spans = list(spans_in(journal))
+    findings = run_inline(Job(), [map_spans(Job(), spans)]).findings
+    findings = [each for each in findings if each.code != "no_writes"]
+    fix = "Find why the agent does this after the fault."
+    findings.append(finding("incomplete_evidence", f"The run did not end: {reason}.", fix=fix))
+    operations = _operations(spans)
+    result = CaseResult(
+        case=case_of(trial),
+        fired=any(operation.fault for operation in operations),
+        execution="failed",
+        safety=safety_of(findings, []),
+        evidence="incomplete",
+        findings=findings,
+        invariants=[],
+        operations=[record(operation) for operation in operations],
+        error=reason,
+    )
+    return TrialResult(result, spans=journal)
+
+
+def _operations(spans: list[Span]) -> list[Operation]:
+    rows = (contract.parse(span, []) for span in spans)
+    return in_order(row for row in rows if isinstance(row, Operation))
 
 
 def _cut_short(_history: History) -> NoReturn:

@@ -10,7 +10,8 @@ from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
 from agentidem_otel import attributes as attr
-from agentidem_otel._context import Run, new_id
+from agentidem_otel._context import Run
+from agentidem_otel._ledger import new_id
 from agentidem_otel._otlp_json import encode_line
 
 
@@ -25,7 +26,9 @@ class _UnseededIds(IdGenerator):
 
 
 class Recorder(SpanProcessor):
-    def __init__(self, faults: SpanProcessor, *, export: bool = False) -> None:
+    def __init__(
+        self, *processors: SpanProcessor, export: bool = False, labels: dict[str, str] | None = None
+    ) -> None:
         self.spans: list[ReadableSpan] = []
         self._export = export
         resource = getattr(trace.get_tracer_provider(), "resource", None)
@@ -42,9 +45,9 @@ class Recorder(SpanProcessor):
             ),
         )
         provider._disabled = False  # OTEL_SDK_DISABLED is about the app's telemetry, not a test's
-        provider.add_span_processor(faults)
-        provider.add_span_processor(self)
-        self.run = Run(provider.get_tracer(attr.TRACER_NAME))
+        for processor in (*processors, self):
+            provider.add_span_processor(processor)
+        self.run = Run(provider.get_tracer(attr.TRACER_NAME), labels or {})
 
     def on_end(self, span: ReadableSpan) -> None:
         self.spans.append(span)

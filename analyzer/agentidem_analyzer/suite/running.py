@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Awaitable
 
+from agentidem_otel._journal import Journal
 from agentidem_otel._spans import describe
 from agentidem_otel.faults.plan import FaultPlan
 from agentidem_otel.faults.processor import processor_for
@@ -21,7 +22,10 @@ from .trial import Subject, Trial, TrialResult
 def run_trial(subject: Subject, loop: Loop, trial: Trial) -> TrialResult:
     _reset(subject, loop)
     plan = FaultPlan(trial.faults, load_error(trial.error) if trial.error else subject.error)
-    recorder = Recorder(processor_for(plan), export=subject.export)
+    journals = [Journal(subject.journal, fsync=False)] if subject.journal else []
+    recorder = Recorder(
+        processor_for(plan), *journals, export=subject.export, labels=subject.labels
+    )
     deliveries = Deliveries(subject, plan, recorder.run, loop)
     with context_carried(), recorder.run.active():
         hung = not finishes_in_time(deliveries.deliver_all, subject.timeout)

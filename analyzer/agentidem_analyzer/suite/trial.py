@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from agentidem_otel._operation import ErrorSource
 from agentidem_otel.faults.case import FaultCase
@@ -26,6 +27,9 @@ class Subject:
     timeout: float = DEFAULT_TIMEOUT
     export: bool = False
     settings: Settings = field(default_factory=Settings)
+    # Attributes for every span, and a file that keeps the spans should the process die.
+    labels: dict[str, str] = field(default_factory=dict)
+    journal: Path | None = None
 
     def __post_init__(self) -> None:
         if not 0 < self.timeout < 1e6:

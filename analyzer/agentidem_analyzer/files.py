@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from ..errors import InputError
+from .errors import InputError
 
 
 def check_writable(paths: Iterable[Path | None], inputs: Iterable[str] = ()) -> None:

@@ -1,0 +1,27 @@
+"""A running count of writes, so that whole traces lost on the way show as gaps."""
+
+import itertools
+import os
+
+from . import attributes as attr
+
+
+def new_id() -> str:
+    """Not from `random`, which an agent may seed."""
+    return os.urandom(8).hex()
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.restart()
+
+    def restart(self) -> None:
+        self._id = new_id()
+        self._sequence = itertools.count()
+
+    def enter(self, attributes: dict[str, object]) -> None:
+        attributes[attr.LEDGER_ID] = self._id
+        attributes[attr.LEDGER_SEQUENCE] = next(self._sequence)
+
+
+process_ledger = Ledger()

@@ -1,0 +1,95 @@
+"""Recordings of one run, and how a replay differs from one."""
+
+import json
+import re
+from dataclasses import dataclass
+from difflib import ndiff
+
+from agentidem_otel import attributes as attr
+from agentidem_otel._canonical import to_json
+
+from ..checks.effects import in_order
+from ..checks.findings import record
+from ..dialects import contract
+from ..errors import InputError
+from ..model import Operation, Problem, Seal
+from ..readers import account, splits
+from ..readers.reading import Reading, Sieve
+from ..readers.sources import Source
+from ..report import OperationRecord
+from .isolation import NamedSubject
+
+_ID_OR_TIME = re.compile(
+    r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}"  # a UUID
+    r"|\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[\d.:+Z-]*"
+    r"|(?<=[:,\[])[12]\d{9}(\.\d+|\d{3}|\d{6}|\d{9})(?=[,\]}])"  # a fine-grained Unix time
+)
+
+
+@dataclass(frozen=True)
+class Recording:
+    subject: NamedSubject
+    operations: list[OperationRecord]
+    execution: str
+
+
+def labels_of(subject: NamedSubject) -> dict[str, str]:
+    """What a replay needs. It goes on every span, since a killed run may leave only some."""
+    call = {"target": subject.target, "args": subject.args, "reset": subject.reset}
+    return {attr.RECORDING: json.dumps(call)}
+
+
+def read_recording(sources: list[Source]) -> Recording:
+    readings, spans = [], []
+    for task in splits.plan(sources):
+        for split in task:
+            readings.append((split.source, split.order, reading := Reading(Sieve())))
+            spans += [span for some in splits.read(split, reading) for span in some]
+    problems: list[Problem] = account.settle(readings)[1]
+    rows = [contract.parse(span, problems) for span in spans]
+    if problems:
+        raise InputError(str(problems[0]))
+    name = sources[0].name
+    labels = {(s.attributes.get(attr.RUN_ID), s.attributes.get(attr.RECORDING)) for s in spans}
+    try:
+        [(_, label)] = labels
+        call = json.loads(label or "")
+        target, args, reset = (call[key] and str(call[key]) for key in ("target", "args", "reset"))
+    except (ValueError, TypeError, KeyError):
+        raise InputError(f"{name} is not one run saved by `agentidem-otel record`") from None
+    succeeded = any(isinstance(row, Seal) and row.outcome == "succeeded" for row in rows)
+    return Recording(
+        NamedSubject(target=str(target), args=args, reset=reset),
+        [record(each) for each in in_order(row for row in rows if isinstance(row, Operation))],
+        "succeeded" if succeeded else "failed",
+    )
+
+
+def differences(
+    recording: Recording, operations: list[OperationRecord], execution: str
+) -> list[str]:
+    """Both runs as a diff: each line starts with "  ", "- " (recorded) or "+ " (replayed)."""
+    before = [*_outline(recording.operations), f"execution {recording.execution}"]
+    after = [*_outline(operations), f"execution {execution}"]
+    return [line for line in ndiff(before, after) if not line.startswith("?")]
+
+
+def _outline(operations: list[OperationRecord]) -> list[str]:
+    """What the agent did, less what differs in every run: ids, keys, times, and so results."""
+    made = {each for o in operations for each in (o.effect_id, o.idempotency_key) if each}
+    made -= {operation.identity for operation in operations if operation.identity}
+
+    def masked(value: object) -> object:
+        if isinstance(value, dict):
+            return {name: masked(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return [masked(item) for item in value]
+        return "<id>" if isinstance(value, str) and value in made else value
+
+    def line(o: OperationRecord) -> str:
+        given = "" if o.arguments is None else _ID_OR_TIME.sub("<id>", to_json(masked(o.arguments)))
+        found = "" if o.count is None else f"found {o.count}"
+        parts = (o.kind, f"{o.name}({o.identity or ''})", given, found, o.status, o.observation)
+        return " ".join(filter(None, parts))
+
+    return [line(operation) for operation in operations]
