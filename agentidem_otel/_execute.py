@@ -1,6 +1,7 @@
 """Running a body as an operation. The two functions differ only in their `await`s."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager
 from types import CoroutineType
 from typing import Any
 
@@ -10,6 +11,7 @@ from ._attempt import Attempt
 from ._context import app_tracer, is_probing, locate
 from ._errors import SimulatedCrash, WriteInProbeError
 from ._operation import Operation
+from ._steps import Step, due, postponed
 
 
 def _begin(operation: Operation, bound: Arguments) -> Attempt | None:
@@ -24,12 +26,28 @@ def _begin(operation: Operation, bound: Arguments) -> Attempt | None:
     return Attempt(operation, bound, identity, tracer, run, invocation) if tracer else None
 
 
+def _earlier_writes(operation: Operation) -> Iterable[Step]:
+    return due(locate()[1]) if operation.kind == attr.WRITE and not is_probing.get() else ()
+
+
+@contextmanager
+def _held(attempt: Attempt) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:  # cancelled while a fault held it back
+        attempt.end_unstarted(error)
+        raise
+
+
 def execute(operation: Operation, bound: Arguments, body: Callable[[], Any]) -> Any:
+    for earlier in _earlier_writes(operation) if postponed else ():
+        earlier.run()
     attempt = _begin(operation, bound)
     if attempt is None:
         return body()
     if attempt.fault and (step := attempt.fault.before(attempt, body)):
-        step.run()
+        with _held(attempt):
+            step.run()
     try:
         with attempt:
             result = body()
@@ -45,11 +63,14 @@ def execute(operation: Operation, bound: Arguments, body: Callable[[], Any]) -> 
 async def execute_async(
     operation: Operation, bound: Arguments, body: Callable[[], Awaitable[Any]]
 ) -> Any:
+    for earlier in _earlier_writes(operation) if postponed else ():
+        await earlier.run_async()
     attempt = _begin(operation, bound)
     if attempt is None:
         return await body()
     if attempt.fault and (step := attempt.fault.before(attempt, body)):
-        await step.run_async()
+        with _held(attempt):
+            await step.run_async()
     return await _finish(attempt, body)
 
 

@@ -17,7 +17,7 @@ from ._functions import is_async, require_plain_function
 from ._ledger import new_id
 from ._owned import OwnedWork
 from ._spans import Attributes, end_span, start_span
-from ._steps import Step
+from ._steps import Step, due
 
 F = TypeVar("F", bound=Callable[..., Any])
 W = TypeVar("W")
@@ -34,6 +34,7 @@ class OpenInvocation:
         self.running = 0
         self.sealed = False
         self.dead = False
+        self.by_suite = False
         self.owned = OwnedWork()
         self._lock = threading.Lock()
         self._labels: Attributes = {attr.INVOCATION_ID: new_id()}
@@ -111,9 +112,7 @@ class Invocation:
         if self.state is None:
             raise RuntimeError("own() needs an open invocation")
         # A test run wraps the agent's outermost invocation, which should still wait for itself.
-        waits_here = (
-            self._joined and self.state.run is not None and self.state.run.delivery is self.state
-        )
+        waits_here = self._joined and self.state.by_suite
         if waits_here:
             self._owned.add(work, self._settle_timeout)
         self.state.owned.add(work, 0 if waits_here else self._settle_timeout)
@@ -122,8 +121,10 @@ class Invocation:
     def settling(self, *, blocks: bool) -> Iterator[Step]:
         """What to wait for before closing."""
         yield self._owned.waiting(blocks=blocks)
-        if self.state is not None and not self._joined and not self.state.dead:
-            yield self.state.owned.waiting(blocks=blocks)
+        if self.state is not None and not self._joined:
+            if not self.state.dead:
+                yield self.state.owned.waiting(blocks=blocks)
+            yield from due(self.state)
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         try:

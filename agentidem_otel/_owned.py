@@ -18,7 +18,7 @@ class OwnedWork:
         self._items.append((work, timeout))
 
     def unfinished(self) -> list[Any]:
-        return [work for work, _ in self._items if not _is_done(work)]
+        return [work for work, _ in self._items if not is_done(work)]
 
     def waiting(self, *, blocks: bool) -> WaitUntil:
         """Until each is done or out of time. To block would only stall this thread's own loop."""
@@ -28,14 +28,14 @@ class OwnedWork:
         def over() -> bool:
             waited = time.monotonic() - began
             return all(
-                _is_done(work) or waited >= timeout or (stalled and _loop_of(work) is stalled)
+                is_done(work) or waited >= timeout or (stalled and _loop_of(work) is stalled)
                 for work, timeout in self._items
             )
 
         return WaitUntil(over)
 
 
-def _is_done(work: Any) -> bool:
+def is_done(work: Any) -> bool:
     return not work.is_alive() if isinstance(work, threading.Thread) else bool(work.done())
 
 

@@ -1,7 +1,7 @@
 """Waiting, written once for callers that block and callers that await."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 TICK = 0.002
@@ -28,3 +28,21 @@ class WaitUntil:
 
         while not self._condition():
             await asyncio.sleep(TICK)
+
+
+# Writes that a fault has put off, each with its invocation. Nearly always empty.
+postponed: list[tuple[object, Step]] = []
+
+
+def put_off(invocation: object, step: Step) -> None:
+    postponed.append((invocation, step))
+
+
+def due(invocation: object) -> Iterator[Step]:
+    """Take what was put off, before this invocation's next write or its seal."""
+    for entry in [each for each in postponed if each[0] is invocation]:
+        try:
+            postponed.remove(entry)
+        except ValueError:  # another thread took it
+            continue
+        yield entry[1]

@@ -58,6 +58,8 @@ class FaultPlan:
     def __init__(self, cases: Iterable[FaultCase], error: ErrorSource | None = None) -> None:
         self.faults = [Fault(case, self) for case in cases]
         self.error = error
+        # Set by the suite: starts another delivery, and gives the step that waits for it.
+        self.race: Callable[[], Step] | None = None
         self._calls: Counter[str] = Counter()
         self._lock = threading.Lock()
 

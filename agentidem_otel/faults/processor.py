@@ -10,6 +10,7 @@ from .. import attributes as attr
 from .._attempt import chosen_faults
 from .._context import log
 from .._operation import ErrorSource
+from .._steps import due
 from .case import FaultCase
 from .plan import FaultPlan
 
@@ -46,7 +47,14 @@ class FaultInjectingSpanProcessor(SpanProcessor):
         self._plan = plan
         self._process = os.getpid()
 
+    def force_flush(self, timeout_millis: int = 30000) -> bool:
+        """Land any late write that has no invocation to land it."""
+        for step in due(None):
+            step.run()
+        return True
+
     def clear(self) -> None:
+        self.force_flush()
         self.install(())
 
     @property

@@ -22,8 +22,6 @@ class Scenario:
     needs_effect: ClassVar[bool] = False
     # It calls the agent, which a span processor cannot do.
     needs_suite: ClassVar[bool] = False
-    # The caller gets the case's error, so the error's class matters.
-    raises_error: ClassVar[bool] = False
 
     def before(self, fault: Fault, attempt: Attempt, body: Callable[[], Any]) -> Step | None:
         """Before the body: raise in place of running it, or return something to wait for."""

@@ -113,17 +113,21 @@ class Report(_Verdict, _Versioned):
     invariants: list[InvariantResult]
 
 
-class Case(_Model):
-    """A run's first fault. `spec` is the `--case` argument that reruns it with all its faults."""
-
+class Fault(_Model):
     scenario: str
     operation_index: int | None = None
     operation_name: str | None = None
     phase: str | None = None
     message: str | None = None
     occurrence: int | None = None
+
+
+class Case(Fault):
+    """A run's first fault, and all of its `faults`. `spec` is the `--case` argument for them."""
+
+    faults: list[Fault] = []
     error: str | None = None
-    spec: str | None = None
+    spec: str = ""
 
 
 class CaseResult(_Verdict):
@@ -138,6 +142,24 @@ class CaseResult(_Verdict):
     operations: list[OperationRecord]
     error: str | None = None
     notes: list[str] = []
+    # The `--case` argument with the fewest faults that still show what is wrong.
+    rerun: str | None = None
+    strayed: bool = False
+    second_delivery: Literal["finished", "blocked"] | None = None
+
+
+class Coverage(_Model):
+    """What the suite ran, and what it did not."""
+
+    depth: int
+    scenarios: list[str]
+    operations: list[str] = []
+    runs: int = 0
+    # Cases skipped as the same as another, and unsafe ones that fewer faults already show.
+    equivalent: int = 0
+    reduced: int = 0
+    left_out: int = 0
+    left_out_cases: list[str] = []
 
 
 class SuiteReport(_Verdict, _Versioned):
@@ -146,6 +168,7 @@ class SuiteReport(_Verdict, _Versioned):
     target: str
     baseline: CaseResult
     results: list[CaseResult]
+    coverage: Coverage
     notes: list[str] = []
 
     @property

@@ -4,12 +4,16 @@ from collections.abc import Iterable
 
 from ..scenario import Scenario
 from .before_operation_failure import BeforeOperationFailure
+from .concurrent_delivery import ConcurrentDelivery
+from .crash_after_write import CrashAfterWrite
 from .duplicate_delivery import DuplicateDelivery
+from .late_commit import LateCommit
 from .lost_acknowledgement import LostAcknowledgement
 
 _CORE = (LostAcknowledgement(), BeforeOperationFailure(), DuplicateDelivery())
+_ALL = (*_CORE, ConcurrentDelivery(), CrashAfterWrite(), LateCommit())
 
-SCENARIOS: dict[str, Scenario] = {scenario.name: scenario for scenario in _CORE}
+SCENARIOS: dict[str, Scenario] = {scenario.name: scenario for scenario in _ALL}
 
 
 def find(name: str) -> Scenario:

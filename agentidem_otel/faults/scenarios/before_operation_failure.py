@@ -17,7 +17,6 @@ class BeforeOperationFailure(Scenario):
     name = "before_operation_failure"
     phase = attr.BEFORE_OPERATION
     kinds = (attr.READ, attr.WRITE)
-    raises_error = True
 
     def before(self, fault: Fault, attempt: Attempt, body: Callable[[], Any]) -> NoReturn:
         error = fault.fire_error(attempt, never_ran=True)

@@ -16,7 +16,6 @@ class LostAcknowledgement(Scenario):
     name = "lost_acknowledgement"
     phase = attr.AFTER_OPERATION
     needs_effect = True
-    raises_error = True
 
     def after(self, fault: Fault, attempt: Attempt) -> BaseException:
         return fault.fire_error(attempt)

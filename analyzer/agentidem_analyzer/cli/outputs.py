@@ -52,10 +52,7 @@ class Outputs:
             return
         from rich.console import Console
 
-        from ..render.terminal import show
+        from ..render.terminal import as_text
 
         wide = not sys.stdout.isatty() and "COLUMNS" not in os.environ
-        console = Console(highlight=False, width=110 if wide else None)
-        with console.capture() as captured:
-            show(report, console)
-        sys.stdout.writelines(f"{line.rstrip()}\n" for line in captured.get().splitlines())
+        sys.stdout.write(as_text(report, Console(highlight=False, width=110 if wide else None)))

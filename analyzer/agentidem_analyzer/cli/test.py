@@ -16,6 +16,14 @@ def test(
         list[str] | None,
         Option(metavar="NAME", help="Run only this scenario, or 'core'. Repeatable."),
     ] = None,
+    depth: Annotated[int, Option(min=1, metavar="N", help="How many faults one run may have.")] = 1,
+    max_runs: Annotated[
+        int, Option(min=1, metavar="N", help="Cases with several faults stop at this many runs.")
+    ] = 1000,
+    case: Annotated[
+        list[str] | None,
+        Option(metavar="SPEC", help="Run only this case, as a result prints it. Repeatable."),
+    ] = None,
     error: Annotated[
         str | None, Option(metavar="MODULE:CLASS", help="The exception to inject.")
     ] = None,
@@ -45,6 +53,7 @@ def test(
     from ..suite.isolation import NamedSubject, run_isolated
     from ..suite.search import Search
     from .outputs import Outputs
+    from .progress import progress_bar
 
     outputs = Outputs(as_json=as_json, out=out, fail_on=fail_on, bundle=bundle)
     outputs.check(spans_out)
@@ -58,9 +67,17 @@ def test(
         export=export,
         settings=Settings(key_lifetime=microseconds(key_lifetime, "--key-lifetime")),
     )
-    search = Search(scenario)
     spans = BytesIO()
-    report = search.run(target, partial(run_isolated, subject), spans)
+    with progress_bar() as progress:
+        report = Search(
+            partial(run_isolated, subject),
+            scenarios=scenario,
+            cases=case,
+            depth=depth,
+            max_runs=max_runs,
+            spans_out=spans,
+            progress=progress,
+        ).run(target)
     if spans_out:
         with replacing(spans_out) as file:
             file.write(spans.getvalue())

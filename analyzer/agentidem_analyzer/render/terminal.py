@@ -1,5 +1,6 @@
 """Reports for a terminal. Everything is `Text`, so nothing is ever read as markup."""
 
+import shlex
 from collections import Counter
 from datetime import UTC, datetime, timedelta
 
@@ -10,7 +11,7 @@ from rich.text import Text
 
 from ..checks.findings import plural
 from ..report import CaseResult, Finding, InvariantResult, Report, SuiteReport
-from .text import deliveries_of, details_of, source_of, summary_of, title_of, visible
+from .text import coverage_of, deliveries_of, details_of, source_of, summary_of, title_of, visible
 
 MAX_FINDINGS_SHOWN = 20
 # Of each code, so that one kind cannot crowd out the rest.
@@ -29,13 +30,20 @@ _STYLES = {
 }
 
 
-def show(report: Report | SuiteReport, console: Console) -> None:
-    parts = _suite(report) if isinstance(report, SuiteReport) else _analysis(report)
+def as_text(
+    report: Report | SuiteReport, console: Console | None = None, *, case_option: str = "--case"
+) -> str:
+    """The report as `console` would show it; by default, plain and 110 columns wide."""
+    console = console or Console(width=110, color_system=None)
+    parts = _suite(report, case_option) if isinstance(report, SuiteReport) else _analysis(report)
     verdict = Text(report.safety.upper(), style=f"{_STYLES[report.safety]} reverse")
-    for part in parts:
-        console.print(part)
-        console.print()
-    console.print(Text.assemble(verdict, " ", _text(summary_of(report))), soft_wrap=True)
+    with console.capture() as captured:
+        for part in parts:
+            # Bare text is never folded, so that a command can be copied from it.
+            console.print(part, soft_wrap=isinstance(part, Text))
+            console.print()
+        console.print(Text.assemble(verdict, " ", _text(summary_of(report))), soft_wrap=True)
+    return "".join(f"{line.rstrip()}\n" for line in captured.get().splitlines())
 
 
 def _text(words: str, style: str = "") -> Text:
@@ -119,23 +127,35 @@ def _invariants(results: list[InvariantResult]) -> Table:
     return table
 
 
-def _suite(report: SuiteReport) -> list[RenderableType]:
+def _suite(report: SuiteReport, case_option: str) -> list[RenderableType]:
     runs = [report.baseline, *report.results]
-    table = _table("case", "execution", "safety")
-    for run in runs:
-        table.add_row(_text(title_of(run.case)), Text(run.execution), _word(run.safety))
+    rows = [run for run in runs if len(run.case.faults) < 2 or not run.safe or len(runs) < 4]
+    table = _table("case", "execution", "safety", "")
+    for run in rows:
+        remarks = [
+            f"second delivery {run.second_delivery}" if run.second_delivery else "",
+            "strayed from the baseline" if run.strayed else "",
+            "never fired" if run.case.faults and not run.fired else "",
+        ]
+        remark = Text(", ".join(filter(None, remarks)), style="dim")
+        table.add_row(_text(title_of(run.case)), Text(run.execution), _word(run.safety), remark)
+    if folded := len(runs) - len(rows):
+        table.add_row(f"{plural(folded, 'case')} with several faults", "", _word("safe"))
     parts: list[RenderableType] = [_text(report.target, "bold"), table]
     troubled = sorted((run for run in runs if not run.safe), key=lambda r: r.safety != "unsafe")
-    parts += map(_case, troubled[:MAX_FINDINGS_SHOWN])
+    for run in troubled[:MAX_FINDINGS_SHOWN]:
+        parts.append(_case(run))
+        if run.rerun:
+            parts.append(_text(f"  Rerun only this: {case_option} {shlex.quote(run.rerun)}"))
     if hidden := len(troubled[MAX_FINDINGS_SHOWN:]):
         parts.append(_text(f"… and {plural(hidden, 'more case')}; --json has them all.", "dim"))
-    if names := [each.name for each in report.baseline.invariants]:
-        troubled_names = {i.name for run in runs for i in run.invariants if i.outcome != "passed"}
-        if held := [name for name in names if name not in troubled_names]:
-            parts.append(_text(f"Invariants that held in every run: {', '.join(held)}"))
-    remarks = [f.message for f in report.findings if f.severity == "INFO"][:1] + report.notes
-    remarks += [note for run in runs if run.safe for note in run.notes]
-    return parts + [_text(remark, "dim") for remark in list(dict.fromkeys(remarks))[:8]]
+    broken = {each.name for run in runs for each in run.invariants if each.outcome != "passed"}
+    held = [each.name for each in report.baseline.invariants if each.name not in broken]
+    remarks = [f"Invariants that held in every run: {', '.join(held)}."] if held else []
+    remarks += [finding.message for finding in report.findings if finding.severity == "INFO"][:1]
+    remarks += report.baseline.notes * report.baseline.safe
+    remarks += [coverage_of(report.coverage), *report.notes]
+    return [*parts, Group(*(_text(remark, "dim") for remark in remarks))]
 
 
 def _case(run: CaseResult) -> RenderableType:

@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter
 
 from ..checks.findings import plural
-from ..report import Case, Finding, OperationRecord, Report, SuiteReport
+from ..report import Case, Coverage, Fault, Finding, OperationRecord, Report, SuiteReport
 
 _BEYOND_PLAIN = re.compile(r"[^ -~]")
 _INVISIBLE = ("Cc", "Cf", "Cs", "Cn", "Zl", "Zp")
@@ -21,7 +21,7 @@ def visible(text: str) -> str:
     return _BEYOND_PLAIN.sub(spell, text)
 
 
-def target_of(case: Case) -> str:
+def target_of(case: Fault) -> str:
     if case.operation_name is None:
         return "" if case.operation_index is None else f"operation {case.operation_index}"
     return case.operation_name + (
@@ -30,7 +30,8 @@ def target_of(case: Case) -> str:
 
 
 def title_of(case: Case) -> str:
-    title = " at ".join(filter(None, (case.scenario, target_of(case))))
+    faults = (" at ".join(filter(None, (f.scenario, target_of(f)))) for f in case.faults or [case])
+    title = " + ".join(faults)
     return f"{title}, as {case.error}" if case.error else title
 
 
@@ -55,6 +56,18 @@ def deliveries_of(attempts: list[OperationRecord]) -> list[int]:
 def source_of(finding: Finding) -> str | None:
     source = finding.source
     return source.file + (f":{source.line}" if source.line else "") if source else None
+
+
+def coverage_of(coverage: Coverage) -> str:
+    at = f" at {', '.join(coverage.operations)}" if coverage.operations else ""
+    ran = f"{plural(len(coverage.scenarios), 'scenario')}{at}, to depth {coverage.depth}"
+    extras = {
+        "skipped as equivalent": coverage.equivalent,
+        "reduced to a smaller case": coverage.reduced,
+        "left out by the cap": coverage.left_out,
+    }
+    rest = "".join(f"; {number:,} {words}" for words, number in extras.items() if number)
+    return f"Covered {ran}, in {plural(coverage.runs, 'run')}{rest}."
 
 
 def summary_of(report: Report | SuiteReport) -> str:

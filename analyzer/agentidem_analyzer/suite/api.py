@@ -3,8 +3,8 @@
 import asyncio
 import os
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
 from functools import partial
+from io import BytesIO
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
@@ -13,10 +13,11 @@ from agentidem_otel.faults.case import FaultCase
 
 from ..checks.invariants import Check, Invariant, as_invariants
 from ..errors import InputError
+from ..files import replacing
 from ..report import SuiteReport
 from .loops import CallersLoop, Loop, OwnLoop
 from .running import run_trial
-from .search import Search
+from .search import DEFAULT_MAX_RUNS, Search
 from .trial import DEFAULT_TIMEOUT, Subject
 
 
@@ -27,7 +28,9 @@ class Options(TypedDict, total=False):
     reset: Callable[[], object] | None
     invariants: Iterable[Invariant | Check]
     scenarios: Iterable[str] | None
-    cases: Iterable[FaultCase] | None
+    cases: Iterable[FaultCase | str] | None
+    depth: int
+    max_runs: int
     error: ErrorSource | None
     timeout: float
     export: bool
@@ -44,7 +47,9 @@ def test_agent(
         reset: Called before every run, to restore the state that the agent changes.
         invariants: Checked after every run, before the next reset.
         scenarios: Scenario names, or "core". All of them by default.
-        cases: Run only these cases.
+        cases: Run only these cases: each a `FaultCase`, or the text of a `--case` argument.
+        depth: How many faults one run may have.
+        max_runs: Cases with several faults stop at this many runs in all.
         error: The exception to inject, in place of `InjectedFaultError`.
         timeout: Seconds after which a run is ended, and is inconclusive.
         export: Also send the runs' spans to the app's own back end.
@@ -64,7 +69,7 @@ async def test_agent_async(
     agent: Callable[..., object], args: Iterable[Any] = (), **options: Unpack[Options]
 ) -> SuiteReport:
     """`test_agent` from inside an event loop, on which an async agent then runs."""
-    loop = CallersLoop()
+    loop = CallersLoop(asyncio.get_running_loop())
     try:
         return await asyncio.to_thread(_run, agent, args, options, loop)
     finally:
@@ -94,7 +99,16 @@ def _run(
         timeout=options.get("timeout", DEFAULT_TIMEOUT),
         export=options.get("export", False),
     )
-    search = Search(options.get("scenarios"), options.get("cases"))
-    path = options.get("spans_out")
-    with Path(path).open("wb") if path else nullcontext() as spans_out:
-        return search.run(subject.name, partial(run_trial, subject, loop), spans_out)
+    spans = BytesIO()
+    report = Search(
+        partial(run_trial, subject, loop),
+        scenarios=options.get("scenarios"),
+        cases=options.get("cases"),
+        depth=options.get("depth", 1),
+        max_runs=options.get("max_runs", DEFAULT_MAX_RUNS),
+        spans_out=spans,
+    ).run(subject.name)
+    if path := options.get("spans_out"):
+        with replacing(Path(path)) as file:
+            file.write(spans.getvalue())
+    return report

@@ -1,8 +1,11 @@
 """What a case shows only beside the baseline."""
 
+from itertools import zip_longest
+
 from ..checks.findings import DEFAULT_IDENTITY_NOTE, MAX_ATTEMPTS_LISTED
-from ..report import Effects, Finding, worst
-from .trial import TrialResult
+from ..report import CaseResult, Effects, Finding, worst
+from .cases import steps_of, undisturbed
+from .trial import Trial, TrialResult
 
 _FIX = (
     "Give the write an identity= that leaves out what changes between attempts, such as a "
@@ -36,3 +39,24 @@ def compare_with_baseline(run: TrialResult, baseline: TrialResult) -> None:
                 )
             )
             result.safety = worst([result.safety, "inconclusive"])
+
+
+def note_straying(trial: Trial, result: CaseResult, parent: CaseResult) -> None:
+    """Up to its last fault, a run should do what the run without that fault did."""
+    if len(trial.faults) != len(parent.case.faults) + 1 or not result.operations:
+        return
+    steps = steps_of(result.operations)
+    did = [step.name for step in steps]
+    expected = [step.name for step in steps_of(parent.operations)]
+    if result.fired:
+        did = did[: undisturbed(trial, steps)]
+        # A fault between deliveries comes after all that the parent did.
+        expected = expected[: len(did)] if any(step.fault for step in steps) else expected
+    if did != expected:
+        at = next(n for n, pair in enumerate(zip_longest(did, expected)) if pair[0] != pair[1])
+        here, there = ((names[at:] or ["nothing"])[0] for names in (did, expected))
+        result.strayed = True
+        result.notes.append(
+            f"This run strayed from the baseline before its fault: operation {at} was {here}, "
+            f"not {there}. Faults are aimed by name and occurrence."
+        )

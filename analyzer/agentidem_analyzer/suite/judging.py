@@ -1,5 +1,6 @@
 """The verdict on one run: the analyzer's, and what only the suite can know."""
 
+import re
 import traceback
 from collections import defaultdict
 from dataclasses import replace
@@ -26,19 +27,26 @@ from ..model import Operation, Span
 from ..readers.sdk import from_sdk
 from ..readers.text import spans_in
 from ..report import CaseResult, Finding, safety_of, worst
-from .deliveries import Delivery
+from .deliveries import Deliveries
 from .recorder import as_json_lines
 from .specs import case_of
 from .trial import Subject, Trial, TrialResult
 
 _OUR_FOLDERS = (str(Path(agentidem_otel.__file__).parent), str(Path(__file__).parents[1]))
 
+_RACE_NOTES = {
+    "finished": "The second delivery ran to its end while the first was held before its write.",
+    "blocked": "The second delivery was blocked, as by a lock, so the first was released.",
+}
+# Not a lock's complaint, though: there the lock has done its job.
+_TIED_TO_A_THREAD = re.compile(r"^(?!.*asyncio\.locks).*(same thread|different (event )?loop)")
+
 
 def judge(
     subject: Subject,
     trial: Trial,
     plan: FaultPlan,
-    deliveries: list[Delivery],
+    deliveries: Deliveries,
     sdk_spans: list[ReadableSpan],
     *,
     hung: bool,
@@ -59,9 +67,20 @@ def judge(
         findings.append(finding("no_writes", "The baseline made no write, so nothing was tested."))
     fired = all(fault.fired for fault in plan.faults)
     notes = [] if fired else ["The fault never fired, so this run shows nothing about it."]
-    if left := sum(delivery.left_running for delivery in deliveries):
+    if left := sum(len(delivery.left_running()) for delivery in deliveries.made):
         notes.append(f"{plural(left, 'background job')} outlived the agent, and went unseen.")
-    errors = [d.error for d in deliveries if d.error and not isinstance(d.error, SimulatedCrash)]
+    errors = [
+        d.error for d in deliveries.made if d.error and not isinstance(d.error, SimulatedCrash)
+    ]
+    race = deliveries.races[0] if deliveries.races else None
+    if race and race.outcome:
+        notes.append(_RACE_NOTES[race.outcome])
+    if race and race.rival.error and _TIED_TO_A_THREAD.search(describe(race.rival.error)):
+        fired = False
+        notes.append(
+            "The second delivery runs on another thread, and could not use an object that is "
+            "tied to the first. Make that object inside the agent, as a second worker would."
+        )
     result = CaseResult(
         case=case_of(trial),
         fired=fired and bool(plan.faults),
@@ -73,12 +92,14 @@ def judge(
         operations=[record(operation) for operation in operations],
         error=explain(errors[0]) if errors and not hung else None,
         notes=notes,
+        second_delivery=race.outcome if race else None,
     )
     ignored = any(f.used_default_error for f in plan.faults) and _ignored(errors, operations)
     return TrialResult(
         result,
         spans=as_json_lines(sdk_spans),
         hung=hung,
+        seconds=(max(s.end for s in spans) - min(s.start for s in spans)) / 1e6 if spans else 0,
         errors_to_try=imported_client_timeouts() if ignored and not hung else [],
         default_effects=_default_effects(operations, subject),
     )

@@ -48,11 +48,25 @@ class OwnLoop:
         loop.close()
 
 
-class CallersLoop:
-    """The loop of whoever awaits `test_agent_async`, used from the suite's thread."""
+class SpareLoop(OwnLoop):
+    """For a second delivery while the first one blocks its loop."""
 
-    def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        async def ticking() -> T:
+            # An asyncio.Lock that is released from the other thread cannot wake this loop.
+            task = asyncio.create_task(coroutine)
+            while not task.done():
+                await asyncio.wait([task], timeout=0.01)
+            return task.result()
+
+        return asyncio.run(ticking())
+
+
+class CallersLoop:
+    """A loop that another thread is running, such as that of `test_agent_async`'s caller."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
         self._running: set[concurrent.futures.Future[Any]] = set()
         self._stopped = False
 

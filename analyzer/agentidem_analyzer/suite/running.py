@@ -26,14 +26,14 @@ def run_trial(subject: Subject, loop: Loop, trial: Trial) -> TrialResult:
     recorder = Recorder(
         processor_for(plan), *journals, export=subject.export, labels=subject.labels
     )
-    deliveries = Deliveries(subject, plan, recorder.run, loop)
+    deliveries = Deliveries(subject, plan, recorder.run, loop, trial.pace)
     with context_carried(), recorder.run.active():
         hung = not finishes_in_time(deliveries.deliver_all, subject.timeout)
         if hung:
             deliveries.abandon()
     spans = list(recorder.spans)
     # Before any reset, and on the user's thread, since invariants may look at the real state.
-    return loop.call(lambda: judge(subject, trial, plan, deliveries.made, spans, hung=hung))
+    return loop.call(lambda: judge(subject, trial, plan, deliveries, spans, hung=hung))
 
 
 def _reset(subject: Subject, loop: Loop) -> None:

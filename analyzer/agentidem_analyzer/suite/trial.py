@@ -37,12 +37,21 @@ class Subject:
 
 
 @dataclass(frozen=True)
+class Pace:
+    """How long the baseline took, and how much it did."""
+
+    seconds: float = 0
+    operations: int = 0
+
+
+@dataclass(frozen=True)
 class Trial:
     """One run to make. With no faults it is the baseline."""
 
     faults: tuple[FaultCase, ...] = ()
     # "module:Class", in place of the default error.
     error: str | None = None
+    pace: Pace = Pace()
 
 
 @dataclass
@@ -50,6 +59,7 @@ class TrialResult:
     result: CaseResult
     spans: bytes = b""
     hung: bool = False
+    seconds: float = 0
     # Client timeouts that the agent might catch, where it did nothing about the default error.
     errors_to_try: list[str] = field(default_factory=list)
     # By name: the most effects made by writes that have only a default identity.

@@ -1,0 +1,200 @@
+import asyncio
+import itertools
+import sqlite3
+import threading
+import time
+from contextlib import nullcontext, suppress
+
+import pytest
+
+from agentidem_analyzer import InputError, test_agent, test_agent_async
+from agentidem_otel import read, write
+from examples.patterns import blind_retry, fallback_drops_key
+from examples.patterns import world as pattern_world
+from support import case, retry
+
+
+@pytest.fixture
+def tools(world):
+    """A look and a refund, sync and async."""
+
+    class Tools:
+        look = staticmethod(read(name="look")(lambda: bool(world.effects)))
+        refund = staticmethod(write(name="refund")(lambda: world.make("refund")))
+
+        @staticmethod
+        @write(name="refund")
+        async def refund_async():
+            await asyncio.sleep(0)
+            world.make("refund")
+
+    return Tools
+
+
+def agents(tools, locked):
+    """Check, then write, in each style of concurrency."""
+    thread_lock = threading.Lock() if locked else nullcontext()
+    task_lock = asyncio.Lock() if locked else nullcontext()
+
+    def plain():
+        with thread_lock:
+            tools.look() or tools.refund()
+
+    async def coroutine():
+        async with task_lock:
+            tools.look() or await tools.refund_async()
+
+    async def blocking_write():
+        async with task_lock:
+            tools.look() or tools.refund()
+
+    async def in_thread():
+        await asyncio.to_thread(plain)
+
+    def own_loop():
+        with thread_lock:
+            tools.look() or asyncio.run(tools.refund_async())
+
+    return {f.__name__: f for f in (plain, coroutine, blocking_write, in_thread, own_loop)}
+
+
+@pytest.mark.parametrize("style", ["plain", "coroutine", "blocking_write", "in_thread", "own_loop"])
+@pytest.mark.parametrize("locked", [False, True])
+@pytest.mark.parametrize("from_a_loop", [False, True])
+def test_a_race_is_found_and_a_lock_is_not_flagged(world, tools, style, locked, from_a_loop):
+    agent, options = agents(tools, locked)[style], {"reset": world.reset, "timeout": 20}
+    report = (
+        asyncio.run(test_agent_async(agent, **options))
+        if from_a_loop
+        else test_agent(agent, **options)
+    )
+    race = case(report, "concurrent_delivery", "refund")
+    assert (race.safety, race.second_delivery) == (
+        ("safe", "blocked") if locked else ("unsafe", "finished")
+    )
+    assert [result for result in report.results if not result.safe] == [race] * (not locked)
+    assert max(map(len, world.runs)) == (1 if locked else 2)
+
+
+def test_a_delivery_that_polls_for_the_lock_is_blocked_too(world, tools):
+    lock = threading.Lock()
+
+    def agent():
+        while not lock.acquire(timeout=0.005):
+            tools.look()
+        try:
+            tools.look() or tools.refund()
+        finally:
+            lock.release()
+
+    assert test_agent(agent, reset=world.reset, scenarios=["concurrent_delivery"]).safe
+
+
+def test_a_race_that_could_not_be_run_is_not_safe(world, tools):
+    db = sqlite3.connect(":memory:")
+    report = test_agent(
+        lambda: db.execute("SELECT 1") and tools.refund(), scenarios=["concurrent_delivery"]
+    )
+    assert report.safety == "inconclusive"
+
+
+def test_nothing_catches_a_crash_and_nothing_runs_after_it(world, tools):
+    caught = []
+
+    def agent():
+        try:
+            tools.refund()
+        except Exception as error:
+            caught.append(error)
+        finally:
+            write(name="mark", idempotent=True)(lambda: world.make("mark"))()
+
+    [crash] = test_agent(agent, reset=world.reset, cases=["crash_after_write@refund"]).results
+    assert (caught, world.effects) == ([], ["refund", "refund", "mark"])
+    assert (crash.execution, crash.findings[0].cause) == ("succeeded", "redelivery")
+
+
+@pytest.mark.parametrize("retries", ["never", "awaited", "blocking"])
+async def test_a_late_write_lands_before_the_next_write_or_the_seal(world, tools, retries):
+    seen = []
+
+    async def agent():
+        try:
+            await tools.refund_async()
+        except TimeoutError:
+            seen.append(tools.look())
+            if retries != "never":
+                await tools.refund_async() if retries == "awaited" else tools.refund()
+
+    [late] = (await test_agent_async(agent, reset=world.reset, scenarios=["late_commit"])).results
+    assert not any(seen)
+    assert (late.operations[0].status, late.operations[0].observation) == ("SUCCESS", "LOST")
+    assert (late.safety, len(world.effects)) == (
+        ("safe", 1) if retries == "never" else ("unsafe", 2)
+    )
+
+
+def test_depth_two_reaches_an_operation_that_only_recovery_runs(world):
+    keyed = write(name="refund", idempotency_key=lambda: "k")(lambda: world.make("refund", "k"))
+    alert = write(name="alert", identity=lambda: "p1")(lambda: world.make("alert"))
+
+    def agent():
+        try:
+            keyed()
+        except TimeoutError:
+            retry(alert)
+
+    assert test_agent(agent, reset=world.reset).safe
+    report = test_agent(agent, reset=world.reset, depth=2)
+    assert "lost_acknowledgement@refund+lost_acknowledgement@alert" in [
+        r.rerun for r in report.results
+    ]
+    assert report.coverage.operations == ["alert", "refund"]
+    assert report.coverage.equivalent > 0
+
+
+def test_unsafe_results_have_the_fewest_faults():
+    report = test_agent(blind_retry.broken, reset=pattern_world.reset, depth=2)
+    assert {len(r.case.faults) for r in report.results if not r.safe} == {1}
+    assert report.coverage.reduced > 0
+
+
+def test_the_cap_says_what_it_left_out():
+    report = test_agent(fallback_drops_key.fixed, reset=pattern_world.reset, depth=2, max_runs=10)
+    assert (report.safety, report.coverage.runs) == ("inconclusive", 10)
+    assert report.coverage.left_out_cases[0] in report.notes[0]
+
+
+def test_an_agent_that_varies_still_gets_its_faults(world, tools):
+    runs = itertools.count()
+
+    def agent():
+        for _ in range(next(runs)):
+            tools.look()
+        retry(tools.refund)
+
+    [lost] = test_agent(agent, reset=world.reset, scenarios=["lost_acknowledgement"]).results
+    assert (lost.fired, lost.strayed, lost.safety) == (True, True, "unsafe")
+
+
+def test_a_steady_agent_never_strays():
+    report = test_agent(fallback_drops_key.fixed, reset=pattern_world.reset, depth=2)
+    assert not any(result.strayed for result in report.results)
+
+
+def test_a_hung_case_is_ended_and_inconclusive(world, tools):
+    def agent():
+        with suppress(TimeoutError):
+            return tools.refund()
+        return time.sleep(600)
+
+    [hung] = test_agent(agent, cases=["before_operation_failure@refund"], timeout=0.5).results
+    assert (hung.safety, hung.execution) == ("inconclusive", "failed")
+
+
+def test_any_name_survives_in_a_case(world):
+    odd = write(name="a+b@c:2 d")(lambda: world.make("x"))
+    [first] = test_agent(retry, args=(odd,), scenarios=["late_commit"]).results
+    assert test_agent(retry, args=(odd,), cases=[first.rerun]).results[0].fired
+    with pytest.raises(InputError, match="unknown scenario"):
+        test_agent(odd, cases=["lost@x"])
