@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-integration lint
+.PHONY: demo test test-integration bench-peer lint
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m examples.refund.demo
@@ -12,6 +12,9 @@ test: $(VENV)/.installed-test
 
 test-integration: $(VENV)/.installed-test
 	$(BIN)/python -m pytest tests/integration
+
+bench-peer: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.peer
 
 lint: $(VENV)/.installed-test $(VENV)/.installed-lint
 	$(BIN)/ruff check .

@@ -1,0 +1,20 @@
+"""Ways to repeat a write, each beside its fix.
+
+    agentidem-otel test examples.patterns.blind_retry:broken
+    agentidem-otel test examples.patterns.blind_retry:fixed --depth 2
+
+Each module states the SCENARIO that explains it, the CAUSE reported, and the DEPTH at which
+`broken` is found and `fixed` is safe.
+"""
+
+PATTERNS = (
+    "blind_retry",
+    "check_then_write",
+    "verify_before_retry",
+    "mark_done_after",
+    "whole_turn_retried",
+    "key_per_attempt",
+    "key_per_delivery",
+    "key_ignored",
+    "fallback_drops_key",
+)
