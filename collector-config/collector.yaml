@@ -1,0 +1,45 @@
+# Everything goes to Jaeger. The spans that the analyzer needs also go, unsampled, to a file.
+#   otelcol-agentidem --config collector.yaml      (otelcol-contrib runs it too)
+receivers:
+  otlp:
+    protocols:
+      grpc:
+        endpoint: ${env:COLLECTOR_OTLP_GRPC:-127.0.0.1:4317}
+      http:
+        endpoint: ${env:COLLECTOR_OTLP_HTTP:-127.0.0.1:4318}
+
+processors:
+  # A filter drops what matches. Seals, probes and approvals have no kind, so kind is not enough.
+  filter/evidence:
+    error_mode: ignore
+    trace_conditions:
+      - >-
+        span.attributes["agentidem.operation.kind"] == nil
+        and span.attributes["agentidem.operation.name"] == nil
+        and span.attributes["agentidem.invocation.id"] == nil
+        and span.attributes["gen_ai.tool.name"] == nil
+        and span.attributes["mcp.method.name"] == nil
+        and span.attributes["openinference.span.kind"] != "TOOL"
+
+exporters:
+  file:
+    path: ${env:SPANS_FILE:-spans/spans.jsonl}
+    create_directory: true
+    append: true  # without it, a restart empties the file
+  otlp_grpc/jaeger:
+    endpoint: ${env:JAEGER_OTLP_GRPC:-127.0.0.1:14317}
+    tls:
+      insecure: true
+
+service:
+  telemetry:
+    metrics:
+      level: none
+  pipelines:
+    traces/evidence:
+      receivers: [otlp]
+      processors: [filter/evidence]
+      exporters: [file]
+    traces/everything:
+      receivers: [otlp]
+      exporters: [otlp_grpc/jaeger]
