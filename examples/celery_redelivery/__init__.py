@@ -1,0 +1,1 @@
+"""A Celery worker dies after its write, and the broker hands the task to another worker."""
