@@ -1,0 +1,65 @@
+"""The servers' programs: from PATH, else built from their Go modules into a cache."""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from support import ROOT
+
+CONFIGS = ROOT / "collector-config"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "agentidem-otel")
+BUILDER = "go.opentelemetry.io/collector/cmd/builder@v0.165.0"
+# Jaeger v2 lives in the module that is tagged v1.
+JAEGER = "github.com/jaegertracing/jaeger/cmd/jaeger@v1.75.0"
+
+
+def require(program):
+    if found := shutil.which(program):
+        return Path(found)
+    give_up = pytest.fail if os.environ.get("CI", "").lower() in ("true", "1") else pytest.skip
+    return give_up(f"{program} is not on PATH")
+
+
+def collector():
+    manifest = CONFIGS / "builder.yaml"
+
+    def build(go):
+        go("run", BUILDER, "--config", manifest)
+        return "build/otelcol-agentidem"
+
+    recipe = BUILDER + manifest.read_text()
+    return shutil.which("otelcol-agentidem") or _cached("otelcol-agentidem", recipe, build)
+
+
+def jaeger():
+    def build(go):
+        # A module of its own: Jaeger needs other versions of the Collector's modules.
+        go("mod", "init", "jaegerbuild")
+        go("get", "-tool", JAEGER)
+        go("build", "-o", "jaeger", JAEGER.partition("@")[0])
+        return "jaeger"
+
+    return shutil.which("jaeger") or _cached("jaeger", JAEGER, build)
+
+
+def _cached(name, recipe, build):
+    binary = CACHE / hashlib.sha256(recipe.encode()).hexdigest()[:16] / name
+    if binary.exists():
+        return binary
+    program = require("go")
+    binary.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+        # Go's telemetry mode is a file. This one is ours, so the user's choice stays as it is.
+        Path(folder, "mode").write_text("off")
+        env = {**os.environ, "TEST_TELEMETRY_DIR": folder, "GOWORK": "off"}
+
+        def go(*words):
+            subprocess.run([program, *words], cwd=folder, env=env, check=True)
+
+        Path(folder, build(go)).replace(binary)  # a build that is cut short leaves no binary
+    return binary
