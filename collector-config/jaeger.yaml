@@ -7,6 +7,7 @@ extensions:
         memory:
           max_traces: ${env:JAEGER_MAX_TRACES:-100000}
   jaeger_query:
+    enable_tracing: false  # on by default: it would send traces of its own queries to port 4317
     storage:
       traces: memory
     http:
