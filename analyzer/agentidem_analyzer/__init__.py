@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .checks.invariants import invariant
     from .engine.api import analyze
     from .errors import AgentidemError, BaselineError, InputError
+    from .readers.jaeger_query import Jaeger
     from .report import CaseResult, Finding, Report, SuiteReport
     from .suite.api import test_agent, test_agent_async
 else:
@@ -23,6 +24,7 @@ else:
             "History": ".checks.history",
             "Inconclusive": ".checks.history",
             "InputError": ".errors",
+            "Jaeger": ".readers.jaeger_query",
             "Report": ".report",
             "SuiteReport": ".report",
             "analyze": ".engine.api",
@@ -43,6 +45,7 @@ __all__ = [
     "History",
     "Inconclusive",
     "InputError",
+    "Jaeger",
     "Report",
     "SuiteReport",
     "analyze",

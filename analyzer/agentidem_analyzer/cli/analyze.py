@@ -1,3 +1,4 @@
+import re
 import sys
 from contextlib import redirect_stdout
 from enum import StrEnum
@@ -5,6 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from ..errors import InputError
 from . import options as shared
 
 
@@ -14,7 +16,24 @@ class Scope(StrEnum):
 
 
 def analyze(
-    inputs: Annotated[list[str], Argument(metavar="INPUT...", help="Span exports.")],
+    inputs: Annotated[
+        list[str] | None,
+        Argument(metavar="INPUT...", help="Files, folders or globs of spans; - is stdin."),
+    ] = None,
+    jaeger: Annotated[
+        str | None,
+        Option(metavar="URL", help="Query this Jaeger; without --service, only link to it."),
+    ] = None,
+    service: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Whose traces to fetch. Repeatable.")
+    ] = None,
+    since: Annotated[str, Option(metavar="DURATION", help="How far back to fetch.")] = "1h",
+    header: Annotated[
+        list[str] | None, Option(metavar="'NAME: VALUE'", help="Send this to Jaeger. Repeatable.")
+    ] = None,
+    timeout: Annotated[
+        float, Option(metavar="SECONDS", min=0.001, help="The wait for each of Jaeger's replies.")
+    ] = 30,
     scope: Annotated[Scope, Option(help="With trace, compare within each trace.")] = Scope.GLOBAL,
     window: Annotated[
         str | None, Option(metavar="DURATION", help="Ignore repeats further apart, such as 1h.")
@@ -35,22 +54,41 @@ def analyze(
 ) -> None:
     """Find duplicate writes in exported spans."""
     from ..engine import api
+    from ..readers.jaeger_query import Jaeger
     from ..readers.reading import Sieve
-    from ..readers.sources import find_sources
+    from ..readers.sources import opened
     from ..readers.splits import read_all
     from ..suite.targets import load_invariants
     from .outputs import Outputs
 
+    if service and not jaeger:
+        raise InputError("--service needs --jaeger URL")
+    if not inputs and not service:
+        raise InputError("give the spans to analyze: INPUT..., or --jaeger URL --service NAME")
+    headers = _headers(header or [])
+    queries = [
+        Jaeger(jaeger or "", name, since=since, headers=headers, timeout=timeout)
+        for name in service or ()
+    ]
     outputs = Outputs(as_json=as_json, out=out, fail_on=fail_on, bundle=bundle)
-    outputs.check(inputs=inputs)
-    with redirect_stdout(sys.stderr):  # an invariant may print
-        report = api.analyze(
-            inputs,
-            invariants=load_invariants(invariants or []),
-            scope=scope.value,
-            window=window,
-            key_lifetime=key_lifetime,
-            require_sealed=require_sealed,
-            grace=grace,
-        )
-    outputs.finish(report, read_all(find_sources(inputs), Sieve()))
+    with opened([*(inputs or ()), *queries]) as sources:
+        outputs.check(inputs=(source.location for source in sources))
+        with redirect_stdout(sys.stderr):  # an invariant may print
+            report = api.analyze(
+                sources,
+                invariants=load_invariants(invariants or []),
+                scope=scope.value,
+                window=window,
+                key_lifetime=key_lifetime,
+                require_sealed=require_sealed,
+                grace=grace,
+                jaeger_ui=jaeger,
+            )
+        outputs.finish(report, read_all(sources, Sieve()))
+
+
+def _headers(given: list[str]) -> dict[str, str]:
+    found = [re.fullmatch(r"\s*([\w-]+)\s*[:=]\s*(.*?)\s*", each) for each in given]
+    if not all(found):
+        raise InputError("--header is of the form 'Name: value'")
+    return {each[1]: each[2] for each in found if each}

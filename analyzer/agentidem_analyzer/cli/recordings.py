@@ -39,6 +39,7 @@ def record(
 
 def replay(
     file: Annotated[str, Argument(metavar="FILE", help="A run saved by `record`.")],
+    args: shared.Args = None,
     reset: shared.Reset = None,
     timeout: shared.Timeout = 60,
 ) -> None:
@@ -46,14 +47,27 @@ def replay(
 
     WARNING: this runs the code that the file names, and performs its writes again.
     """
-    from ..readers.sources import find_sources
+    from agentidem_otel.attributes import MASKED
+
+    from ..errors import InputError
+    from ..readers.sources import opened
     from ..render.text import visible
     from ..suite.isolation import run_isolated
     from ..suite.recording import differences, read_recording
     from ..suite.trial import Trial
 
-    recording = read_recording(find_sources([file]))
-    subject = replace(recording.subject, reset=reset or recording.subject.reset, timeout=timeout)
+    with opened([file]) as sources:
+        recording = read_recording(sources)
+    subject = replace(
+        recording.subject,
+        reset=reset or recording.subject.reset,
+        args=args or recording.subject.args,
+        timeout=timeout,
+    )
+    if MASKED in (subject.args or ""):
+        raise InputError(
+            f"{file}: a secret among its arguments was not saved; give them with --args"
+        )
     warning = f"Running {subject.target} again. This really performs its writes again."
     print(visible(warning), file=sys.stderr, flush=True)
     result = run_isolated(subject, Trial()).result

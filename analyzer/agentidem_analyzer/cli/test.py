@@ -46,7 +46,7 @@ def test(
     WARNING: this really performs the agent's writes, many times. Point the agent at a sandbox,
     never at production.
     """
-    from ..engine.durations import microseconds
+    from ..durations import microseconds
     from ..files import replacing
     from ..model import Settings
     from ..readers.text import spans_in

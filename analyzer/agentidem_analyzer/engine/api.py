@@ -4,15 +4,17 @@ import os
 from collections.abc import Iterable
 from itertools import chain
 from typing import Any, Literal
+from urllib.parse import quote
 
 from ..checks.invariants import Check, Invariant, as_invariants
+from ..durations import Duration, microseconds
 from ..errors import InputError
 from ..model import Settings, Span
 from ..readers import splits
+from ..readers.jaeger_query import Jaeger, public_address
 from ..readers.sdk import from_sdk
-from ..readers.sources import find_sources
+from ..readers.sources import Query, Source, opened
 from ..report import Report
-from .durations import Duration, microseconds
 from .inline import run_inline
 from .job import Job
 from .mapping import map_spans, map_splits
@@ -26,17 +28,19 @@ def analyze(
     key_lifetime: Duration = "24h",
     require_sealed: bool = False,
     grace: Duration = 0,
+    jaeger_ui: str | None = None,
 ) -> Report:
     """Find duplicate writes in exported spans.
 
     Args:
-        inputs: Paths, finished SDK spans, or lists of either.
+        inputs: Files, folders, globs, "-", a `Jaeger` query, finished SDK spans, or lists of them.
         invariants: Rules of your own to check as well.
         scope: "trace" compares writes only within each trace.
         window: Ignore repeats that are further apart than this.
         key_lifetime: How long services honour an idempotency key, from its first use.
         require_sealed: Evidence that is merely unsealed is inconclusive.
         grace: Invocations this near to the edges of a live export are unsealed, not incomplete.
+        jaeger_ui: The address that findings link to; by default that of a `Jaeger` input.
 
     Raises:
         InputError: An input is missing, or nothing in the inputs is readable.
@@ -52,16 +56,25 @@ def analyze(
     )
     job = Job(settings, as_invariants(invariants))
     names, spans = _sort_inputs(inputs)
-    mapped = (map_splits(job, task) for task in splits.plan(find_sources(names)))
-    return run_inline(job, chain(mapped, [map_spans(job, spans)]))
+    jaeger_ui = jaeger_ui or next((each.url for each in names if isinstance(each, Jaeger)), None)
+    address = jaeger_ui and public_address(jaeger_ui)
+    with opened(names) as sources:
+        mapped = (map_splits(job, task) for task in splits.plan(sources))
+        report = run_inline(job, chain(mapped, [map_spans(job, spans)]))
+    for finding in report.findings if address else ():
+        if trace_id := finding.operations[-1].trace_id if finding.operations else finding.trace_id:
+            finding.link = f"{address}/trace/{quote(trace_id, safe='')}"
+    return report
 
 
-def _sort_inputs(inputs: Iterable[Any]) -> tuple[list[str], list[Span]]:
-    names: list[str] = []
+def _sort_inputs(inputs: Iterable[Any]) -> tuple[list[str | Source | Query], list[Span]]:
+    names: list[str | Source | Query] = []
     spans: list[Span] = []
     for each in inputs:
         if isinstance(each, str | os.PathLike):
             names.append(os.fsdecode(each))
+        elif isinstance(each, Source | Jaeger):
+            names.append(each)
         elif hasattr(each, "get_span_context"):
             spans.append(from_sdk(each))
         elif isinstance(each, Iterable) and not isinstance(each, bytes | dict):

@@ -37,6 +37,7 @@ def what_is_known(summary: Summary) -> Known:
     return Known(
         frozenset(summary.anonymous_names),
         frozenset(summary.unnameable),
+        frozenset(summary.write_names),
         any_gaps=_evidence_lost(summary.findings),
         unplaced_gaps=bool(summary.problems) or summary.ledger_gaps,
     )
@@ -64,7 +65,7 @@ def conclude(job: Job, summary: Summary) -> Report:
         message = f"There is no write and no sealed invocation among the {summary.spans:,} spans."
         findings.append(finding("no_writes", message))
     invariants = [
-        summary.tallies.get(at, Tally()).result(rule, evidence_lost=lost)
+        summary.tallies.get(at, Tally()).result(rule, summary.write_names, evidence_lost=lost)
         for at, rule in enumerate(job.invariants)
     ]
     return Report(

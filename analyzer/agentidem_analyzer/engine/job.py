@@ -67,7 +67,7 @@ class Outbox:
 
     def send_write(self, operation: Operation) -> None:
         self.for_writes(operation.identity_hash or operation.name).writes.append(operation)
-        if operation.key_hash and operation.identity is not None:
+        if operation.key_hash and operation.identity_hash:
             self.for_writes(operation.key_hash).keyed.append(operation)
 
 
@@ -86,6 +86,7 @@ class Summary:
     anonymous_names: set[str] = field(default_factory=set)
     # The run and name of each write that has no identity of its own choosing.
     unnameable: set[tuple[str, str]] = field(default_factory=set)
+    write_names: set[str] = field(default_factory=set)
     ledgers: dict[tuple[str, str], list[Stretch]] = field(default_factory=dict)
     # When the first and the last span ended.
     extent: list[int] = field(default_factory=list)
@@ -104,6 +105,7 @@ class Summary:
         self.unsealed += other.unsealed
         self.anonymous_names |= other.anonymous_names
         self.unnameable |= other.unnameable
+        self.write_names |= other.write_names
         self.extent = sorted(self.extent + other.extent)
         del self.extent[1:-1]
         for ledger, stretches in other.ledgers.items():
@@ -120,6 +122,7 @@ class Known:
 
     anonymous_names: frozenset[str]
     unnameable: frozenset[tuple[str, str]]
+    write_names: frozenset[str]
     # Spans are missing from some invocation; spans are missing that could be anywhere.
     any_gaps: bool
     unplaced_gaps: bool

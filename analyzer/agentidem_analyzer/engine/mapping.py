@@ -64,6 +64,13 @@ class Mapper:
             ledger = self.summary.ledgers.setdefault((write.ledger_id, write.run_id), [])
             ledger.append((at, at, write.start, write.start))
 
+    def _note_name(self, write: Operation) -> None:
+        self.summary.write_names.add(write.name)
+        if write.identity is None:
+            self.summary.unnameable.add((write.run_id, write.name))
+        if not write.identity_hash:
+            self.summary.anonymous_names.add(write.name)
+
     def _add_operation(self, operation: Operation) -> None:
         group = operation.invocation_id or operation.trace_id
         members = self._members.get(group)
@@ -79,10 +86,8 @@ class Mapper:
         members.marks.append((operation.index, operation.span_id, operation.start, state))
         waits = False
         if operation.kind != attr.READ:
-            if operation.kind == attr.WRITE and operation.identity is None:
-                self.summary.unnameable.add((operation.run_id, operation.name))
-            if operation.kind == attr.WRITE and not operation.identity_hash:
-                self.summary.anonymous_names.add(operation.name)
+            if operation.kind == attr.WRITE:
+                self._note_name(operation)
             waits = waits_for_seal(operation)
             if not waits:
                 self.outbox.send_write(operation)

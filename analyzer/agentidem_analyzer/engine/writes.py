@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from agentidem_otel import attributes as attr
 
-from ..checks.anonymous import Namesake, Namesakes, namesake, unmatched
+from ..checks.anonymous import Namesake, Namesakes, namesake, probably_meant, unmatched
 from ..checks.duplicates import check_identity
 from ..checks.effects import in_order, is_live
 from ..checks.history import History
@@ -44,6 +44,8 @@ def reduce_writes(job: Job, known: Known, parts: Iterable[WriteRows]) -> Summary
         unnameable = len(looks) == len(records) and (first.run_id, name) in known.unnameable
         if looks and (unnameable or not identity_hash):
             summary.findings.append(unmatched(looks))
+        elif looks and (meant := probably_meant(name, known.write_names)):
+            summary.findings.append(unmatched(looks, meant))
         elif identity_hash:
             summary.findings += check_identity(records, settings)
         if name in known.anonymous_names:
@@ -88,6 +90,6 @@ def _check_history(
             continue
         tally = summary.tallies.setdefault(at, Tally())
         if anonymous and not rule.handles_anonymous:
-            tally.add("inconclusive", f"{records[0].name} has no identity", where)
+            tally.add("inconclusive", f"{records[0].name} has no identity", where, records)
         else:
-            tally.add(*evaluate(rule, history), where)
+            tally.add(*evaluate(rule, history), where, records)

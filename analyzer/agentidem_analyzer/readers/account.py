@@ -8,7 +8,7 @@ from ..model import Problem
 from .reading import MAX_FLAWS_KEPT, Reading
 from .sources import Source
 
-FORMATS = "OTLP JSON or JSON lines"
+FORMATS = "OTLP (JSON or protobuf), Jaeger, Zipkin or console exporter output"
 
 
 def settle(readings: Iterable[tuple[Source, int, Reading]]) -> tuple[int, list[Problem]]:
@@ -30,17 +30,24 @@ def settle(readings: Iterable[tuple[Source, int, Reading]]) -> tuple[int, list[P
 def _problems(source: Source, parts: list[Reading]) -> list[Problem]:
     tolerant = any(part.among_other_output for part in parts)
     total = sum(part.flaw_counts[0] + part.flaw_counts[1] * (not tolerant) for part in parts)
-    problems = []
-    before = {"line": 0, "byte": 0}
+    problems = [Problem(source.name, "", cause) for cause in source.lacks]
+    readable = any(part.records for part in parts)
+    if not readable and not total and any(part.foreign for part in parts):
+        return [Problem(source.name, "", "it is JSON, but holds no spans")]
+    before = {"line": 0, "byte": 0, "": 0}
     for part in parts:
         problems += [
-            Problem(source.name, f"{flaw.unit} {before[flaw.unit] + flaw.position}", flaw.cause)
+            Problem(
+                source.name,
+                flaw.unit and f"{flaw.unit} {before[flaw.unit] + flaw.position}",
+                flaw.cause,
+            )
             for flaw in part.flaws
             if not (flaw.is_noise and tolerant)
         ]
         before["line"] += part.lines
         before["byte"] += part.bytes
-    shown = MAX_FLAWS_KEPT if any(part.records for part in parts) else 1
+    shown = MAX_FLAWS_KEPT if readable else 1
     if total > shown > 1:
         rest = Problem(source.name, "", f"{total - shown:,} more records cannot be read")
         return [*problems[:shown], rest]

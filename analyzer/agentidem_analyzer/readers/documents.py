@@ -1,24 +1,24 @@
 """One JSON document: which format is it, by its shape?"""
 
 import json
+import re
+from types import ModuleType
 
 import msgspec
 from msgspec import Raw
 
 from ..model import Span
-from . import otlp_json
+from . import console, jaeger_json, otlp_json, zipkin
 from .reading import TOO_DEEP, BadRecord, Reading
 from .values import load_json
 
-_MAX_WRAPPING = 4
+_FORMATS = (otlp_json, console, zipkin, jaeger_json)
+# Jaeger's /api/v3, Tempo's v2 API, and Jaeger's older API.
+_WRAPPERS = ("result", "trace", "data")
+_MAX_WRAPPING = 6
 _OTHER_SIGNALS = ("resourceLogs", "resourceMetrics", "resource_logs", "resource_metrics")
-_SPAN_MARKS = (
-    b'"agentidem.operation.',
-    b'"agentidem.invocation.',
-    b'"spans"',
-    b'"scopeSpans"',
-    b'"endTimeUnixNano"',
-    b'"end_time_unix_nano"',
+_SPAN_MARKS = re.compile(
+    rb'"(agentidem\.(operation|invocation)\.\w+"|(scopeS|s)pans"\s*:\s*[\[{"]|endTimeUnixNano")'
 )
 
 _decode_outline = msgspec.json.Decoder(dict[str, Raw] | list[Raw]).decode
@@ -29,15 +29,13 @@ class NotJson(Exception):
 
 
 def looks_like_spans(data: bytes) -> bool:
-    return any(mark in data for mark in _SPAN_MARKS)
+    return _SPAN_MARKS.search(data) is not None
 
 
 def read(document: bytes, reading: Reading, causes: list[str]) -> list[Span]:
     """The wanted spans in a document. Why any part of it was unreadable goes to `causes`."""
     try:
         return _read_or_repair(document, reading, causes)
-    except msgspec.ValidationError as error:
-        causes.append(f"it is not laid out as spans are: {error}")
     except BadRecord as error:
         causes.append(str(error))
     except RecursionError:
@@ -49,8 +47,6 @@ def _read_or_repair(document: bytes, reading: Reading, causes: list[str]) -> lis
     counted = (reading.spans, len(causes))
     try:
         return _read(document, reading, causes, 0)
-    except msgspec.ValidationError:
-        raise
     except (msgspec.DecodeError, UnicodeDecodeError):
         reading.spans = counted[0]
         del causes[counted[1] :]
@@ -62,24 +58,56 @@ def _read_or_repair(document: bytes, reading: Reading, causes: list[str]) -> lis
         raise
     # msgspec is stricter than exporters are: write NaN and the like as text, and try again.
     repaired = json.loads(json.dumps(value), parse_constant=str)
-    return _read(json.dumps(repaired).encode(), reading, causes, 0)
+    try:
+        return _read(json.dumps(repaired).encode(), reading, causes, 0)
+    except msgspec.DecodeError as error:
+        raise BadRecord(f"it is not laid out as spans are: {error}") from None
 
 
 def _read(document: bytes, reading: Reading, causes: list[str], depth: int) -> list[Span]:
     if document.startswith(b'{"resourceSpans"'):
-        return _counted(otlp_json.read(document, reading, causes), reading)
-    if depth > _MAX_WRAPPING or not document.startswith((b"{", b"[")):
+        return _read_as(otlp_json, document, reading, causes)
+    if not document.startswith((b"{", b"[")):
         return []
-    outline = _decode_outline(document)
+    outline = _decode_outline(document) if depth <= _MAX_WRAPPING else {}
     if isinstance(outline, list):
         return [s for item in outline for s in _read(bytes(item), reading, causes, depth + 1)]
-    if any(key in outline for key in otlp_json.KEYS):
-        return _counted(otlp_json.read(document, reading, causes), reading)
-    if not any(key in outline for key in _OTHER_SIGNALS) and looks_like_spans(document):
-        causes.append("it seems to hold spans, but in no known format")
-    return []
+    for reader in _FORMATS:
+        if reader.matches(outline):
+            return _read_as(reader, document, reading, causes)
+    if any(key in outline for key in _OTHER_SIGNALS):
+        return []
+    before = reading.records
+    wrapped = (bytes(outline[key]) for key in _WRAPPERS if key in outline)
+    spans = [span for inner in wrapped for span in _read(inner, reading, causes, depth + 1)]
+    if complaint := _complaint(outline, holds_spans=reading.records > before):
+        causes.append(
+            f"the server that gave it reported {complaint[:200].decode(errors='replace')}"
+        )
+    elif reading.records == before:
+        reading.foreign += 1
+        if not depth and looks_like_spans(document):
+            causes.append("it seems to hold spans, but in no known format")
+    return spans
 
 
-def _counted(spans: list[Span], reading: Reading) -> list[Span]:
+def _read_as(
+    reader: ModuleType, document: bytes, reading: Reading, causes: list[str]
+) -> list[Span]:
+    try:
+        spans: list[Span] = reader.read(document, reading, causes)
+    except (msgspec.ValidationError, BadRecord) as error:
+        causes.append(f"it is not laid out as spans are: {error}")
+        return []
     reading.records += 1
     return spans
+
+
+def _complaint(outline: dict[str, Raw], *, holds_spans: bool) -> bytes | None:
+    """A saved reply may say that it is not the whole answer."""
+    error, errors, status = (bytes(outline.get(key, b"")) for key in ("error", "errors", "status"))
+    if b'"httpCode"' in error or b'"grpcCode"' in error:
+        return error
+    if b"{" in errors and (holds_spans or {"data", "total"} <= outline.keys()):
+        return errors
+    return status if holds_spans and status.upper() in (b'"PARTIAL"', b"1") else None

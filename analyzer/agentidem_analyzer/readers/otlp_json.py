@@ -1,6 +1,5 @@
 """OTLP JSON. Spans spelled as the specification says take a typed path that is much faster."""
 
-import re
 from typing import Any
 
 import msgspec
@@ -8,11 +7,8 @@ from msgspec import Raw, Struct, field
 
 from ..model import Span
 from . import otlp_variants
-from .reading import BadRecord, Reading, environment_of
+from .reading import BadRecord, Reading, environment_of, may_hide_needles
 from .values import hex_id
-
-# A letter or a dot written as an escape would hide a needle.
-_ESCAPED_NAME = re.compile(rb"\\u00(?:2[eEfF]|[4-7])")
 
 
 class _Value(Struct, gc=False, forbid_unknown_fields=True):
@@ -68,18 +64,18 @@ class _Request(Struct, gc=False):
     batches: list[_Resource] | None = None
 
 
-KEYS = ("resourceSpans", "resource_spans", "batches")
-
 _decode_request = msgspec.json.Decoder(_Request).decode
 _decode_span = msgspec.json.Decoder(_Span, strict=False).decode
+
+
+def matches(keys: dict[str, Raw]) -> bool:
+    return "resourceSpans" in keys or "resource_spans" in keys or "batches" in keys
 
 
 def read(document: bytes, reading: Reading, causes: list[str]) -> list[Span]:
     """The wanted spans of one export request. Why any span was unreadable goes to `causes`."""
     request = _decode_request(document)
-    needles = reading.sieve.needles
-    if b"\\u00" in document and _ESCAPED_NAME.search(document):
-        needles = None
+    needles = None if may_hide_needles(document) else reading.sieve.needles
     spans, total = [], 0
     for resource in request.resources or request.snake_resources or request.batches or ():
         environment = environment_of(otlp_variants.attributes_of(resource.resource))

@@ -1,5 +1,6 @@
 """What every reader shares: the limits, and the account of one pass over some input."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,8 @@ MAX_FLAWS_KEPT = 20
 TOO_LARGE = f"a record is larger than the limit of {MAX_RECORD_BYTES // MIB} MiB"
 TOO_DEEP = f"a record is nested too deeply (the limit for a value is {MAX_VALUE_DEPTH} levels)"
 
+_ESCAPED_NAME = re.compile(rb"\\u00(?:2[eEfF]|[4-7])")
+
 
 class BadRecord(Exception):
     """A record that cannot be read. The reading goes on with the next."""
@@ -23,6 +26,17 @@ class Sieve:
     """Which spans matter. A reader may pass over a span that holds none of the needles."""
 
     needles: tuple[bytes, ...] | None = (attr.PREFIX.encode(),)
+
+    def wants(self, data: bytes) -> bool:
+        return self.needles is None or any(needle in data for needle in self.needles)
+
+    def wants_json(self, data: bytes) -> bool:
+        return self.wants(data) or may_hide_needles(data)
+
+
+def may_hide_needles(json: bytes) -> bool:
+    """Whether a letter, a dot or a slash is written as an escape."""
+    return b"\\u00" in json and _ESCAPED_NAME.search(json) is not None
 
 
 @dataclass(slots=True)
@@ -41,14 +55,14 @@ class Reading:
     sieve: Sieve
     spans: int = 0
     records: int = 0
+    # JSON documents that are neither spans nor another OpenTelemetry signal.
+    foreign: int = 0
     lines: int = 0
     bytes: int = 0
     among_other_output: bool = False
     flaws: list[Flaw] = field(default_factory=list)
     # By `is_noise`: exact, where `flaws` keeps only the first few of each.
     flaw_counts: list[int] = field(default_factory=lambda: [0, 0])
-    # Whether the last batch was mostly wanted, which decides how the next is decoded.
-    dense: bool = False
 
     def flaw(self, unit: str, position: int, cause: str, *, is_noise: bool = False) -> None:
         self.flaw_counts[is_noise] += 1

@@ -1,10 +1,20 @@
-"""What the user named, as files to read."""
+"""What the user named, as files to read: files, folders, globs and standard input."""
 
+import glob
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Protocol, runtime_checkable
 
 from ..errors import InputError
+from .reading import MIB
+
+_LITTER = ("Thumbs.db", "desktop.ini", "__MACOSX")
 
 
 @dataclass(frozen=True)
@@ -12,16 +22,77 @@ class Source:
     name: str
     location: str
     size: int
+    # Known to be missing from it, such as the rest of a query that was cut off.
+    lacks: tuple[str, ...] = ()
 
     def open(self) -> IO[bytes]:
-        return Path(self.location).open("rb", buffering=1 << 20)
+        return Path(self.location).open("rb", buffering=MIB)
 
 
-def find_sources(names: list[str]) -> list[Source]:
-    sources = []
-    for name in names:
-        try:
-            sources.append(Source(name, str(Path(name).resolve()), Path(name).stat().st_size))
-        except OSError as error:
-            raise InputError(f"{name}: {error.strerror}") from None
+@runtime_checkable
+class Query(Protocol):
+    def fetch(self, into: Path) -> Source: ...
+
+
+@contextmanager
+def opened(inputs: Iterable[str | Source | Query]) -> Iterator[list[Source]]:
+    """The sources, each once. What can be read only once is kept in a temporary file meanwhile."""
+    with ExitStack() as cleanup:
+
+        def scratch() -> Path:
+            folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="agentidem-"))
+            return Path(folder, "input")
+
+        found: dict[str, Source] = {}
+        for each in inputs:
+            try:
+                if isinstance(each, Source):
+                    sources: Iterable[Source] = [each]
+                elif not isinstance(each, str):
+                    sources = [each.fetch(scratch())]
+                elif each == "-" or Path(each).is_fifo() or Path(each).is_char_device():
+                    sources = [_spool(each, scratch())]
+                else:
+                    sources = _expand(each)
+                for source in sources:
+                    found.setdefault(source.location, source)
+            except OSError as error:
+                raise InputError(f"{error.filename or each}: {error.strerror}") from None
+        yield list(found.values())
+
+
+def _spool(name: str, into: Path) -> Source:
+    with ExitStack() as files:
+        stream = sys.stdin.buffer if name == "-" else files.enter_context(Path(name).open("rb"))
+        if stream.isatty():
+            raise InputError(f"{name}: a terminal, where spans were to be piped in")
+        shutil.copyfileobj(stream, files.enter_context(into.open("wb")), MIB)
+    return Source("standard input" if name == "-" else name, str(into), into.stat().st_size)
+
+
+def _expand(name: str) -> list[Source]:
+    if not name:
+        raise InputError("an input's name is empty")
+    paths = [name]
+    if not os.path.lexists(name):
+        paths = [pattern := os.path.expanduser(name)]  # noqa: PTH111
+        if any(sign in name for sign in "*?["):
+            paths = sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
+    seen: set[Path] = set()
+    sources = [source for path in paths for source in _walk(Path(path), seen)]
+    if not sources:
+        raise InputError(f"{name}: no files {'in this folder' if Path(name).is_dir() else 'match'}")
     return sources
+
+
+def _walk(path: Path, seen: set[Path]) -> Iterator[Source]:
+    real = path.resolve()
+    if not real.is_dir():
+        shown = os.fsencode(path).decode(errors="backslashreplace")
+        yield Source(shown, str(real), path.stat().st_size)
+    elif real not in seen:
+        seen.add(real)
+        for child in sorted(path.iterdir()):
+            hidden = child.name.startswith(".") or child.name in _LITTER
+            if not hidden and not child.is_fifo() and not child.is_socket():
+                yield from _walk(child, seen)

@@ -12,17 +12,21 @@ from ..model import Span
 from . import documents
 from .reading import MAX_RECORD_BYTES, MIB, TOO_DEEP, TOO_LARGE, Reading, Sieve
 
-_BOM = b"\xef\xbb\xbf"
 # Where reading can start again after damage: a writer that was killed leaves no line break.
 _RESTART = re.compile(rb'\{\s*"(?:resourceSpans|resource_spans)"')
+_OPENS_AT_END = re.compile(rb"\{\s*$")
 _LOG_LINE = re.compile(
-    rb"\s*(#|//)|.{0,40}(\d\d:\d\d:\d\d|\d{4}-\d\d-\d\d"
+    rb"\s*(#|//|```)|.{0,40}(\d\d:\d\d:\d\d|\d{4}-\d\d-\d\d"
     rb"|(?i:\b(trace|debug|info|notice|\w*warn(ing)?|error|critical|fatal)\b))"
 )
 _OPENER = re.compile(rb'\{\s*("|\}|$)|\[\s*([\[{]|\]\s*$|$)')
-_RECORD_TAIL = re.compile(
-    rb'"(key|stringValue|spanId|span_id|status_code|end_time)"\s*:|[\]}]{3}\s*$'
-)
+_RECORD_TAIL = re.compile(rb'"(stringValue|intValue|parent_id|schema_url|operationName)"\s*:')
+_SPAN_OPENING = re.compile(rb'\{\s*("(name"\s*:|n?a?m?e?"?\s*$|resource)|$)')
+# A closing bracket, a line break and an opening one are never inside a document.
+_BOUNDARY = re.compile(rb'\n(?:(?:(?<=[}\]]\n)|(?<=[}\]]\r\n))(?=[{\[])|(?=\{\r?\n    "name": ))')
+MAX_UNREADABLE_LINES = 200_000
+_BLANK_LINES = re.compile(rb"\s*\n")
+_SPACE = re.compile(rb"(?:[\s,\x1e\x1a]+|\xef\xbb\xbf)*+")
 _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1a]")
 _check_json = msgspec.json.Decoder(msgspec.Raw).decode
 
@@ -47,19 +51,29 @@ class _Lines:
         self._returned += reversed(lines)
         self.number -= len(lines)
 
+    def skip_blanks(self) -> None:
+        """In bulk: a small archive can hold millions of them."""
+        peek = getattr(self._stream, "peek", None)
+        while peek and not self._returned and (blanks := _BLANK_LINES.match(peek(1))):
+            self.number += self._stream.read(blanks.end()).count(b"\n")
+
     def drop_rest_of(self, line: bytes) -> None:
         while line and not line.endswith(b"\n"):
             line = self._stream.readline(MIB)
 
 
 def read(stream: IO[bytes], reading: Reading) -> Iterator[list[Span]]:
-    lines = _Lines(stream)
+    lines, blanks, last_good = _Lines(stream), 0, (0, 0)
     while line := lines.take():
         number = lines.number
         causes: list[str] = []
         if len(line) > MAX_RECORD_BYTES:
             causes.append(TOO_LARGE)
             lines.drop_rest_of(line)
+        elif line.isspace():
+            blanks += 1
+            if blanks % 1000 == 0:
+                lines.skip_blanks()
         elif line.startswith(b'{"'):
             try:
                 yield documents.read(line, reading, causes)
@@ -69,6 +83,11 @@ def read(stream: IO[bytes], reading: Reading) -> Iterator[list[Span]]:
             yield from _read_awkward(line, lines, reading, causes)
         for cause in causes:
             reading.flaw("line", number, cause)
+        if reading.records > last_good[0]:
+            last_good = (reading.records, sum(reading.flaw_counts))
+        elif sum(reading.flaw_counts) - last_good[1] > MAX_UNREADABLE_LINES:
+            reading.flaw("line", number, f"{MAX_UNREADABLE_LINES:,} lines in a row are not spans")
+            break
     reading.lines = lines.number
 
 
@@ -85,7 +104,7 @@ def _read_awkward(
     at = 0
     while (at := _skip_space(line, at)) < len(line):
         if not _OPENER.match(line, at):
-            restart = _RESTART.search(line, at)
+            restart = _RESTART.search(line, at) or _span_after_text(line, at, lines)
             _judge_other_text(
                 line[at : restart.start() if restart else None], lines, reading, causes
             )
@@ -94,7 +113,7 @@ def _read_awkward(
             at = restart.start()
         end, cause = _extent(memoryview(line)[at:])
         if end:
-            yield documents.read(line[at : at + end], reading, causes)
+            yield _read_whole(line[at : at + end], reading, causes)
             at += end
         elif restart := _RESTART.search(line, at + 1) if cause else None:
             causes.append(f"a record is cut short or corrupt ({cause})")
@@ -104,10 +123,17 @@ def _read_awkward(
             return
 
 
+def _span_after_text(line: bytes, at: int, lines: _Lines) -> re.Match[bytes] | None:
+    """The console exporter starts wherever the last print left off."""
+    if found := _OPENS_AT_END.search(line, max(at, len(line) - 4)):
+        lines.put_back(following := lines.take())
+        return found if following.startswith(b'    "name": ') else None
+    return None
+
+
 def _skip_space(line: bytes, at: int) -> int:
-    while at < len(line) and (line[at] in b" \t\r\n,\x1e\x1a" or line.startswith(_BOM, at)):
-        at += len(_BOM) if line[at] == _BOM[0] else 1
-    return at
+    found = _SPACE.match(line, at)
+    return found.end() if found else at
 
 
 def _read_over_lines(
@@ -132,11 +158,24 @@ def _read_over_lines(
     whole = bytes(text)
     if end:
         lines.put_back(whole[end:])
-        yield documents.read(whole[:end], reading, causes)
+        yield _read_whole(whole[:end], reading, causes)
         return
     lines.put_back(whole[len(first) :])
-    _skip_indented(lines)
-    causes.append(cause if cause == TOO_DEEP else f"a record is cut short or corrupt ({cause})")
+    message = cause if cause == TOO_DEEP else f"a record is cut short or corrupt ({cause})"
+    if _SPAN_OPENING.match(whole) or documents.looks_like_spans(first):
+        _skip_indented(lines)
+        causes.append(message)
+    else:  # perhaps only something that the app printed
+        reading.flaw("line", lines.number, message, is_noise=True)
+        _skip_indented(lines)
+
+
+def _read_whole(document: bytes, reading: Reading, causes: list[str]) -> list[Span]:
+    try:
+        return documents.read(document, reading, causes)
+    except documents.NotJson:
+        causes.append("a record is not valid JSON")
+        return []
 
 
 def _skip_indented(lines: _Lines) -> None:
@@ -187,10 +226,13 @@ def _judge_other_text(text: bytes, lines: _Lines, reading: Reading, causes: list
         reading.flaw("line", lines.number, "it is neither JSON nor a log line", is_noise=True)
 
 
-def next_boundary(data: bytes, start: int = 0) -> int | None:
-    """The first place that is between two documents: `}`, a line break, `{` is never inside one."""
-    found = _BOUNDARY.search(data, start)
-    return found.end() if found else None
-
-
-_BOUNDARY = re.compile(rb"\n(?:(?<=[}\]]\n)|(?<=[}\]]\r\n))(?=[{\[])")
+def next_cut(file: IO[bytes], start: int, at_least: int) -> int | None:
+    """The first place from `at_least` on that is between two documents."""
+    while True:
+        file.seek(at_least)
+        block = file.read(MIB // 4)
+        if found := _BOUNDARY.search(block):
+            return at_least + found.end()
+        if len(block) < MIB // 4:
+            return None
+        at_least += len(block) - 32

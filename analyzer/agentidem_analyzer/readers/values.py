@@ -4,11 +4,15 @@ import json
 import re
 from base64 import b64decode
 from decimal import Decimal, InvalidOperation
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
 
 from agentidem_otel._canonical import encodable
 
 from .reading import TOO_DEEP, BadRecord
+
+T = TypeVar("T")
 
 _HEX = re.compile(r"[0-9a-f]*")
 _BASE64_LENGTH = {32: 24, 16: 12}
@@ -53,6 +57,16 @@ def load_json(data: bytes) -> Any:
         raise BadRecord(f"it is not valid JSON ({error})") from None
     except RecursionError:
         raise BadRecord(TOO_DEEP) from None
+
+
+def typed(data: bytes, shape: type[T]) -> T:
+    try:
+        try:
+            return msgspec.json.decode(data, type=shape, strict=False)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            return msgspec.convert(load_json(data), shape, strict=False)
+    except msgspec.ValidationError as error:
+        raise BadRecord(str(error)) from None
 
 
 def _without_surrogates(value: Any) -> Any:

@@ -3,7 +3,7 @@
 import re
 from datetime import timedelta
 
-from ..errors import InputError
+from .errors import InputError
 
 Duration = str | float | timedelta
 
