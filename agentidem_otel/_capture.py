@@ -22,7 +22,7 @@ def enabled_by_environment() -> bool:
 
 def capture(value: object) -> str:
     try:
-        data = _mask(plain(value, lambda other: f"<{type(other).__qualname__}>"))
+        data = mask(plain(value, lambda other: f"<{type(other).__qualname__}>"))
     except NoCanonicalForm:
         data = attr.TOO_LARGE
     text = to_json(data)
@@ -35,9 +35,9 @@ def capture(value: object) -> str:
     return encodable(text if len(text) <= MAX_CHARACTERS else to_json(attr.TOO_LARGE))
 
 
-def _mask(data: Any) -> Any:
+def mask(data: Any) -> Any:
     if isinstance(data, dict):
-        return {k: attr.MASKED if _SECRET.search(k) else _mask(v) for k, v in data.items()}
+        return {k: attr.MASKED if _SECRET.search(k) else mask(v) for k, v in data.items()}
     if isinstance(data, list):
-        return [_mask(item) for item in data]
+        return [mask(item) for item in data]
     return data

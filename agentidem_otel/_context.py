@@ -62,6 +62,11 @@ def locate() -> tuple[Run | None, OpenInvocation | None]:
     return run, invocation
 
 
+def is_adopted() -> bool:
+    """Whether this thread or task works for the run without having been started by it."""
+    return locate()[0] is not _run.get()
+
+
 _cached: tuple[object, trace.Tracer | None] = (None, None)
 
 

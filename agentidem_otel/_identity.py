@@ -11,7 +11,11 @@ _FRAMEWORKS = ("agents", "celery", "fastmcp", "google", "lang", "mcp", "pydantic
 _CONTEXT_CLASS = re.compile(r"Context(Wrapper)?$|Runtime$|CallbackManager|^Agent$")
 _INJECTED = re.compile(r"RunnableConfig|Injected(State|Store|ToolCallId)")
 _KEY_NAME = re.compile(r"(x.)?idempotency.?(key|token)", re.IGNORECASE)
-_BUSINESS_ID = re.compile(r"(?!.*(request|attempt|call|idem|dedup|unique))(.*_)?id")
+_KEY_LIKE = re.compile(
+    r"key|token|nonce|uuid|idem|dedup|unique|request|attempt|call|transaction|txn|correlation"
+    r"|(^|_)(ref|reference|op|operation|req|tx)(_|$)|^(?!id$).{1,2}$",
+    re.IGNORECASE,
+)
 
 
 def _is_injected(parameter: Parameter) -> bool:
@@ -42,7 +46,8 @@ def is_key_name(name: str) -> bool:
 def without_key(arguments: dict[str, Any], key: str | None) -> dict[str, Any]:
     """Drop the idempotency key from plain arguments, wherever it travels (a header, a body).
 
-    A business id that doubles as the key stays: without it, all payments would look alike.
+    An argument that merely equals the key goes only if it is named like one. A business id that
+    doubles as the key must stay: without it, all payments would look alike.
     """
     kept = {}
     for name, value in arguments.items():
@@ -54,7 +59,7 @@ def without_key(arguments: dict[str, Any], key: str | None) -> dict[str, Any]:
             key is not None
             and len(arguments) > 1
             and canonical_text(value) == key
-            and not _BUSINESS_ID.fullmatch(name)
+            and _KEY_LIKE.search(name)
         ):
             continue
         kept[name] = value

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from functools import wraps
 from typing import Any, TypeVar, cast, overload
 
@@ -23,6 +24,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 W = TypeVar("W")
 
 SETTLE_TIMEOUT = 5.0
+
+# Under test the agent's invocations join the suite's, but each still speaks for its own message.
+_agents_delivery: ContextVar[str | None] = ContextVar("agentidem_delivery", default=None)
 
 
 class OpenInvocation:
@@ -48,6 +52,8 @@ class OpenInvocation:
     def enrol(self, attributes: Attributes, *, running: bool) -> None:
         """Give a span its place in this invocation."""
         attributes.update(self._labels)
+        if self.by_suite and (own := _agents_delivery.get()):
+            attributes[attr.DELIVERY_ID] = own
         with self._lock:
             attributes[attr.INDEX] = self.operation_count
             self.operation_count += 1
@@ -97,6 +103,8 @@ class Invocation:
         self._joined = outer is not None and not outer.sealed
         if self._joined:
             self.state = outer
+            self._outer_delivery = _agents_delivery.get()
+            _agents_delivery.set(self._outer_delivery or _text(self._delivery_id))
         else:
             self.open(run)
         return self
@@ -105,6 +113,7 @@ class Invocation:
         """Start a new invocation, whatever is open already."""
         self.state = OpenInvocation(self._name or "invocation", _text(self._delivery_id), run)
         self.state.enter()
+        _agents_delivery.set(None)
         return self.state
 
     def own(self, work: W) -> W:
@@ -147,7 +156,9 @@ class Invocation:
 
     def close(self, error: BaseException | None) -> None:
         state, self.state = self.state, None
-        if state is not None and not self._joined:
+        if self._joined:
+            _agents_delivery.set(self._outer_delivery)
+        elif state is not None:
             state.seal(error)
 
     def __call__(self, function: F) -> F:

@@ -29,7 +29,8 @@ _NAMES = {
         builtins.ConnectionResetError builtins.ConnectionAbortedError builtins.BrokenPipeError
         builtins.InterruptedError builtins.UnicodeDecodeError builtins.EOFError
         json.JSONDecodeError simplejson.JSONDecodeError xml.ParseError gzip.BadGzipFile zlib.error
-        http.HTTPException ssl.SSLError smtplib.SMTPServerDisconnected concurrent.CancelledError
+        http.HTTPException ssl.SSLError smtplib.SMTPServerDisconnected imaplib.abort
+        concurrent.CancelledError
         requests.ChunkedEncodingError requests.ContentDecodingError requests.JSONDecodeError
         requests.RetryError urllib3.ProtocolError urllib3.DecodeError urllib3.ResponseError
         urllib3.SSLError httpx.NetworkError httpx.RemoteProtocolError httpx.DecodingError
@@ -93,6 +94,8 @@ def _sign(error: BaseException) -> _Sign | None:
         return _Sign.MAYBE_SENT  # cancelled, interrupted or told to exit
     if _is_server_error(error) or (isinstance(error, OSError) and error.errno in _LOST_ROUTE):
         return _Sign.MAYBE_SENT
+    if isinstance(code := getattr(error, "returncode", None), int) and code < 0:
+        return _Sign.MAYBE_SENT  # a child process was killed
     for name in _class_names(error):
         if name in _SIGNS:
             return _SIGNS[name]
@@ -107,7 +110,9 @@ def _sign(error: BaseException) -> _Sign | None:
 
 def _is_server_error(error: Any) -> bool:
     response = getattr(error, "response", None)
-    codes = [getattr(error, name, None) for name in ("status", "status_code", "http_status")]
+    codes = [
+        getattr(error, name, None) for name in ("status", "status_code", "http_status", "errcode")
+    ]
     codes += [getattr(response, name, None) for name in ("status", "status_code")]
     if isinstance(response, dict):
         codes.append(response.get("ResponseMetadata", {}).get("HTTPStatusCode"))

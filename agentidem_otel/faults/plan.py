@@ -27,6 +27,7 @@ class Fault:
         self.aimed = False
         self.fired = False
         self.redelivered = False
+        self.note: str | None = None
         self.used_default_error = False
 
     def before(self, attempt: Attempt, body: Callable[[], Any]) -> Step | None:

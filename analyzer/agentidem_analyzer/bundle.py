@@ -16,7 +16,7 @@ from .files import replacing
 from .model import Span
 from .render import json as report_json
 from .render.spans import encode_span
-from .report import Finding, Report, SuiteReport
+from .report import Report, SuiteReport
 
 MANIFEST, REPORT, SPANS = "manifest.json", "report.json", "spans.jsonl"
 _MAX_MANIFEST_BYTES = 1 << 20
@@ -46,7 +46,7 @@ def check_destination(folder: Path) -> None:
 
 def write_bundle(folder: Path, report: Report | SuiteReport, spans: Iterable[Span]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    wanted = _Behind(report.findings)
+    wanted = _Behind(report)
     with replacing(folder / SPANS) as file:
         file.writelines(encode_span(span) for span in spans if span in wanted)
     with replacing(folder / REPORT) as file:
@@ -59,7 +59,9 @@ def write_bundle(folder: Path, report: Report | SuiteReport, spans: Iterable[Spa
 class _Behind:
     """The findings' own spans, every attempt of their writes, and the rest of their invocations."""
 
-    def __init__(self, findings: list[Finding]) -> None:
+    def __init__(self, report: Report | SuiteReport) -> None:
+        findings = report.findings
+        self._traces = {trace for each in report.invariants for trace in each.trace_ids}
         records = [record for finding in findings for record in finding.operations]
         self._spans = {(record.trace_id, record.span_id) for record in records}
         self._writes = {
@@ -76,6 +78,7 @@ class _Behind:
             (span.trace_id, span.span_id) in self._spans
             or (value(attr.RUN_ID), value(attr.NAME), value(attr.IDENTITY_HASH)) in self._writes
             or value(attr.INVOCATION_ID) in self._invocations
+            or span.trace_id in self._traces
             or value(attr.LEDGER_ID) in self._ledgers
         )
 

@@ -12,6 +12,8 @@ PROBE: Final = "PROBE"
 APPROVAL: Final = "APPROVAL"
 
 HOUR: Final = 3_600_000_000
+# Some formats round a time to the microsecond, where the others cut it.
+TIME_ROUNDING: Final = 1
 
 
 class Span(Struct, gc=False):

@@ -72,6 +72,9 @@ class Finding(_Model):
     missing: int | None = None
     source: Source | None = None
     run_id: str | None = None
+    link: str | None = None
+    # Where the finding is about an invocation or a ledger, and not about a write.
+    trace_id: str | None = None
     invocation_id: str | None = None
     ledger_id: str | None = None
     environment: str | None = None
@@ -81,6 +84,8 @@ class InvariantResult(_Model):
     name: str
     outcome: Outcome
     message: str = ""
+    # Of the history that the message is about.
+    trace_ids: list[str] = []
 
 
 class Counts(_Model):
@@ -174,6 +179,10 @@ class SuiteReport(_Verdict, _Versioned):
     @property
     def findings(self) -> list[Finding]:
         return [finding for run in (self.baseline, *self.results) for finding in run.findings]
+
+    @property
+    def invariants(self) -> list[InvariantResult]:
+        return [each for run in (self.baseline, *self.results) for each in run.invariants]
 
 
 def worst(verdicts: Iterable[Safety]) -> Safety:

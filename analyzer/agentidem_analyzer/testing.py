@@ -10,9 +10,10 @@ from opentelemetry.sdk.trace import ReadableSpan
 from agentidem_otel.faults.case import FaultCase
 from agentidem_otel.faults.processor import FaultInjectingSpanProcessor
 
+from .checks.findings import finding
 from .engine.api import analyze
 from .render.terminal import as_text
-from .report import Report, SuiteReport
+from .report import Report, SuiteReport, safety_of
 from .suite.api import Options, test_agent, test_agent_async
 from .suite.background import context_carried, started_work
 from .suite.recorder import Recorder
@@ -30,6 +31,7 @@ class RecordedSpans:
     def __init__(self, recorder: Recorder, faults: FaultInjectingSpanProcessor) -> None:
         self._recorder = recorder
         self._faults = faults
+        self._injected = False
 
     @property
     def spans(self) -> list[ReadableSpan]:
@@ -38,10 +40,19 @@ class RecordedSpans:
     def inject(self, *cases: FaultCase) -> None:
         """Aim faults at the operations that follow."""
         self._faults.install(cases)
+        self._injected = bool(cases)
 
     def analyze(self, **options: Any) -> Report:
         """The report on the spans so far. It takes the options of `analyze`."""
-        return analyze(self.spans, **options)
+        self._faults.force_flush()
+        report = analyze(self.spans, **options)
+        if self._injected and not self._faults.fired:
+            fix = "Aim the case at an operation that the test reaches."
+            report.findings.append(
+                finding("incomplete_evidence", "An injected fault never fired.", fix=fix)
+            )
+            report.safety = safety_of(report.findings, report.invariants)
+        return report
 
     def assert_safe(self, **options: Any) -> Report:
         return _require_safe(self.analyze(**options))
@@ -55,6 +66,7 @@ def recording() -> Iterator[RecordedSpans]:
     try:
         with context_carried(), recorder.run.active():
             yield RecordedSpans(recorder, faults)
+            faults.clear()  # a late write lands in this test, not in the next
     finally:
         started_work.reset(token)
 

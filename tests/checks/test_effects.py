@@ -157,3 +157,14 @@ def test_exactly_the_planted_duplicates_are_found(tmp_path, mix):
         "operations": truth["operations"],
         "writes": truth["successful_writes"] + truth["retries"],
     }
+
+
+def test_invocation_scope_with_no_invocation_is_not_safe():
+    spans = [op(scope="invocation", trace=trace) for trace in (1, 2)]
+    assert codes(judge(*spans)) == ["possible_duplicate_write"]
+
+
+@pytest.mark.parametrize("mask", ["****", "REDACTED", "[Scrubbed due to 'session']"])
+def test_masked_ids_are_not_equal_ids(mask):
+    spans = [op(effect_id=mask, idempotency_key=mask) for _ in range(2)]
+    assert codes(judge(*spans)) == ["duplicate_write"]

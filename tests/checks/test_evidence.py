@@ -43,6 +43,7 @@ def entry(sequence, **more):
         ([probe(1), op(**K)], ["possible_duplicate_write", "unrecorded_effect"]),
         ([op(identity=None, identity_hash="a" * 32), probe(1)], ["identity_missing"]),
         ([op(), probe(1, identity=None)], ["identity_missing"]),
+        ([op(name="Shop.refund"), probe(1)], ["identity_missing"]),
         ([op(scope="invocation"), probe(1, True)], []),
     ],
 )

@@ -3,12 +3,12 @@ import itertools
 import sqlite3
 import threading
 import time
-from contextlib import nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 
 import pytest
 
 from agentidem_analyzer import InputError, test_agent, test_agent_async
-from agentidem_otel import read, write
+from agentidem_otel import invocation, read, write
 from examples.patterns import blind_retry, fallback_drops_key
 from examples.patterns import world as pattern_world
 from support import case, retry
@@ -198,3 +198,47 @@ def test_any_name_survives_in_a_case(world):
     assert test_agent(retry, args=(odd,), cases=[first.rerun]).results[0].fired
     with pytest.raises(InputError, match="unknown scenario"):
         test_agent(odd, cases=["lost@x"])
+
+
+def test_a_retry_that_outlives_the_run_is_not_safe(world, tools):
+    async def agent():
+        try:
+            tools.refund()
+        except TimeoutError:
+            asyncio.create_task(asyncio.sleep(60))  # noqa: RUF006
+
+    [lost] = test_agent(agent, cases=["lost_acknowledgement@refund"]).results
+    assert [finding.code for finding in lost.findings] == ["unsettled_work"]
+
+
+def test_a_late_write_that_cannot_land_proves_nothing(world):
+    refund = write(identity=lambda db: "p1")(lambda db: db.execute("SELECT 1"))
+
+    def attempt():
+        with closing(sqlite3.connect(":memory:")) as db:
+            refund(db)
+
+    report = test_agent(retry, args=(attempt,), scenarios=["late_commit"])
+    assert report.safety == "inconclusive"
+
+
+def test_a_batch_consumer_keeps_its_messages_apart(world):
+    notify = write(scope="invocation", identity=lambda: "note", idempotency_key=lambda: key)(
+        lambda: world.make("note", key)
+    )
+
+    def agent():
+        nonlocal key
+        for key in ("m1", "m2"):
+            with invocation("consume", delivery_id=key):
+                notify()
+
+    key = None
+    assert test_agent(agent, reset=world.reset, scenarios=["core"]).safe
+    assert len(world.effects) == 2
+
+
+def test_one_key_on_two_payments_is_found_with_a_default_identity(world):
+    pay = write(idempotency_key=lambda key: key)(lambda payee, key: world.make(payee, key))
+    report = test_agent(lambda: (pay("ann", "run-1"), pay("bob", "run-1")), scenarios=["core"])
+    assert (report.baseline.findings[0].code, world.effects) == ("key_reused", ["ann"])

@@ -18,11 +18,20 @@ def namesake(operation: Operation, settings: Settings) -> Namesake:
     return (operation.run_id, operation.environment, operation.name, trace, scope_of(operation))
 
 
-def unmatched(records: list[Operation]) -> Finding:
+def probably_meant(name: str, write_names: frozenset[str]) -> str | None:
+    """A method's write is named `Class.method`, which is easy to forget."""
+    methods = () if name in write_names else (n for n in write_names if n.endswith(f".{name}"))
+    return min(methods, default=None)
+
+
+def unmatched(records: list[Operation], meant: str | None = None) -> Finding:
     """Probes or approvals that cannot be told which write they are about."""
     first = records[0]
-    why = "the write has no identity= for it to name" if first.identity_hash else "it has none"
-    message = f"The {first.kind.lower()} of {first.name} cannot be matched by identity: {why}."
+    why = (
+        "the write has no identity= for it to name" if first.identity_hash else "it has no identity"
+    )
+    why = f"the write is named {meant}" if meant else why
+    message = f"The {first.kind.lower()} of {first.name} cannot be matched to a write: {why}."
     return finding("identity_missing", message, records)
 
 

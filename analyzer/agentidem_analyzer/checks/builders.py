@@ -30,7 +30,7 @@ def at_most_once(operation: str, *, name: str | None = None) -> Invariant:
         if doubt:
             raise Inconclusive(doubt)
 
-    return Invariant(name or f"at_most_once({operation})", check, "identity", True, True)
+    return Invariant(name or f"at_most_once({operation})", check, "identity", True, True, operation)
 
 
 def exactly_once(
@@ -61,7 +61,9 @@ def exactly_once(
                 raise Inconclusive(f"{operation} is not among the spans, but some are missing")
             raise AssertionError(f"execution succeeded, but {operation} never took effect")
 
-    return Invariant(name or f"exactly_once({operation})", check, per, monotonic=True)
+    return Invariant(
+        name or f"exactly_once({operation})", check, per, monotonic=True, about=operation
+    )
 
 
 def never_after(operation: str, after: str, *, name: str | None = None) -> Invariant:
@@ -88,4 +90,6 @@ def never_after(operation: str, after: str, *, name: str | None = None) -> Invar
         if doubt:
             raise Inconclusive(doubt)
 
-    return Invariant(name or f"never_after({operation}, {after})", check, "identity", True, True)
+    return Invariant(
+        name or f"never_after({operation}, {after})", check, "identity", True, True, operation
+    )

@@ -5,7 +5,7 @@ from typing import Final
 
 from msgspec import Struct
 
-from ..model import Seal
+from ..model import TIME_ROUNDING, Seal
 from ..report import Finding
 from .findings import finding, plural
 
@@ -49,8 +49,24 @@ class Completeness:
     findings: list[Finding] = field(default_factory=list)
 
 
+def _distinct(marks: list[Mark]) -> set[Mark]:
+    found = set(marks)
+    if len({mark[1] for mark in found}) == len(found):
+        return found
+    starts = {(span_id, start) for _, span_id, start, _ in found}
+    return {
+        (
+            index,
+            span_id,
+            start - TIME_ROUNDING * ((span_id, start - TIME_ROUNDING) in starts),
+            state,
+        )
+        for index, span_id, start, state in found
+    }
+
+
 def check_invocation(members: Members, seal: Seal | None, edges: Edges) -> Completeness:
-    marks = set(members.marks)
+    marks = _distinct(members.marks)
     finished = {mark[:3] for mark in marks if mark[3] != PENDING}
     unfinished = {mark[:3] for mark in marks if mark[3] == PENDING} - finished
     result = Completeness(sum(mark[3] == FINISHED for mark in marks) + len(unfinished))
@@ -65,6 +81,7 @@ def check_invocation(members: Members, seal: Seal | None, edges: Edges) -> Compl
                 message,
                 missing=missing or None,
                 run_id=members.run_id or None,
+                trace_id=members.trace_id,
                 invocation_id=members.invocation_id,
             )
         )

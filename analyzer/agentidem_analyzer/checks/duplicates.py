@@ -6,7 +6,7 @@ from ..model import Operation, Settings
 from ..report import Finding
 from .approvals import check_approvals
 from .causes import EXPLANATIONS, cause_of
-from .effects import Effect
+from .effects import Effect, scope_of
 from .findings import finding, label, plural
 from .probes import LogicalWrite, logical_writes
 
@@ -36,7 +36,13 @@ def judge_effects(
 ) -> Iterator[Finding]:
     least, most = bounds
     write = label(records[0])
-    if least >= 2:
+    if least >= 2 and records[0].per_invocation and not scope_of(records[0]):
+        message = (
+            f'{write} ran {least:,} times with scope="invocation", but in no invocation. Open one '
+            "with `with invocation(...)`, so that a repeat can be told from a new delivery."
+        )
+        yield duplicate("possible_duplicate_write", message, records, effects, (1, most))
+    elif least >= 2:
         times = plural(least, "time") if least == most else f"{least:,} to {most:,} times"
         yield duplicate(
             "duplicate_write", f"{write} took effect {times}.", records, effects, bounds

@@ -4,25 +4,33 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
+from operator import attrgetter
 
 from msgspec import msgpack
 
 from agentidem_otel import attributes as attr
 
-from ..model import Operation
+from ..model import TIME_ROUNDING, Operation
 
 _CERTAINTY = {attr.FAILED: 0, attr.UNKNOWN: 1, attr.SUCCESS: 2}
 
 
 def in_order(records: Iterable[Operation]) -> list[Operation]:
     """Each span once, by start time. A finished record replaces a start record."""
-    kept: dict[tuple[str, str, int], Operation] = {}
-    for record in records:
-        key = (record.trace_id, record.span_id, record.start)
-        other = kept.setdefault(key, record)
-        if other is not record and other != record:
-            kept[key] = max(other, record, key=_preference)
-    return sorted(kept.values(), key=lambda o: (o.start, o.index or 0, o.trace_id, o.span_id))
+    kept: list[Operation] = []
+    for record in sorted(records, key=attrgetter("span_id", "trace_id", "start")):
+        other = kept[-1] if kept else None
+        if other is None or not _is_same_span(other, record):
+            kept.append(record)
+        elif other != record:
+            kept[-1] = max(other, record, key=_preference)
+    return sorted(kept, key=lambda o: (o.start, o.index or 0, o.trace_id, o.span_id))
+
+
+def _is_same_span(one: Operation, other: Operation) -> bool:
+    # Ids alone will not do: after `random.seed`, the SDK makes the same ones again.
+    same_ids = one.span_id == other.span_id and one.trace_id == other.trace_id
+    return same_ids and abs(one.start - other.start) <= TIME_ROUNDING
 
 
 def _preference(record: Operation) -> tuple[bool, int, int, bytes]:
@@ -35,17 +43,22 @@ def scope_of(operation: Operation) -> str:
     """Within what the identity has to be unique: everywhere, unless `scope="invocation"`."""
     if not operation.per_invocation:
         return ""
-    return operation.delivery_id or operation.invocation_id or operation.trace_id
+    return operation.delivery_id or _home_of(operation)
+
+
+def _home_of(record: Operation) -> str:
+    """Its invocation, or else its trace. A span with no parent is a trace that shows nothing."""
+    return record.invocation_id or (record.trace_id if record.parent_id else "")
 
 
 def by_scope(records: list[Operation]) -> Iterable[list[Operation]]:
     """Divide the records of one name and identity. Probes and approvals follow the writes."""
-    scoped = {r.invocation_id or r.trace_id: scope_of(r) for r in records if r.per_invocation}
+    scoped = {_home_of(r): scope_of(r) for r in records if r.per_invocation}
     if not scoped:
         return [records]
     scopes: defaultdict[str, list[Operation]] = defaultdict(list)
     for record in records:
-        home = record.invocation_id or record.trace_id
+        home = _home_of(record)
         theirs = scoped.get(home, record.delivery_id or home)
         scopes[scope_of(record) if record.kind == attr.WRITE else theirs].append(record)
     return scopes.values()

@@ -8,7 +8,9 @@ from typing import Any, Literal, get_args, overload
 
 from agentidem_otel._spans import describe
 
+from ..model import Operation
 from ..report import InvariantResult, Outcome
+from .findings import MAX_ATTEMPTS_LISTED
 from .history import History, Inconclusive
 
 Per = Literal["run", "invocation", "identity"]
@@ -24,6 +26,7 @@ class Invariant:
     monotonic: bool = False
     # It decides for itself what writes with no identity mean to it.
     handles_anonymous: bool = False
+    about: str | None = None  # the write that a builder was given
 
     def __call__(self, history: History) -> object:
         return self.check(history)
@@ -80,7 +83,11 @@ def _call(rule: Invariant, history: History) -> tuple[Outcome, str]:
         return "failed", str(error) or line or "an assertion failed"
     except Inconclusive as error:
         return "inconclusive", str(error)
-    except Exception as error:
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
+        if type(error).__name__ == "Failed":  # pytest.fail
+            return "failed", str(error)
         return "inconclusive", f"it raised {describe(error)}"
     if inspect.iscoroutine(verdict):
         verdict.close()
@@ -95,10 +102,13 @@ class Tally:
     failed: int = 0
     inconclusive: int = 0
     histories: int = 0
-    example: tuple[int, str, str] | None = None
+    example: tuple[int, str, str, list[str]] | None = None
 
-    def add(self, outcome: Outcome, message: str, where: str) -> None:
-        example = None if outcome == "passed" else (int(outcome != "failed"), where, message)
+    def add(self, outcome: Outcome, message: str, where: str, records: list[Operation]) -> None:
+        example = None
+        if outcome != "passed":
+            traces = sorted({record.trace_id for record in records})[:MAX_ATTEMPTS_LISTED]
+            example = (int(outcome != "failed"), where, message, traces)
         self.merge(Tally(outcome == "failed", outcome == "inconclusive", 1, example))
 
     def merge(self, other: "Tally") -> None:
@@ -107,16 +117,19 @@ class Tally:
         self.histories += other.histories
         self.example = min(filter(None, (self.example, other.example)), default=None)
 
-    def result(self, rule: Invariant, *, evidence_lost: bool) -> InvariantResult:
+    def result(self, rule: Invariant, writes: set[str], *, evidence_lost: bool) -> InvariantResult:
         if self.example is None:
             if evidence_lost:
                 message = "it holds for the spans present, but some are missing"
                 return InvariantResult(name=rule.name, outcome="inconclusive", message=message)
             message = "" if self.histories else "there was nothing for it to check"
+            if rule.about and rule.about not in writes:
+                known = ", ".join(sorted(writes)[:10]) or "none"
+                message = f"no write is named {rule.about}; the writes are: {known}"
             return InvariantResult(name=rule.name, outcome="passed", message=message)
-        _, where, message = self.example
+        _, where, message, traces = self.example
         if self.histories > 1 and (rule.per != "identity" or self.failed > 1):
             number = self.failed or self.inconclusive
             message = f"{message} ({where}; {number:,} of {self.histories:,} histories)"
         outcome: Outcome = "failed" if self.failed else "inconclusive"
-        return InvariantResult(name=rule.name, outcome=outcome, message=message)
+        return InvariantResult(name=rule.name, outcome=outcome, message=message, trace_ids=traces)

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator
 
+from agentidem_otel import attributes as attr
+
 from ..model import Operation, Settings
 from ..report import Finding
 from .effects import is_live
 from .findings import finding, label
+from .volatile import steady
 
 
 def check_key(records: list[Operation], settings: Settings) -> Iterator[Finding]:
     """Judge the ordered writes of one name that carry one key."""
-    # A default identity can differ by a timestamp alone, so is never clearly different.
-    uses = [r for r in records if is_live(r) and r.identity_hash and r.identity is not None]
+    uses = [r for r in records if is_live(r) and r.identity_hash]
     first: Operation | None = None
     effect_hash = ""
     swallowed: list[Operation] = []
@@ -29,12 +31,20 @@ def check_key(records: list[Operation], settings: Settings) -> Iterator[Finding]
 
 
 def _clearly_different(one: Operation, other: Operation) -> bool:
-    return one.identity_hash != other.identity_hash
+    if one.identity_hash == other.identity_hash:
+        return False
+    if one.identity is not None and other.identity is not None:
+        return True
+    # Default identities can differ by a timestamp or a counter alone. It takes two acknowledged
+    # calls of one delivery, with arguments that are seen to differ otherwise.
+    meant_apart = one.observation == attr.RECEIVED and one.invocation_id == other.invocation_id
+    seen = one.arguments and other.arguments and steady(one.arguments) != steady(other.arguments)
+    return meant_apart and bool(seen)
 
 
 def _key_reused(first: Operation, swallowed: list[Operation]) -> Finding:
     message = (
-        f"{label(swallowed[0])} carried the idempotency key {first.key!r}, which {label(first)} "
-        "had used. A service that honours the key swallowed the later write."
+        f"{label(swallowed[0])} carried the idempotency key {first.key!r}, which an earlier "
+        f"{label(first)} had used. A service that honours the key swallowed the later write."
     )
     return finding("key_reused", message, [first, *swallowed])

@@ -1,6 +1,7 @@
 """Spans that follow our own contract, from any language."""
 
 import json
+import re
 from typing import Any
 
 from agentidem_otel import attributes as attr
@@ -10,7 +11,7 @@ from agentidem_otel._errors import SimulatedCrash
 from ..model import APPROVAL, PROBE, Operation, Problem, Seal, Span
 
 # What back ends put in place of a value. Two of these being equal says nothing.
-_SCRUBBED = ("[Scrubbed due to", "[REDACTED]", "__REDACTED__", attr.MASKED)
+_SCRUBBED = re.compile(r"\[Scrubbed due to|(?i:\b_*redacted_*\b|\[(masked|filtered)\])|\*{3}")
 _LARGEST_COUNT = 2**53
 _OBSERVATIONS = frozenset(attr.USUAL_OBSERVATION.values())
 
@@ -84,8 +85,8 @@ def _common(span: Span, kind: str, status: str, problems: list[Problem]) -> Oper
     if not span.span_id:
         _complain(problems, span, "it has no span id, so a resend cannot be told from a repeat")
     identity, identity_hash = _text_or_none(get(attr.IDENTITY)), text(get(attr.IDENTITY_HASH))
-    if identity_hash and len(identity_hash) != DIGEST_LENGTH:
-        cause = f"its identity hash has {len(identity_hash)} characters, not {DIGEST_LENGTH}"
+    if identity_hash and not _is_digest(identity_hash):
+        cause = f"its identity hash is not {DIGEST_LENGTH} hex digits"
         _complain(problems, span, f"{cause}; a length limit or a scrubber has changed it")
         identity_hash = ""
     elif not identity_hash and identity is not None and not is_scrubbed(identity):
@@ -160,15 +161,19 @@ def _complain(problems: list[Problem], span: Span, cause: str) -> None:
 def identifier(value: Any, value_hash: Any = None) -> tuple[str | None, str]:
     """A key or effect id as it is shown, and the digest that is compared."""
     shown = text(value) or None
-    if isinstance(value_hash, str) and len(value_hash) == DIGEST_LENGTH:
+    if isinstance(value_hash, str) and _is_digest(value_hash):
         return shown, value_hash.lower()
     # With a digest that is damaged, the text beside it has been cut too.
     usable = shown is not None and not value_hash and not is_scrubbed(shown)
     return shown, digest(shown) if shown and usable else ""
 
 
+def _is_digest(value: str) -> bool:
+    return len(value) == DIGEST_LENGTH and value.isalnum()
+
+
 def is_scrubbed(value: str) -> bool:
-    return any(mark in value for mark in _SCRUBBED)
+    return _SCRUBBED.search(value) is not None
 
 
 def text(value: Any) -> str:

@@ -85,7 +85,12 @@ def _finding(finding: Finding) -> RenderableType:
     if finding.operations:
         body.append(_attempts(finding))
     facts = _table("", "")
-    for name, value in (("cause", finding.cause), ("fix", finding.fix), ("at", source_of(finding))):
+    for name, value in (
+        ("cause", finding.cause),
+        ("fix", finding.fix),
+        ("at", source_of(finding)),
+        ("trace", finding.link),
+    ):
         if value:
             facts.add_row(Text(name, style="bold"), _text(value))
     heading = Text.assemble(_word(finding.severity), " ", _text(finding.code, "bold"))
@@ -149,8 +154,12 @@ def _suite(report: SuiteReport, case_option: str) -> list[RenderableType]:
             parts.append(_text(f"  Rerun only this: {case_option} {shlex.quote(run.rerun)}"))
     if hidden := len(troubled[MAX_FINDINGS_SHOWN:]):
         parts.append(_text(f"… and {plural(hidden, 'more case')}; --json has them all.", "dim"))
-    broken = {each.name for run in runs for each in run.invariants if each.outcome != "passed"}
-    held = [each.name for each in report.baseline.invariants if each.name not in broken]
+    broken = {each.name for each in report.invariants if each.outcome != "passed"}
+    held = [
+        each.name + f" ({each.message})" * bool(each.message)
+        for each in report.baseline.invariants
+        if each.name not in broken
+    ]
     remarks = [f"Invariants that held in every run: {', '.join(held)}."] if held else []
     remarks += [finding.message for finding in report.findings if finding.severity == "INFO"][:1]
     remarks += report.baseline.notes * report.baseline.safe

@@ -27,7 +27,7 @@ class Deliveries:
         plan.race = self._race
 
     def _new(self) -> Delivery:
-        self.made.append(Delivery(self._subject, self._delivery_id, self._run))
+        self.made.append(Delivery(self._subject, self._delivery_id, self._run, self._pace))
         return self.made[-1]
 
     def deliver_all(self) -> None:

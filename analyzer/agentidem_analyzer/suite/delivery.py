@@ -17,17 +17,18 @@ from ..errors import AgentidemError
 from .background import Work, started_work
 from .deadline import Overdue
 from .loops import Loop
-from .trial import Subject
+from .trial import Pace, Subject
 
-# Seconds to wait for what the agent leaves running: less for daemons, which often never end.
-_LINGER = 2.0
-_DAEMON_LINGER = 0.5
+# Seconds to wait for what the agent leaves running: less for what the baseline left too.
+LINGER = 2.0
+_BRIEF_LINGER = 0.25
 
 _deliveries: WeakSet[Any] = WeakSet()
 
 
 class Delivery:
-    def __init__(self, subject: Subject, delivery_id: str, run: Run) -> None:
+    def __init__(self, subject: Subject, delivery_id: str, run: Run, pace: Pace) -> None:
+        self._pace = pace
         self._subject = subject
         self._run = run
         self._invocation = Invocation(subject.name, delivery_id)
@@ -105,12 +106,19 @@ class Delivery:
             waited = time.monotonic() - began
             left = self.left_running()
             late = sum(owner is self.state for owner, _ in postponed)
-            brief = all(isinstance(w, asyncio.Task) or getattr(w, "daemon", False) for w in left)
-            if not brief or (self.state and self.state.running > late):
-                return waited > _LINGER
-            return not left or waited > _DAEMON_LINGER
+            if self.unsettled(self._pace.left_running) or (
+                self.state and self.state.running > late
+            ):
+                return waited > LINGER
+            return not left or waited > _BRIEF_LINGER
 
         return WaitUntil(settled)
+
+    def unsettled(self, permanent: int) -> bool:
+        """Work is left beyond the daemon threads and tasks that the agent always keeps."""
+        left = self.left_running()
+        daemons = sum(isinstance(w, asyncio.Task) or getattr(w, "daemon", False) for w in left)
+        return len(left) > min(daemons, permanent)
 
     def left_running(self) -> list[Any]:
         return [work for work in (*self._work, *self._tasks) if not is_done(work)]

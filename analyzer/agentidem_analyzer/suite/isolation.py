@@ -19,7 +19,7 @@ from .judging import judge_remains
 from .loops import OwnLoop
 from .running import run_trial
 from .targets import load_callable, load_error, load_invariants
-from .trial import DEFAULT_TIMEOUT, Subject, Trial, TrialResult
+from .trial import DEFAULT_TIMEOUT, Subject, Trial, TrialResult, check_timeout
 
 # Seconds: the least that an import may take, and the wait for an agent's exit handlers.
 _IMPORT_TIME = 20.0
@@ -73,6 +73,7 @@ class NamedSubject:
 
 def run_isolated(named: NamedSubject, trial: Trial) -> TrialResult:
     named.arguments()
+    check_timeout(named.timeout)
     # The fork server has this package loaded, and never the agent: quick, and still fresh.
     has_server = "forkserver" in multiprocessing.get_all_start_methods()
     context: Any = multiprocessing.get_context("forkserver" if has_server else "spawn")

@@ -1,6 +1,5 @@
 """The verdict on one run: the analyzer's, and what only the suite can know."""
 
-import re
 import traceback
 from collections import defaultdict
 from dataclasses import replace
@@ -28,9 +27,11 @@ from ..readers.sdk import from_sdk
 from ..readers.text import spans_in
 from ..report import CaseResult, Finding, safety_of, worst
 from .deliveries import Deliveries
+from .delivery import LINGER
+from .doubts import doubts
 from .recorder import as_json_lines
 from .specs import case_of
-from .trial import Subject, Trial, TrialResult
+from .trial import Pace, Subject, Trial, TrialResult
 
 _OUR_FOLDERS = (str(Path(agentidem_otel.__file__).parent), str(Path(__file__).parents[1]))
 
@@ -38,8 +39,6 @@ _RACE_NOTES = {
     "finished": "The second delivery ran to its end while the first was held before its write.",
     "blocked": "The second delivery was blocked, as by a lock, so the first was released.",
 }
-# Not a lock's complaint, though: there the lock has done its job.
-_TIED_TO_A_THREAD = re.compile(r"^(?!.*asyncio\.locks).*(same thread|different (event )?loop)")
 
 
 def judge(
@@ -65,22 +64,23 @@ def judge(
         findings.append(_hang(subject))
     elif not trial.faults and not any(map(is_live, operations)):
         findings.append(finding("no_writes", "The baseline made no write, so nothing was tested."))
-    fired = all(fault.fired for fault in plan.faults)
-    notes = [] if fired else ["The fault never fired, so this run shows nothing about it."]
-    if left := sum(len(delivery.left_running()) for delivery in deliveries.made):
-        notes.append(f"{plural(left, 'background job')} outlived the agent, and went unseen.")
+    left = max(len(delivery.left_running()) for delivery in deliveries.made)
+    permanent = trial.pace.left_running if trial.faults else left
+    reported = hung or any(each.code == "unsettled_work" for each in findings)
+    if not reported and any(delivery.unsettled(permanent) for delivery in deliveries.made):
+        message = f"The agent returned with {plural(left, 'job')} still running, which may write."
+        findings.append(finding("unsettled_work", message))
     errors = [
         d.error for d in deliveries.made if d.error and not isinstance(d.error, SimulatedCrash)
     ]
     race = deliveries.races[0] if deliveries.races else None
-    if race and race.outcome:
+    notes = list(doubts(plan, deliveries, operations))
+    fired = not notes
+    if race and race.outcome and fired:
         notes.append(_RACE_NOTES[race.outcome])
-    if race and race.rival.error and _TIED_TO_A_THREAD.search(describe(race.rival.error)):
-        fired = False
-        notes.append(
-            "The second delivery runs on another thread, and could not use an object that is "
-            "tied to the first. Make that object inside the agent, as a second worker would."
-        )
+    if left and not trial.faults:
+        notes.append(f"{plural(left, 'background job')} outlived the agent, and went unseen.")
+    seconds = (max(s.end for s in spans) - min(s.start for s in spans)) / 1e6 if spans else 0
     result = CaseResult(
         case=case_of(trial),
         fired=fired and bool(plan.faults),
@@ -99,7 +99,7 @@ def judge(
         result,
         spans=as_json_lines(sdk_spans),
         hung=hung,
-        seconds=(max(s.end for s in spans) - min(s.start for s in spans)) / 1e6 if spans else 0,
+        pace=Pace(max(0, seconds - LINGER * bool(left)), len(operations), left),
         errors_to_try=imported_client_timeouts() if ignored and not hung else [],
         default_effects=_default_effects(operations, subject),
     )

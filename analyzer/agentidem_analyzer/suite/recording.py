@@ -1,15 +1,16 @@
 """Recordings of one run, and how a replay differs from one."""
 
 import json
-import re
 from dataclasses import dataclass
 from difflib import ndiff
 
 from agentidem_otel import attributes as attr
 from agentidem_otel._canonical import to_json
+from agentidem_otel._capture import mask
 
 from ..checks.effects import in_order
 from ..checks.findings import record
+from ..checks.volatile import steady
 from ..dialects import contract
 from ..errors import InputError
 from ..model import Operation, Problem, Seal
@@ -18,12 +19,6 @@ from ..readers.reading import Reading, Sieve
 from ..readers.sources import Source
 from ..report import OperationRecord
 from .isolation import NamedSubject
-
-_ID_OR_TIME = re.compile(
-    r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}"  # a UUID
-    r"|\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[\d.:+Z-]*"
-    r"|(?<=[:,\[])[12]\d{9}(\.\d+|\d{3}|\d{6}|\d{9})(?=[,\]}])"  # a fine-grained Unix time
-)
 
 
 @dataclass(frozen=True)
@@ -35,7 +30,12 @@ class Recording:
 
 def labels_of(subject: NamedSubject) -> dict[str, str]:
     """What a replay needs. It goes on every span, since a killed run may leave only some."""
-    call = {"target": subject.target, "args": subject.args, "reset": subject.reset}
+    args, kwargs = subject.arguments()
+    call = {
+        "target": subject.target,
+        "args": json.dumps(mask(kwargs or args)),
+        "reset": subject.reset,
+    }
     return {attr.RECORDING: json.dumps(call)}
 
 
@@ -87,9 +87,16 @@ def _outline(operations: list[OperationRecord]) -> list[str]:
         return "<id>" if isinstance(value, str) and value in made else value
 
     def line(o: OperationRecord) -> str:
-        given = "" if o.arguments is None else _ID_OR_TIME.sub("<id>", to_json(masked(o.arguments)))
+        given = "" if o.arguments is None else steady(to_json(masked(o.arguments)))
         found = "" if o.count is None else f"found {o.count}"
-        parts = (o.kind, f"{o.name}({o.identity or ''})", given, found, o.status, o.observation)
+        parts = (
+            o.kind,
+            f"{o.name}({steady(o.identity or '')})",
+            given,
+            found,
+            o.status,
+            o.observation,
+        )
         return " ".join(filter(None, parts))
 
     return [line(operation) for operation in operations]

@@ -13,7 +13,7 @@ from ..report import CaseResult, Coverage, Safety, SuiteReport, worst
 from .cases import extensions, steps_of
 from .comparing import compare_with_baseline, note_straying
 from .specs import parse_spec, spec_of
-from .trial import Pace, Trial, TrialResult
+from .trial import Trial, TrialResult
 
 Runner = Callable[[Trial], TrialResult]
 # Cases done, cases known so far, and the one that is starting.
@@ -121,8 +121,7 @@ class Search:
         return variants
 
     def _run(self, trial: Trial) -> TrialResult:
-        pace = Pace(self._baseline.seconds, len(self._baseline.result.operations))
-        run = self._runner(replace(trial, pace=pace))
+        run = self._runner(replace(trial, pace=self._baseline.pace))
         self._coverage.runs += 1
         compare_with_baseline(run, self._baseline)
         return run

@@ -32,8 +32,12 @@ class Subject:
     journal: Path | None = None
 
     def __post_init__(self) -> None:
-        if not 0 < self.timeout < 1e6:
-            raise InputError(f"the timeout is a number of seconds above 0, not {self.timeout}")
+        check_timeout(self.timeout)
+
+
+def check_timeout(seconds: float) -> None:
+    if not 0 < seconds < 1e6:
+        raise InputError(f"the timeout is a number of seconds above 0, not {seconds}")
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,8 @@ class Pace:
 
     seconds: float = 0
     operations: int = 0
+    # Daemon threads and tasks that it left running: the agent's permanent ones.
+    left_running: int = 0
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,7 @@ class TrialResult:
     result: CaseResult
     spans: bytes = b""
     hung: bool = False
-    seconds: float = 0
+    pace: Pace = Pace()
     # Client timeouts that the agent might catch, where it did nothing about the default error.
     errors_to_try: list[str] = field(default_factory=list)
     # By name: the most effects made by writes that have only a default identity.

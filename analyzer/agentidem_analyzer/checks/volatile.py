@@ -1,0 +1,13 @@
+"""What differs between two runs of the same work: fresh ids and clock readings."""
+
+import re
+
+_ID_OR_TIME = re.compile(
+    r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}"  # a UUID
+    r"|\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[\d.:+Z-]*"
+    r"|(?<=[:,\[])[12]\d{9}(\.\d+|\d{3}|\d{6}|\d{9})(?=[,\]}])"  # a fine-grained Unix time
+)
+
+
+def steady(text: str) -> str:
+    return _ID_OR_TIME.sub("<id>", text)
