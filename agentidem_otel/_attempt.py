@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 # By span id: how the fault processor, in `on_start`, hands its choice to the attempt.
 chosen_faults: dict[int, Fault] = {}
 
-_current: ContextVar[Attempt | None] = ContextVar("agentidem_attempt", default=None)
+current_attempt: ContextVar[Attempt | None] = ContextVar("agentidem_attempt", default=None)
 
 
 class Attempt:
@@ -46,6 +46,7 @@ class Attempt:
         self.stated_status: str | None = None
         self.at_end: Attributes = {}
         self._at_start = operation.attributes.copy()
+        self._outer: Attempt | None = current_attempt.get()
         self._handled_before = sys.exception()
         self._default_arguments: dict[str, Any] | None = None
         self._captures = operation.capture
@@ -55,6 +56,7 @@ class Attempt:
             self._at_start.update(run.labels)
         if operation.kind == attr.WRITE:
             (run.ledger if run else process_ledger).enter(self._at_start)
+            self._tell_hooks()
         if invocation is not None:
             invocation.enrol(self._at_start, running=True)
         try:
@@ -66,6 +68,14 @@ class Attempt:
             chosen_faults.pop(self.span.get_span_context().span_id, None) if chosen_faults else None
         )
 
+    def _tell_hooks(self) -> None:
+        """A hook around our own writes adds no attempt."""
+        outer = self._outer
+        while outer is not None:
+            if outer.operation.describe is not None:
+                outer.at_end[attr.WRAPS_WRITES] = True
+            outer = outer._outer
+
     def _describe_call(self, bound: Arguments, identity: str | None) -> None:
         operation, attributes = self.operation, self._at_start
         if identity is not None:
@@ -73,7 +83,9 @@ class Attempt:
             attributes[attr.IDENTITY_HASH] = digest(identity)
         key = operation.key and operation.choose("idempotency_key", operation.key, bound)
         _set_id(attributes, attr.KEY, attr.KEY_HASH, key)
-        if operation.kind == attr.WRITE and operation.identity is None:
+        if operation.describe is not None:
+            attributes.update(operation.describe())
+        elif operation.kind == attr.WRITE and operation.identity is None:
             try:
                 self._default_arguments = plain(business_arguments(bound, operation.plumbing))
             except Exception as error:
@@ -89,11 +101,14 @@ class Attempt:
                 attributes[attr.IDENTITY_HASH] = digest(to_json(arguments))
 
     def __enter__(self) -> None:
-        self._tokens = (_current.set(self), context.attach(trace.set_span_in_context(self.span)))
+        self._tokens = (
+            current_attempt.set(self),
+            context.attach(trace.set_span_in_context(self.span)),
+        )
 
     def __exit__(self, *_: object) -> None:
         context.detach(self._tokens[1])
-        _current.reset(self._tokens[0])
+        current_attempt.reset(self._tokens[0])
 
     def set_key(self, value: object) -> None:
         key = self.operation.text_of("idempotency_key", value)
@@ -124,10 +139,10 @@ class Attempt:
         self.end(status, attr.USUAL_OBSERVATION[status])
 
     def raised(self, error: BaseException) -> None:
-        status = self.stated_status or self._status_after(error)
+        status = self.stated_status or self.status_after(error)
         self.end(status, attr.FAILED if status == attr.FAILED else attr.LOST, error)
 
-    def _status_after(self, error: BaseException) -> str:
+    def status_after(self, error: BaseException) -> str:
         operation = self.operation
         if operation.kind == attr.READ:
             return attr.FAILED
@@ -173,7 +188,7 @@ def annotate(
         replayed: The service answered from an earlier request and did nothing new.
         status: "SUCCESS", "FAILED" or "UNKNOWN", for a tool that returns its errors.
     """
-    attempt = _current.get()
+    attempt = current_attempt.get()
     if attempt is None:
         return
     if idempotency_key is not None:

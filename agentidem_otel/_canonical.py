@@ -31,6 +31,14 @@ def encodable(text: str) -> str:
     return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
 
 
+def without_surrogates(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {encodable(key): without_surrogates(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [without_surrogates(item) for item in value]
+    return encodable(value) if isinstance(value, str) else value
+
+
 def canonical_text(value: object) -> str:
     """A string as it is, and likewise what reduces to one (a UUID); else canonical JSON."""
     if type(value) is str:

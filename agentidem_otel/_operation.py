@@ -31,6 +31,8 @@ class Operation:
     fault_error: ErrorSource | None = None
     plumbing: frozenset[str] = frozenset()
     is_method: bool = False
+    # A hook's rule gives the identity and the key, in place of the selectors above.
+    describe: Callable[[], Attributes] | None = None
 
     def __post_init__(self) -> None:
         self.attributes |= {attr.KIND: self.kind, attr.NAME: self.name}

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import Any
 
 from . import attributes as attr
+from ._frameworks import class_names, is_pause
 
 ExceptionTypes = tuple[type[BaseException], ...]
 
@@ -82,21 +83,16 @@ def chain(error: BaseException, handled_before: BaseException | None) -> Iterato
                 waiting += link.exceptions
 
 
-def _class_names(error: BaseException) -> Iterator[str]:
-    for cls in type(error).__mro__:
-        yield f"{cls.__module__.partition('.')[0]}.{cls.__name__}"
-
-
 def _sign(error: BaseException) -> _Sign | None:
     if getattr(error, NEVER_RAN, False):
         return _Sign.NOT_SENT
-    if not isinstance(error, Exception):
+    if not isinstance(error, Exception) or is_pause(error):
         return _Sign.MAYBE_SENT  # cancelled, interrupted or told to exit
     if _is_server_error(error) or (isinstance(error, OSError) and error.errno in _LOST_ROUTE):
         return _Sign.MAYBE_SENT
     if isinstance(code := getattr(error, "returncode", None), int) and code < 0:
         return _Sign.MAYBE_SENT  # a child process was killed
-    for name in _class_names(error):
+    for name in class_names(error):
         if name in _SIGNS:
             return _SIGNS[name]
         if name == "grpc.RpcError":

@@ -8,13 +8,14 @@ from opentelemetry import trace
 from . import attributes as attr
 from ._canonical import encodable
 from ._context import log
+from ._frameworks import framework_context, is_pause
 
 Attributes = dict[str, Any]
 
 
 def start_span(tracer: trace.Tracer, name: str, attributes: Attributes) -> trace.Span:
     try:
-        return tracer.start_span(name, attributes=attributes)
+        return tracer.start_span(name, framework_context(), attributes=attributes)
     except Exception:
         log.exception("could not start the span of %s", name)
         return trace.NonRecordingSpan(trace.get_current_span().get_span_context())
@@ -27,7 +28,7 @@ def end_span(
     error: BaseException | None = None,
 ) -> None:
     try:
-        if error is not None:
+        if error is not None and not is_pause(error):
             at_end[attr.ERROR_TYPE] = error_type(error)
             span.set_status(trace.StatusCode.ERROR, describe(error))
             span.record_exception(error)

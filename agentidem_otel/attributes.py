@@ -1,5 +1,6 @@
 """The span contract: every attribute name and fixed value, defined once."""
 
+import re
 from typing import Final
 
 PREFIX: Final = "agentidem."
@@ -23,6 +24,13 @@ PENDING: Final = "agentidem.operation.pending"
 ARGUMENTS: Final = "agentidem.operation.arguments"
 RESULT: Final = "agentidem.operation.result"
 INDEX: Final = "agentidem.operation.index"
+
+# On the spans of the framework hooks.
+HOOK: Final = "agentidem.operation.hook"
+WRAPS_WRITES: Final = "agentidem.operation.wraps_writes"
+LOOSE_HASH: Final = "agentidem.operation.loose_hash"
+CURRENCY: Final = "agentidem.operation.currency"
+MATCH: Final = "agentidem.operation.match"
 
 INVOCATION_ID: Final = "agentidem.invocation.id"
 OPERATION_COUNT: Final = "agentidem.invocation.operation_count"
@@ -68,3 +76,10 @@ USUAL_OBSERVATION: Final = {SUCCESS: RECEIVED, FAILED: FAILED, UNKNOWN: LOST}
 # Stand-ins for captured values that were withheld.
 MASKED: Final = "[masked]"
 TOO_LARGE: Final = "[too large]"
+
+_SCRUBBED = re.compile(r"\[Scrubbed due to|(?i:\b_*redacted_*\b|\[(masked|filtered)\])|\*{3}")
+
+
+def is_scrubbed(value: str) -> bool:
+    """Whether a back end has put a stand-in here. Two of those being equal says nothing."""
+    return _SCRUBBED.search(value) is not None

@@ -64,6 +64,8 @@ class _Behind:
         self._traces = {trace for each in report.invariants for trace in each.trace_ids}
         records = [record for finding in findings for record in finding.operations]
         self._spans = {(record.trace_id, record.span_id) for record in records}
+        # A tool call may be several spans, and its arguments on any of them.
+        self._traces |= {record.trace_id for record in records if record.layer}
         self._writes = {
             (f.run_id or "", f.operation, f.identity_hash) for f in findings if f.identity_hash
         }

@@ -66,9 +66,31 @@ class Operation(Struct, gc=False, array_like=True, omit_defaults=True):
     error: str | None = None
     arguments: str | None = None
     result: str | None = None
+    # From a tool rule: the hook or instrumentation that saw the call, and its spelling.
+    layer: str = ""
+    wraps_writes: bool = False
+    loose_hash: str = ""
+    exact_hash: str = ""  # where `identity_hash` is the loose one
+    currency: str = ""
     # Of a probe. An approval has its decision in `status`.
     count: int = 0
     settled: bool = False
+
+
+class ToolCall(Struct, gc=False, array_like=True):
+    """Another instrumentation's tool span. Arguments and result are JSON, where recorded."""
+
+    span_id: str
+    parent_id: str
+    start: int
+    end: int
+    name: str
+    dialect: str
+    environment: str
+    status: str
+    error: str | None
+    arguments: str | None
+    result: str | None
 
 
 class Seal(Struct, gc=False, array_like=True):

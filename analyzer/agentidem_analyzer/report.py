@@ -45,6 +45,9 @@ class OperationRecord(_Model):
     error: str | None = None
     arguments: Any = None
     result: Any = None
+    # The hook or the other instrumentation that recorded it.
+    layer: str | None = None
+    wraps_writes: bool = False
     count: int | None = None
     settled: bool | None = None
 
@@ -116,6 +119,7 @@ class Report(_Verdict, _Versioned):
     counts: Counts
     findings: list[Finding]
     invariants: list[InvariantResult]
+    notes: list[str] = []
 
 
 class Fault(_Model):

@@ -1,6 +1,6 @@
 """Writes with no identity. They cannot be compared, so any two of a name may be one repeated."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from ..model import Operation, Settings
@@ -8,6 +8,8 @@ from ..report import Finding
 from .duplicates import judge_effects
 from .effects import bounds_of, count_effects, in_order, is_live, scope_of
 from .findings import MAX_ATTEMPTS_LISTED, finding
+
+_CHECK_THE_RULE = "Name identity fields that every call has, and that no scrubber hides."
 
 Namesake = tuple[str, str, str, str, str]
 
@@ -59,7 +61,7 @@ class Namesakes:
         self.examples += other.examples
         self.if_alone += other.if_alone
 
-    def findings(self) -> Iterator[Finding]:
+    def findings(self, setting_for: Callable[[str], str | None]) -> Iterator[Finding]:
         if not self.anonymous or self.anonymous_effects + self.identified < 2:
             yield from self.if_alone
             return
@@ -68,6 +70,11 @@ class Namesakes:
             f"{self.anonymous:,} of {self.anonymous + self.identified:,} writes named "
             f"{examples[0].name} had no identity, so a repeat cannot be told from a new write."
         )
-        yield finding(
+        found = finding(
             "identity_missing", message, examples, about_identity=False, attempts=self.anonymous
         )
+        if examples[0].layer:
+            settings = {setting_for(each.layer) for each in examples if each.arguments is None}
+            how = "; ".join(sorted(filter(None, settings)))
+            found.fix = f"To record the arguments, {how}." if how else _CHECK_THE_RULE
+        yield found

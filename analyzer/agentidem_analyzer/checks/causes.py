@@ -49,6 +49,8 @@ EXPLANATIONS = {
 
 def cause_of(earlier: Operation, later: Operation) -> str:
     """Why `later` made an effect of its own after `earlier`."""
+    if earlier.exact_hash != later.exact_hash:
+        return "respelled"
     if earlier.key_hash != later.key_hash:
         return "key_changed"
     if later.key_hash:

@@ -9,6 +9,7 @@ from operator import attrgetter
 from msgspec import msgpack
 
 from agentidem_otel import attributes as attr
+from agentidem_otel.tools.spelling import merge_currencies
 
 from ..model import TIME_ROUNDING, Operation
 
@@ -62,6 +63,24 @@ def by_scope(records: list[Operation]) -> Iterable[list[Operation]]:
         theirs = scoped.get(home, record.delivery_id or home)
         scopes[scope_of(record) if record.kind == attr.WRITE else theirs].append(record)
     return scopes.values()
+
+
+def by_currency(records: list[Operation]) -> list[list[Operation]]:
+    """A loose match leaves signs out. A write with none goes with the first that it fits."""
+    if not any(record.currency for record in records):
+        return [records]
+    signs: list[str] = []
+    groups: list[list[Operation]] = []
+    for record in records:
+        for at, known in enumerate(signs):
+            if (merged := merge_currencies(known, record.currency)) is not None:
+                signs[at] = merged
+                groups[at].append(record)
+                break
+        else:
+            signs.append(record.currency)
+            groups.append([record])
+    return groups
 
 
 def within_window(records: list[Operation], window: int | None) -> Iterator[list[Operation]]:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from agentidem_otel import attributes as attr
+from agentidem_otel._canonical import NoCanonicalForm, plain, without_surrogates
+from agentidem_otel._capture import mask
 
 from ..model import PROBE, Operation
 from ..report import Effects, Finding, OperationRecord, Severity, Source
@@ -57,6 +59,7 @@ _CODES: dict[str, tuple[Severity, str | None]] = {
         "Mark the functions that make effects with @write, and check that their spans reach "
         "this input.",
     ),
+    "unmatched_rule": ("WARNING", "Correct the name. `agentidem-otel init INPUT` lists them all."),
     "deduplicated_write": ("INFO", None),
 }
 _RANK = {code: rank for rank, code in enumerate(_CODES)}
@@ -64,6 +67,10 @@ _RANK = {code: rank for rank, code in enumerate(_CODES)}
 DEFAULT_IDENTITY_NOTE = (
     "This rests on the default identity, which is all of the arguments; "
     "set one with @write(identity=lambda payment_id: payment_id)."
+)
+_DEFAULT_RULE_NOTE = (
+    "This rests on the default identity, which is all of the arguments; "
+    "set one with --write {name}:FIELD, or with identity in agentidem.toml."
 )
 
 
@@ -92,7 +99,12 @@ def finding(
             given |= {"identity": first.identity, "identity_hash": first.identity_hash or None}
             if has_default_identity(first):
                 given["default_identity"] = True
-                message = f"{message} {DEFAULT_IDENTITY_NOTE}"
+                note = (
+                    _DEFAULT_RULE_NOTE.format(name=first.name)
+                    if first.layer
+                    else DEFAULT_IDENTITY_NOTE
+                )
+                message = f"{message} {note}"
     if bounds:
         given["effects"] = Effects(least=bounds[0], most=bounds[1])
     return Finding(code=code, severity=severity, message=message, **(given | fields))
@@ -121,6 +133,8 @@ def record(operation: Operation) -> OperationRecord:
         error=operation.error,
         arguments=_shown(operation.arguments),
         result=_shown(operation.result),
+        layer=operation.layer or None,
+        wraps_writes=operation.wraps_writes,
         count=operation.count if operation.kind == PROBE else None,
         settled=operation.settled if operation.kind == PROBE else None,
     )
@@ -128,12 +142,14 @@ def record(operation: Operation) -> OperationRecord:
 
 def _shown(text: str | None) -> Any:
     """Captured JSON as data where a report can hold it so; else as the text that it is."""
-    if text is None or "\\ud" in text.lower() or text.count("[") + text.count("{") > 100:
-        return text
+    if text is None:
+        return None
     try:
-        return json.loads(text)
+        return without_surrogates(mask(plain(json.loads(text))))
     except ValueError:
         return text
+    except (RecursionError, NoCanonicalForm):
+        return attr.TOO_LARGE
 
 
 def label(operation: Operation) -> str:
@@ -154,6 +170,6 @@ def in_report_order(findings: list[Finding]) -> list[Finding]:
     def key(each: Finding) -> tuple[Any, ...]:
         first = each.operations[0] if each.operations else None
         place = (first.start_us, first.trace_id, first.span_id) if first else (0, "", "")
-        return (_RANK[each.code], place, each.message)
+        return (each.severity == "INFO", _RANK[each.code], place, each.message)
 
     return sorted(findings, key=key)

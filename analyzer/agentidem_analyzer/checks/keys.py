@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from agentidem_otel import attributes as attr
+from agentidem_otel.tools.spelling import loose, merge_currencies
 
 from ..model import Operation, Settings
 from ..report import Finding
@@ -31,13 +32,19 @@ def check_key(records: list[Operation], settings: Settings) -> Iterator[Finding]
 
 
 def _clearly_different(one: Operation, other: Operation) -> bool:
-    if one.identity_hash == other.identity_hash:
+    if merge_currencies(one.currency, other.currency) is None:
+        return True
+    if one.identity_hash == other.identity_hash or one.loose_hash == (other.loose_hash or None):
         return False
     if one.identity is not None and other.identity is not None:
-        return True
+        signs: list[str] = []
+        alike = loose(one.identity, signs) == loose(other.identity, signs)
+        return not alike or merge_currencies(*signs) is None
     # Default identities can differ by a timestamp or a counter alone. It takes two acknowledged
     # calls of one delivery, with arguments that are seen to differ otherwise.
-    meant_apart = one.observation == attr.RECEIVED and one.invocation_id == other.invocation_id
+    meant_apart = one.observation == attr.RECEIVED and (one.invocation_id or one.trace_id) == (
+        other.invocation_id or other.trace_id
+    )
     seen = one.arguments and other.arguments and steady(one.arguments) != steady(other.arguments)
     return meant_apart and bool(seen)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from agentidem_otel import attributes as attr
 
 from ..model import PROBE, Operation, Settings
-from .effects import Effect, bounds_of, by_scope, count_effects, within_window
+from .effects import Effect, bounds_of, by_currency, by_scope, count_effects, within_window
 
 
 @dataclass(slots=True)
@@ -22,7 +22,7 @@ class LogicalWrite:
 
 def logical_writes(records: list[Operation], settings: Settings) -> Iterator[LogicalWrite]:
     """Count the effects in the ordered records of one name and identity."""
-    for scope in by_scope(records):
+    for scope in (each for some in by_scope(records) for each in by_currency(some)):
         earlier = 0
         for group in within_window(scope, settings.window):
             effects = count_effects(group, settings.key_lifetime)

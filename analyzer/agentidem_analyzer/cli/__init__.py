@@ -7,6 +7,7 @@ import typer
 
 from ..errors import AgentidemError
 from .analyze import analyze
+from .init import init
 from .recordings import record, replay
 from .report import report
 from .test import test
@@ -20,7 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (test, analyze, record, replay, report):
+for command in (test, analyze, init, record, replay, report):
     app.command()(command)
 
 

@@ -2,6 +2,7 @@ import re
 import sys
 from contextlib import redirect_stdout
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -19,6 +20,14 @@ def analyze(
     inputs: Annotated[
         list[str] | None,
         Argument(metavar="INPUT...", help="Files, folders or globs of spans; - is stdin."),
+    ] = None,
+    write: Annotated[
+        list[str] | None,
+        Option(metavar="TOOL[:FIELD,...]", help="This tool's spans are writes. Repeatable."),
+    ] = None,
+    config: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Tool rules; by default agentidem.toml or pyproject.toml."),
     ] = None,
     jaeger: Annotated[
         str | None,
@@ -53,6 +62,8 @@ def analyze(
     fail_on: shared.FailOn = shared.Threshold.INCONCLUSIVE,
 ) -> None:
     """Find duplicate writes in exported spans."""
+    from agentidem_otel.tools.config import find_config
+
     from ..engine import api
     from ..readers.jaeger_query import Jaeger
     from ..readers.reading import Sieve
@@ -76,6 +87,8 @@ def analyze(
         with redirect_stdout(sys.stderr):  # an invariant may print
             report = api.analyze(
                 sources,
+                write=write or (),
+                config=config or find_config(),
                 invariants=load_invariants(invariants or []),
                 scope=scope.value,
                 window=window,
@@ -84,7 +97,7 @@ def analyze(
                 grace=grace,
                 jaeger_ui=jaeger,
             )
-        outputs.finish(report, read_all(sources, Sieve()))
+        outputs.finish(report, read_all(sources, Sieve(None)))
 
 
 def _headers(given: list[str]) -> dict[str, str]:

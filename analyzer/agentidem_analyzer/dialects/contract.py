@@ -1,7 +1,6 @@
 """Spans that follow our own contract, from any language."""
 
 import json
-import re
 from typing import Any
 
 from agentidem_otel import attributes as attr
@@ -10,8 +9,6 @@ from agentidem_otel._errors import SimulatedCrash
 
 from ..model import APPROVAL, PROBE, Operation, Problem, Seal, Span
 
-# What back ends put in place of a value. Two of these being equal says nothing.
-_SCRUBBED = re.compile(r"\[Scrubbed due to|(?i:\b_*redacted_*\b|\[(masked|filtered)\])|\*{3}")
 _LARGEST_COUNT = 2**53
 _OBSERVATIONS = frozenset(attr.USUAL_OBSERVATION.values())
 
@@ -32,6 +29,7 @@ _RARE = frozenset(
         attr.ERROR_TYPE,
         attr.ARGUMENTS,
         attr.RESULT,
+        attr.HOOK,
     }
 )
 
@@ -89,7 +87,7 @@ def _common(span: Span, kind: str, status: str, problems: list[Problem]) -> Oper
         cause = f"its identity hash is not {DIGEST_LENGTH} hex digits"
         _complain(problems, span, f"{cause}; a length limit or a scrubber has changed it")
         identity_hash = ""
-    elif not identity_hash and identity is not None and not is_scrubbed(identity):
+    elif not identity_hash and identity is not None and not attr.is_scrubbed(identity):
         identity_hash = digest(identity)
     return Operation(
         span.trace_id,
@@ -128,6 +126,15 @@ def _add_rare(operation: Operation, span: Span) -> None:
     operation.error = _text_or_none(get(attr.ERROR_TYPE))
     operation.arguments = _text_or_none(get(attr.ARGUMENTS))
     operation.result = _text_or_none(get(attr.RESULT))
+    if attr.HOOK in span.attributes:
+        operation.layer = text(get(attr.HOOK))
+        operation.wraps_writes = flag(get(attr.WRAPS_WRITES))
+        operation.currency = text(get(attr.CURRENCY))
+        loose_hash = identifier(None, get(attr.LOOSE_HASH))[1]
+        if get(attr.MATCH) == "loose" and loose_hash:
+            operation.identity_hash, operation.exact_hash = loose_hash, operation.identity_hash
+        else:
+            operation.loose_hash = loose_hash
     if attr.STATUS not in span.attributes and text(get(attr.STARTED)).lower() == "false":
         operation.status = operation.observation = attr.FAILED
 
@@ -164,16 +171,12 @@ def identifier(value: Any, value_hash: Any = None) -> tuple[str | None, str]:
     if isinstance(value_hash, str) and _is_digest(value_hash):
         return shown, value_hash.lower()
     # With a digest that is damaged, the text beside it has been cut too.
-    usable = shown is not None and not value_hash and not is_scrubbed(shown)
+    usable = shown is not None and not value_hash and not attr.is_scrubbed(shown)
     return shown, digest(shown) if shown and usable else ""
 
 
 def _is_digest(value: str) -> bool:
     return len(value) == DIGEST_LENGTH and value.isalnum()
-
-
-def is_scrubbed(value: str) -> bool:
-    return _SCRUBBED.search(value) is not None
 
 
 def text(value: Any) -> str:

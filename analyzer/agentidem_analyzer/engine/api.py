@@ -6,6 +6,8 @@ from itertools import chain
 from typing import Any, Literal
 from urllib.parse import quote
 
+from agentidem_otel.tools.config import ConfigError, load_rules
+
 from ..checks.invariants import Check, Invariant, as_invariants
 from ..durations import Duration, microseconds
 from ..errors import InputError
@@ -18,10 +20,18 @@ from ..report import Report
 from .inline import run_inline
 from .job import Job
 from .mapping import map_spans, map_splits
+from .survey import TOOL_SPANS, has_tool_spans
+
+_NEEDS_RULES = (
+    "There are tool spans here, and no rule says which are writes. Run `agentidem-otel init "
+    "INPUT` for a starter agentidem.toml, or name one: --write refund:payment_id."
+)
 
 
 def analyze(
     *inputs: Any,
+    write: Iterable[str] = (),
+    config: str | os.PathLike[str] | None = None,
     invariants: Iterable[Invariant | Check] = (),
     scope: Literal["global", "trace"] = "global",
     window: Duration | None = None,
@@ -34,6 +44,8 @@ def analyze(
 
     Args:
         inputs: Files, folders, globs, "-", a `Jaeger` query, finished SDK spans, or lists of them.
+        write: Which tool spans of other instrumentations are writes: "refund:payment_id".
+        config: A TOML file of such rules.
         invariants: Rules of your own to check as well.
         scope: "trace" compares writes only within each trace.
         window: Ignore repeats that are further apart than this.
@@ -54,13 +66,25 @@ def analyze(
         require_sealed=require_sealed,
         grace=microseconds(grace, "grace"),
     )
-    job = Job(settings, as_invariants(invariants))
+    try:
+        rules = load_rules(write=write, config=config)
+    except ConfigError as error:
+        raise InputError(str(error)) from None
+    job = Job(settings, as_invariants(invariants), rules)
     names, spans = _sort_inputs(inputs)
     jaeger_ui = jaeger_ui or next((each.url for each in names if isinstance(each, Jaeger)), None)
     address = jaeger_ui and public_address(jaeger_ui)
     with opened(names) as sources:
         mapped = (map_splits(job, task) for task in splits.plan(sources))
         report = run_inline(job, chain(mapped, [map_spans(job, spans)]))
+        if (
+            not rules
+            and not report.counts.writes
+            and has_tool_spans(chain(spans, splits.read_all(sources, TOOL_SPANS)))
+        ):
+            report.notes.append(_NEEDS_RULES)
+            for finding in report.findings:
+                finding.fix = _NEEDS_RULES if finding.code == "no_writes" else finding.fix
     for finding in report.findings if address else ():
         if trace_id := finding.operations[-1].trace_id if finding.operations else finding.trace_id:
             finding.link = f"{address}/trace/{quote(trace_id, safe='')}"

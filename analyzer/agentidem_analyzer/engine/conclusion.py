@@ -1,17 +1,19 @@
 """From the merged summaries to what is known, and to the report."""
 
+from ..checks.catalogue import check_rules, misspelt_identities
 from ..checks.completeness import Edges
 from ..checks.findings import finding, in_report_order
 from ..checks.invariants import Tally
 from ..checks.ledger import check_ledger
+from ..dialects.tools import setting_for
 from ..model import Problem
 from ..readers import account
 from ..readers.reading import MAX_FLAWS_KEPT
 from ..report import Counts, Evidence, Finding, Report, safety_of
-from .job import Job, Known, Summary
+from .job import Job, Known, Overview, Summary
 
 
-def after_reading(job: Job, summary: Summary) -> Edges:
+def after_reading(job: Job, summary: Summary) -> Overview:
     """Account for the input as a whole. Raises if nothing in it was readable."""
     spans, unreadable = account.settle(summary.readings)
     summary.spans += spans
@@ -30,7 +32,7 @@ def after_reading(job: Job, summary: Summary) -> Edges:
             summary.findings += ledger.findings
             summary.ledger_gaps |= bool(ledger.findings)
             summary.unsealed += ledger.unsealed
-    return edges
+    return Overview(edges, frozenset(summary.records_results))
 
 
 def what_is_known(summary: Summary) -> Known:
@@ -50,7 +52,15 @@ def _evidence_lost(findings: list[Finding]) -> bool:
 def conclude(job: Job, summary: Summary) -> Report:
     findings = summary.findings
     for namesakes in summary.namesakes.values():
-        findings += namesakes.findings()
+        findings += namesakes.findings(setting_for)
+    findings += check_rules(job.rules, summary.tools)
+    misspelt = misspelt_identities(job.rules, summary.tools)
+    for each in findings if misspelt else ():
+        if each.code == "duplicate_write" and each.operation in misspelt:
+            each.code, each.severity = "possible_duplicate_write", "WARNING"
+            each.message += (
+                " That holds only if the rule's identity, part of which is missing, is right."
+            )
     lost = _evidence_lost(findings)
     evidence: Evidence = "complete" if summary.sealed and not summary.unsealed else "unsealed"
     if job.settings.require_sealed and evidence == "unsealed" and not lost:

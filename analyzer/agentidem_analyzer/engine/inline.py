@@ -14,8 +14,10 @@ def run_inline(job: Job, mapped: Iterable[tuple[Summary, Outbox]]) -> Report:
     for part, outbox in mapped:
         summary.merge(part)
         outboxes.append(outbox)
-    edges = after_reading(job, summary)
-    part, passed_on = reduce_invocations(job, edges, (outbox.invocations[0] for outbox in outboxes))
+    overview = after_reading(job, summary)
+    part, passed_on = reduce_invocations(
+        job, overview, (outbox.invocations[0] for outbox in outboxes)
+    )
     summary.merge(part)
     rows = (outbox.writes[0] for outbox in (*outboxes, passed_on))
     summary.merge(reduce_writes(job, what_is_known(summary), rows))

@@ -5,20 +5,32 @@ from collections.abc import Iterable, Iterator
 
 from agentidem_otel import attributes as attr
 
-from ..checks.completeness import Completeness, Edges, Members, check_invocation
+from ..checks.completeness import FINISHED, Completeness, Members, check_invocation
 from ..model import Operation, Seal
-from .job import HistoryRows, InvocationRows, Job, Outbox, Summary
+from .job import HistoryRows, InvocationRows, Job, Outbox, Overview, Summary
 from .mapping import waits_for_seal
+from .traces import operations_in
 
 
 def reduce_invocations(
-    job: Job, edges: Edges, parts: Iterable[InvocationRows]
+    job: Job, overview: Overview, parts: Iterable[InvocationRows]
 ) -> tuple[Summary, Outbox]:
     summary, outbox = Summary(), Outbox(job.partitions)
+    parts = list(parts)
     members, seals, held = _gather(parts)
+    traces = (trace for part in parts for trace in part.traces)
+    for operation in operations_in(job, overview.records_results, traces, summary):
+        trace_id = operation.trace_id
+        mark = (None, operation.span_id, operation.start, FINISHED)
+        members.setdefault(trace_id, Members("", trace_id, "", [])).marks.append(mark)
+        if operation.kind == attr.WRITE:
+            summary.note_write(operation)
+            outbox.send_write(operation)
+        if job.invariants:
+            held.setdefault(trace_id, []).append(operation)
     for group, present in members.items():
         seal = seals.get(group)
-        state = check_invocation(present, seal, edges)
+        state = check_invocation(present, seal, overview.edges)
         summary.operations += state.operations
         summary.findings += state.findings
         summary.sealed += seal is not None

@@ -1,14 +1,19 @@
 """What the stages are given, and what they hand on."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from zlib import crc32
 
 from msgspec import Struct
 
+from agentidem_otel.tools.rules import ToolRule
+
 from ..checks.anonymous import Namesake, Namesakes
-from ..checks.completeness import Members
+from ..checks.catalogue import ToolSeen
+from ..checks.completeness import Edges, Members
 from ..checks.invariants import Invariant, Tally
 from ..checks.ledger import Stretch
+from ..dialects.nesting import Trace
 from ..model import Operation, Problem, Seal, Settings
 from ..readers.reading import Reading, Sieve
 from ..readers.sources import Source
@@ -19,12 +24,13 @@ from ..report import Finding
 class Job:
     settings: Settings = field(default_factory=Settings)
     invariants: tuple[Invariant, ...] = ()
+    rules: Mapping[str, ToolRule] = field(default_factory=dict)
     partitions: int = 1
 
     @property
     def sieve(self) -> Sieve:
-        # The edges of an export are those of all its spans, not only of ours.
-        return Sieve(None) if self.settings.grace else Sieve()
+        # An export's edges are those of all its spans, and any span can link two tool spans.
+        return Sieve(None) if self.settings.grace or self.rules else Sieve()
 
 
 class InvocationRows(Struct, gc=False, array_like=True):
@@ -32,6 +38,7 @@ class InvocationRows(Struct, gc=False, array_like=True):
     seals: list[Seal] = []
     # Operations that cannot be judged before their invocation has been.
     held: list[Operation] = []
+    traces: list[Trace] = []
 
 
 class HistoryRows(Struct, gc=False, array_like=True):
@@ -48,6 +55,7 @@ class HistoryRows(Struct, gc=False, array_like=True):
 class WriteRows(Struct, gc=False, array_like=True):
     writes: list[Operation] = []
     keyed: list[Operation] = []
+    spelled: list[Operation] = []
     histories: list[HistoryRows] = []
 
 
@@ -69,6 +77,8 @@ class Outbox:
         self.for_writes(operation.identity_hash or operation.name).writes.append(operation)
         if operation.key_hash and operation.identity_hash:
             self.for_writes(operation.key_hash).keyed.append(operation)
+        if operation.loose_hash:
+            self.for_writes(operation.loose_hash).spelled.append(operation)
 
 
 @dataclass
@@ -91,8 +101,18 @@ class Summary:
     # When the first and the last span ended.
     extent: list[int] = field(default_factory=list)
     ledger_gaps: bool = False
+    tools: dict[str, ToolSeen] = field(default_factory=dict)
+    # The instrumentations that are seen to record results.
+    records_results: set[str] = field(default_factory=set)
     namesakes: dict[Namesake, Namesakes] = field(default_factory=dict)
     tallies: dict[int, Tally] = field(default_factory=dict)
+
+    def note_write(self, write: Operation) -> None:
+        self.write_names.add(write.name)
+        if write.identity is None:
+            self.unnameable.add((write.run_id, write.name))
+        if not write.identity_hash:
+            self.anonymous_names.add(write.name)
 
     def merge(self, other: "Summary") -> None:
         self.readings += other.readings
@@ -110,10 +130,21 @@ class Summary:
         del self.extent[1:-1]
         for ledger, stretches in other.ledgers.items():
             self.ledgers.setdefault(ledger, []).extend(stretches)
+        self.records_results |= other.records_results
+        for name, seen in other.tools.items():
+            self.tools.setdefault(name, ToolSeen()).merge(seen)
         for key, namesakes in other.namesakes.items():
             self.namesakes.setdefault(key, Namesakes()).merge(namesakes)
         for at, tally in other.tallies.items():
             self.tallies.setdefault(at, Tally()).merge(tally)
+
+
+@dataclass(frozen=True)
+class Overview:
+    """What the whole input has shown by the end of the map stage."""
+
+    edges: Edges
+    records_results: frozenset[str]
 
 
 @dataclass(frozen=True)

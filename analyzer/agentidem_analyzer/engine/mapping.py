@@ -10,6 +10,7 @@ from ..readers import splits
 from ..readers.reading import Reading
 from ..readers.splits import Split
 from .job import Job, Outbox, Summary
+from .traces import ToolMapper
 
 
 def map_splits(job: Job, task: list[Split]) -> tuple[Summary, Outbox]:
@@ -40,6 +41,7 @@ class Mapper:
         self.outbox = Outbox(job.partitions)
         self._keeps_histories = bool(job.invariants)
         self._needs_extent = bool(job.settings.grace)
+        self._tools = ToolMapper(job, self.summary, self.outbox) if job.rules else None
         self._members: dict[str, Members] = {}
 
     def add(self, spans: list[Span]) -> None:
@@ -54,6 +56,8 @@ class Mapper:
                     self._add_to_ledger(row, span)
             elif isinstance(row, Seal):
                 self.outbox.for_invocation(row.invocation_id).seals.append(row)
+            if self._tools:
+                self._tools.add(span, row if isinstance(row, Operation) else None)
 
     def finish(self) -> tuple[Summary, Outbox]:
         self.summary.ledgers = {k: stretches(v) for k, v in self.summary.ledgers.items()}
@@ -63,13 +67,6 @@ class Mapper:
         if (at := contract.count(span.attributes.get(attr.LEDGER_SEQUENCE))) is not None:
             ledger = self.summary.ledgers.setdefault((write.ledger_id, write.run_id), [])
             ledger.append((at, at, write.start, write.start))
-
-    def _note_name(self, write: Operation) -> None:
-        self.summary.write_names.add(write.name)
-        if write.identity is None:
-            self.summary.unnameable.add((write.run_id, write.name))
-        if not write.identity_hash:
-            self.summary.anonymous_names.add(write.name)
 
     def _add_operation(self, operation: Operation) -> None:
         group = operation.invocation_id or operation.trace_id
@@ -87,7 +84,7 @@ class Mapper:
         waits = False
         if operation.kind != attr.READ:
             if operation.kind == attr.WRITE:
-                self._note_name(operation)
+                self.summary.note_write(operation)
             waits = waits_for_seal(operation)
             if not waits:
                 self.outbox.send_write(operation)

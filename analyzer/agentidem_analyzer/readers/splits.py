@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import IO
 
 from ..errors import InputError
-from ..model import Span
-from . import compression, frames, otlp_protobuf, text
+from ..model import Problem, Span
+from . import account, compression, frames, otlp_protobuf, text
 from .reading import Reading, Sieve
 from .sources import Source
 
@@ -66,8 +66,13 @@ def read(split: Split, reading: Reading) -> Iterator[list[Span]]:
         yield from _LAYOUTS[layout].read(stream, reading)
 
 
-def read_all(sources: list[Source], sieve: Sieve) -> Iterator[Span]:
-    """Every wanted span in turn, for a second look at input that has been accounted for."""
-    for source in sources:
-        for spans in read(Split(source), Reading(sieve)):
+def read_all(
+    sources: list[Source], sieve: Sieve, problems: list[Problem] | None = None
+) -> Iterator[Span]:
+    """Every wanted span in turn. With `problems`, it also accounts for what was unreadable."""
+    readings = [(source, 0, Reading(sieve)) for source in sources]
+    for source, _, reading in readings:
+        for spans in read(Split(source), reading):
             yield from spans
+    if problems is not None:
+        problems += account.settle(readings)[1]

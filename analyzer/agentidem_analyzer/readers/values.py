@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from agentidem_otel._canonical import encodable
+from agentidem_otel._canonical import without_surrogates
 
 from .reading import TOO_DEEP, BadRecord
 
@@ -50,7 +50,7 @@ def load_json(data: bytes) -> Any:
     """The standard library's reading, which allows the NaN and lone surrogates of real exports."""
     try:
         value = json.loads(data.decode())
-        return _without_surrogates(value) if re.search(rb"\\u[dD][89a-fA-F]", data) else value
+        return without_surrogates(value) if re.search(rb"\\u[dD][89a-fA-F]", data) else value
     except UnicodeDecodeError as error:
         raise BadRecord(f"it is not UTF-8 text ({error.reason})") from None
     except ValueError as error:
@@ -67,11 +67,3 @@ def typed(data: bytes, shape: type[T]) -> T:
             return msgspec.convert(load_json(data), shape, strict=False)
     except msgspec.ValidationError as error:
         raise BadRecord(str(error)) from None
-
-
-def _without_surrogates(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {encodable(key): _without_surrogates(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_without_surrogates(item) for item in value]
-    return encodable(value) if isinstance(value, str) else value

@@ -65,7 +65,8 @@ def _analysis(report: Report) -> list[RenderableType]:
     parts = _findings(report.findings)
     if report.invariants:
         parts.append(_invariants(report.invariants))
-    return parts
+    fixes = {finding.fix for finding in report.findings}
+    return parts + [_text(note) for note in report.notes if note not in fixes]
 
 
 def _findings(findings: list[Finding]) -> list[RenderableType]:

@@ -1,5 +1,6 @@
 """Wording that every rendering shares, and users' text made harmless."""
 
+import json
 import re
 import unicodedata
 from collections import Counter
@@ -39,6 +40,9 @@ def details_of(attempt: OperationRecord) -> str:
     if attempt.count is not None:
         return f"found {attempt.count}, {'settled' if attempt.settled else 'not settled'}"
     parts = {
+        "with": json.dumps(attempt.arguments, ensure_ascii=False)[:200]
+        if attempt.arguments and attempt.identity is None
+        else None,
         "key": attempt.idempotency_key,
         "made": attempt.effect_id,
         "injected": attempt.fault,

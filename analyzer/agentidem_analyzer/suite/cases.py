@@ -51,7 +51,9 @@ def _faults(steps: list[OperationRecord], scenario: Scenario) -> Iterator[tuple[
     calls: Counter[str] = Counter()
     for at, step in enumerate(steps):
         calls[step.name] += 1
-        if step.kind in scenario.kinds and (
-            step.status != attr.FAILED or not scenario.needs_effect
+        if (
+            not step.wraps_writes
+            and step.kind in scenario.kinds
+            and (step.status != attr.FAILED or not scenario.needs_effect)
         ):
             yield at, FaultCase(scenario.name, step.index, step.name, occurrence=calls[step.name])

@@ -18,6 +18,7 @@ from agentidem_otel.faults.plan import FaultPlan
 from ..checks.effects import count_effects, in_order, is_live
 from ..checks.findings import finding, has_default_identity, plural, record
 from ..checks.history import History, Inconclusive
+from ..checks.layers import without_outer_layers
 from ..dialects import contract
 from ..engine.inline import run_inline
 from ..engine.job import Job
@@ -161,7 +162,7 @@ def _ignored(errors: list[BaseException], operations: list[Operation]) -> bool:
 
 def _default_effects(operations: list[Operation], subject: Subject) -> dict[str, int]:
     by_name: defaultdict[str, list[Operation]] = defaultdict(list)
-    for operation in operations:
+    for operation in without_outer_layers(operations):
         if has_default_identity(operation):
             by_name[operation.name].append(operation)
     lifetime = subject.settings.key_lifetime

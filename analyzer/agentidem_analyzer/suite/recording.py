@@ -14,9 +14,9 @@ from ..checks.volatile import steady
 from ..dialects import contract
 from ..errors import InputError
 from ..model import Operation, Problem, Seal
-from ..readers import account, splits
-from ..readers.reading import Reading, Sieve
+from ..readers.reading import Sieve
 from ..readers.sources import Source
+from ..readers.splits import read_all
 from ..report import OperationRecord
 from .isolation import NamedSubject
 
@@ -40,12 +40,8 @@ def labels_of(subject: NamedSubject) -> dict[str, str]:
 
 
 def read_recording(sources: list[Source]) -> Recording:
-    readings, spans = [], []
-    for task in splits.plan(sources):
-        for split in task:
-            readings.append((split.source, split.order, reading := Reading(Sieve())))
-            spans += [span for some in splits.read(split, reading) for span in some]
-    problems: list[Problem] = account.settle(readings)[1]
+    problems: list[Problem] = []
+    spans = list(read_all(sources, Sieve(), problems))
     rows = [contract.parse(span, problems) for span in spans]
     if problems:
         raise InputError(str(problems[0]))

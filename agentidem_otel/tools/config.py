@@ -1,0 +1,134 @@
+"""Tool rules from `agentidem.toml`, from `pyproject.toml`, and from `--write` specs."""
+
+import codecs
+import os
+import tomllib
+from collections.abc import Iterable
+from dataclasses import replace
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from .rules import ToolRule
+
+FILE_NAME = "agentidem.toml"
+MAX_BYTES = 1 << 20
+
+_CHOICES = {"kind": ("write", "read"), "match": ("exact", "loose")}
+_KEYS = ("kind", "identity", "idempotency_key", "effect_id", "match", "idempotent")
+
+
+class ConfigError(ValueError):
+    """A rule cannot be used. The message names the file, the place and the cause."""
+
+
+def load_rules(
+    *,
+    write: Iterable[str] = (),
+    read: Iterable[str] = (),
+    config: str | os.PathLike[str] | None = None,
+) -> dict[str, ToolRule]:
+    """A spec wins over the file for the identity, and keeps the file's other settings."""
+    rules: dict[str, ToolRule] = {}
+    if config is not None:
+        rules = _from_file(Path(config))
+        if not rules:
+            raise ConfigError(f"{config}: it has no [tools.NAME] table, so there are no rules")
+    for name in [read] if isinstance(read, str) else read:
+        rules[name] = ToolRule(kind="read")
+    for spec in [write] if isinstance(write, str) else write:
+        name, colon, fields = (part.strip() for part in spec.partition(":"))
+        identity = tuple(field.strip() for field in fields.split(",")) if colon else None
+        if not name or not all(identity or [name]):
+            raise ConfigError(f"the write {spec!r} is not of the form TOOL or TOOL:FIELD,FIELD")
+        known = rules.get(name, ToolRule())
+        rules[name] = replace(
+            known, kind="write", identity=identity or known.identity, insisted=True
+        )
+    return rules
+
+
+def find_config() -> Path | None:
+    """The current folder's `agentidem.toml`, or else its `pyproject.toml` if that has rules."""
+    own, project = Path(FILE_NAME), Path("pyproject.toml")
+    if own.is_file():
+        return own
+    mentions_us = project.is_file() and b"tool.agentidem" in project.read_bytes().replace(
+        b"\0", b""
+    )
+    return project if mentions_us else None
+
+
+def _from_file(path: Path) -> dict[str, ToolRule]:
+    text, is_project = _text_of(path), path.name == "pyproject.toml"
+    try:
+        table: Any = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{path}: it is not valid TOML: {error}") from None
+    except RecursionError:
+        raise ConfigError(f"{path}: it is nested too deeply") from None
+    others = table.get("tool")
+    if is_project or (isinstance(others, dict) and "agentidem" in others):
+        table = others.get("agentidem", {}) if isinstance(others, dict) else {}
+    _check_keys(table, ("tools",), str(path))
+    tools = table.get("tools", {})
+    if not isinstance(tools, dict):
+        raise ConfigError(f"{path}: give each tool a table of its own, as in [tools.refund]")
+    return {name: _rule(entry, f"{path}, [tools.{name}]") for name, entry in tools.items()}
+
+
+def _text_of(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise ConfigError(f"{path}: it is larger than the limit of 1 MiB")
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise ConfigError(f"{path}, line {line}: it is not UTF-8 text") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+
+
+def _check_keys(table: Any, allowed: tuple[str, ...], place: str) -> None:
+    if not isinstance(table, dict):
+        raise ConfigError(f"{place}: it must be a table, not {str(table)[:40]!r}")
+    for key in table.keys() - set(allowed):
+        near = get_close_matches(key.lower(), allowed, 1)
+        hint = f"did you mean {near[0]}?" if near else f"the keys are {', '.join(allowed)}"
+        if isinstance(table[key], dict) and allowed == _KEYS:
+            hint = 'quote a tool name that has a dot in it: [tools."shop.refund"]'
+        raise ConfigError(f"{place}: unknown key {key!r}; {hint}")
+
+
+def _rule(entry: Any, place: str) -> ToolRule:
+    _check_keys(entry, _KEYS, place)
+    fields: dict[str, Any] = {}
+    for key, value in entry.items():
+        if key == "idempotent":
+            valid, expected = isinstance(value, bool), "true or false"
+        elif key == "identity":
+            paths = value.split(",") if isinstance(value, str) else value
+            valid = isinstance(paths, list) and bool(paths) and all(map(_is_name, paths))
+            value = tuple(path.strip() for path in paths) if valid else value
+            expected = 'a list of argument names, such as ["payment_id"]'
+        elif key in _CHOICES:
+            value = value.strip().lower() if isinstance(value, str) else value
+            valid, expected = value in _CHOICES[key], " or ".join(f'"{c}"' for c in _CHOICES[key])
+        else:
+            valid, expected = _is_name(value), "a dotted path, as text"
+            value = value.strip() if valid else value
+        if not valid:
+            raise ConfigError(f"{place}: {key} is {expected}, not {str(value)[:60]!r}")
+        fields[key] = value
+    rule = ToolRule(**fields)
+    # The key is never part of the identity: a fresh one would make every retry look new.
+    identity = rule.identity and tuple(p for p in rule.identity if p != rule.idempotency_key)
+    return replace(rule, identity=identity or rule.identity)
+
+
+def _is_name(value: object) -> bool:
+    return isinstance(value, str) and bool(value.strip())

@@ -1,0 +1,131 @@
+"""One tool's rule, and what it makes of a call's arguments and result."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .. import attributes as attr
+from .._canonical import NoCanonicalForm, canonical_text, digest, encodable, plain
+from .._identity import is_key_name
+from .spelling import exact, loose
+
+ABSENT: Any = object()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolRule:
+    kind: str = "write"
+    # Dotted paths into the arguments; None for all of them.
+    identity: tuple[str, ...] | None = None
+    idempotency_key: str | None = None
+    effect_id: str | None = None
+    match: str = "exact"
+    idempotent: bool = False
+    # Named on the command line, so surely expected in this very input.
+    insisted: bool = False
+
+    def attributes_for(self, arguments: Any) -> dict[str, Any]:
+        """The contract's attributes for a write with these arguments (None: not recorded)."""
+        attributes: dict[str, Any] = {attr.IDEMPOTENT: True} if self.idempotent else {}
+        try:
+            arguments = plain(arguments)
+        except NoCanonicalForm:
+            return attributes
+        if self.idempotency_key and (key := _text(find(arguments, self.idempotency_key))):
+            attributes |= {attr.KEY: encodable(key), attr.KEY_HASH: digest(key)}
+        chosen = exact(self._identity_in(arguments))
+        if chosen is None or attr.is_scrubbed(text := canonical_text(chosen)):
+            return attributes
+        currencies: list[str] = []
+        attributes[attr.IDENTITY_HASH] = digest(text)
+        attributes[attr.LOOSE_HASH] = digest(canonical_text(loose(chosen, currencies)))
+        if self.identity is not None:
+            attributes[attr.IDENTITY] = encodable(text)
+        if any(currencies):
+            attributes[attr.CURRENCY] = "|".join(currencies)
+        if self.match == "loose":
+            attributes[attr.MATCH] = self.match
+        return attributes
+
+    def _identity_in(self, arguments: Any) -> Any:
+        if not isinstance(arguments, dict):  # some record the only argument without its name
+            return arguments if len(self.identity or ()) <= 1 else None
+        if self.identity is None:
+            return _without(arguments, (self.idempotency_key or "").split("."))
+        values = {path: find(arguments, path) for path in self.identity}
+        values = {path: v for path, v in values.items() if v is not ABSENT and v is not None}
+        return next(iter(values.values())) if values and len(self.identity) == 1 else values or None
+
+    def effect_id_in(self, result: Any) -> str | None:
+        if isinstance(result, dict | list) or self.effect_id == ".":
+            return _text(find(result, self.effect_id or ""))
+        return None
+
+
+def _text(value: Any) -> str | None:
+    return None if value is ABSENT or value is None else canonical_text(value)
+
+
+def _without(arguments: dict[str, Any], key_path: list[str]) -> dict[str, Any]:
+    """Less the idempotency key, and less nulls: a model may or may not spell out a default."""
+    return {
+        name: _without(value, key_path[1:] if key_path[:1] == [name] else [])
+        if isinstance(value, dict)
+        else value
+        for name, value in arguments.items()
+        if value is not None and [name] != key_path and not is_key_name(name)
+    }
+
+
+def find(data: Any, path: str) -> Any:
+    """Follow a dotted path through objects and lists. "." is the whole value."""
+    if isinstance(data, Mapping) and path in data:
+        return data[path]
+    for step in filter(None, path.split(".")):
+        if isinstance(data, Mapping) and step in data:
+            data = data[step]
+        elif isinstance(data, list) and step.isdecimal() and int(step) < len(data):
+            data = data[int(step)]
+        else:
+            return ABSENT
+    return data
+
+
+def paths_in(data: Any, depth: int = 3) -> list[str]:
+    if not isinstance(data, Mapping) or not depth:
+        return []
+    inner = (f"{name}.{path}" for name, item in data.items() for path in paths_in(item, depth - 1))
+    return [*map(str, data), *inner]
+
+
+def structured(value: Any) -> Any:
+    """Tools pass JSON around as text, and results in content blocks. This gets at the data."""
+    try:
+        if not isinstance(value, str):
+            value = plain(value, lambda other: f"<{type(other).__qualname__}>")
+        for _ in range(4):
+            if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
+                value = json.loads(value)
+            elif isinstance(value, list) and len(value) == 1 and _is_block(value[0]):
+                value = value[0].get("text", value[0].get("json"))
+            elif _is_block(value) and value.get("type") == "text":
+                value = value.get("text")
+            else:
+                break
+    except (ValueError, RecursionError, NoCanonicalForm):
+        pass
+    return value
+
+
+def _is_block(value: Any) -> bool:
+    names = {"type", "text", "json", "id", "annotations", "meta", "_meta"}
+    return (
+        isinstance(value, dict) and ("text" in value or "json" in value) and value.keys() <= names
+    )
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    from difflib import get_close_matches
+
+    return ", ".join(get_close_matches(name, sorted(set(known)), 5, 0)) or "none"

@@ -1,0 +1,26 @@
+"""OpenTelemetry's GenAI conventions, as Pydantic AI and the official instrumentations use them."""
+
+from agentidem_otel import attributes as attr
+
+from ..model import Span
+from .tool_span import ToolSpan
+
+NAME = "gen_ai.tool.name"
+SETTING = (
+    "set OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT=SPAN_ONLY "
+    "(for Pydantic AI, InstrumentationSettings(include_content=True))"
+)
+
+
+def read(span: Span) -> ToolSpan | None:
+    get = span.attributes.get
+    operation = get("gen_ai.operation.name")
+    name = get(NAME) or (operation == "execute_tool" and span.name.partition(" ")[2])
+    if not name or operation not in (None, "execute_tool"):
+        return None
+    return ToolSpan(
+        str(name),
+        get("gen_ai.tool.call.arguments", get("tool_arguments")),
+        get("gen_ai.tool.call.result", get("tool_response")),
+        attr.FAILED if get("pydantic_ai.tool.failure_stage") == "validation" else None,
+    )
