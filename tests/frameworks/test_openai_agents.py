@@ -1,0 +1,263 @@
+"""The OpenAI Agents SDK, driven by a scripted model."""
+
+import asyncio
+
+import pytest
+from agents import (
+    Agent,
+    FunctionTool,
+    RunContextWrapper,
+    Runner,
+    function_tool,
+    set_trace_processors,
+    set_tracing_disabled,
+)
+from agents.mcp import MCPServerStdio, MCPUtil
+from mcp.types import Tool
+from openinference.instrumentation.openai_agents import OpenAIAgentsInstrumentor
+from opentelemetry import trace
+from opentelemetry.trace import StatusCode
+
+from agentidem_analyzer import analyze, test_agent
+from agentidem_otel import write
+from agentidem_otel.integrations.openai_agents import instrument
+from examples.frameworks.openai_agents_agent import retrying_model
+from support import case, command, ours, python
+
+set_trace_processors([])  # the default one uploads every trace
+
+ARGUMENTS = {"payment_id": "pay_1"}
+RULE = ["refund:payment_id"]
+SCENARIOS = {
+    "lost_acknowledgement",
+    "before_operation_failure",
+    "duplicate_delivery",
+    "concurrent_delivery",
+    "crash_after_write",
+    "late_commit",
+}
+marked = write(identity=lambda payment_id: payment_id, idempotency_key=lambda key: key)
+
+
+@pytest.fixture
+def config(tmp_path):
+    path = tmp_path / "agentidem.toml"
+    path.write_text(
+        '[tools.refund]\nkind = "write"\nidentity = ["payment_id"]\n'
+        'idempotency_key = "key"\neffect_id = "id"\n'
+    )
+    return path
+
+
+def writes(spans):
+    return [ours(span) for span in spans() if ours(span).get("kind") == "WRITE"]
+
+
+def statuses(spans):
+    return [each["status"] for each in writes(spans)]
+
+
+def refund_in(world, *errors):
+    """A tool that raises each of `errors` in turn, after its effect."""
+    waiting = list(errors)
+
+    def refund(payment_id: str, key: str | None = None) -> dict[str, str]:
+        """Refund a payment."""
+        made = world.make(payment_id, key)
+        if waiting:
+            raise waiting.pop(0)
+        return {"id": made}
+
+    return refund
+
+
+def run_suite(agent, world, **options):
+    """The report, once each verdict has been checked against what really happened."""
+    report = test_agent(agent, reset=world.reset, timeout=20, **options)
+    assert {result.case.scenario for result in report.results if result.fired} == SCENARIOS
+    for result, effects in zip([report.baseline, *report.results], world.runs, strict=True):
+        assert result.safety == ("unsafe" if len(effects) > 1 else "safe"), result.case
+    return report
+
+
+@pytest.fixture
+def traced(spans):
+    """Like `spans`, with the SDK's own spans among them."""
+    instrumentor = OpenAIAgentsInstrumentor()
+    instrumentor.instrument(tracer_provider=trace.get_tracer_provider())
+    set_tracing_disabled(False)
+    yield spans
+    set_tracing_disabled(True)
+    instrumentor.uninstrument()
+    set_trace_processors([])
+
+
+def agent_with(tool, arguments=ARGUMENTS):
+    return Agent(name="support", model=retrying_model(arguments), tools=[tool])
+
+
+def build(how, function, arguments=ARGUMENTS, options=None, **rules):
+    tool = function_tool(marked(function) if "write" in how else function, **options or {})
+    agent = agent_with(tool, arguments)
+    return instrument(agent, **rules or {"write": RULE}) if "hook" in how else agent
+
+
+def run(agent):
+    return Runner.run(agent, "Refund pay_1.")
+
+
+@pytest.mark.parametrize("how", ["write", "hook", "hook+write"])
+def test_the_suite_finds_the_models_retry(how, world):
+    async def agent():
+        await run(build(how, refund_in(world)))
+
+    report = run_suite(agent, world)
+    assert case(report, "lost_acknowledgement", "refund").execution == "succeeded"
+    assert case(report, "lost_acknowledgement", "refund").safety == "unsafe"
+    assert case(report, "before_operation_failure", "refund").safety == "safe"
+    assert case(report, "crash_after_write", "refund").safety == "unsafe"
+
+
+@pytest.mark.parametrize("how", ["write", "hook", "hook+write"])
+def test_the_suite_passes_the_fixed_agent(how, world, config):
+    async def agent():
+        await run(build(how, refund_in(world), {**ARGUMENTS, "key": "k"}, config=config))
+
+    assert run_suite(agent, world).safety == "safe"
+
+
+def test_a_fault_goes_through_the_tools_own_error_function(world):
+    seen = []
+
+    def explain(context, error):
+        seen.append(error)
+        return "Do not try again."
+
+    async def agent():
+        await run(build("hook", refund_in(world), options={"failure_error_function": explain}))
+
+    report = test_agent(agent, reset=world.reset, scenarios=["lost_acknowledgement"])
+    assert isinstance(seen[0], TimeoutError)
+    assert (report.safety, world.effects) == ("safe", ["pay_1"])
+
+
+def test_a_fault_ends_the_run_where_a_real_error_would(world):
+    async def agent():
+        await run(build("hook", refund_in(world), options={"failure_error_function": None}))
+
+    report = test_agent(agent, reset=world.reset, scenarios=["lost_acknowledgement"])
+    assert (report.results[0].execution, world.effects) == ("failed", ["pay_1"])
+
+
+@pytest.mark.parametrize("how", ["write", "hook"])
+@pytest.mark.parametrize(("error", "status"), [(TimeoutError, "UNKNOWN"), (KeyError, "FAILED")])
+async def test_a_swallowed_error_is_no_success(how, error, status, world, spans):
+    await run(build(how, refund_in(world, error())))
+    assert statuses(spans) == [status, "SUCCESS"]
+
+
+async def test_the_sdks_timeout_leaves_the_write_unknown(spans):
+    async def refund(payment_id: str):
+        await asyncio.Event().wait()
+
+    await run(build("hook", refund, options={"timeout": 0.05}))
+    assert statuses(spans) == ["UNKNOWN"]
+
+
+async def test_a_handmade_tool_is_hooked(world, spans):
+    async def invoke(context, arguments):
+        return world.make(arguments)
+
+    schema = function_tool(refund_in(world)).params_json_schema
+    await run(instrument(agent_with(FunctionTool("refund", "", schema, invoke)), write=RULE))
+    assert [(w["status"], w["identity"]) for w in writes(spans)] == [("SUCCESS", "pay_1")]
+
+
+async def test_a_shared_tool_is_left_alone(world, spans):
+    tool = function_tool(refund_in(world))
+    instrument(agent_with(tool), write=RULE)
+    await run(agent_with(tool))
+    assert (world.effects, writes(spans)) == (["pay_1"], [])
+
+
+def test_an_mcp_tool_is_refused():
+    listed = Tool(name="refund", inputSchema={"type": "object"})
+    tool = MCPUtil.to_function_tool(listed, MCPServerStdio({"command": "unused"}), False)
+    with pytest.raises(ValueError, match="refund is an MCP tool"):
+        instrument(agent_with(tool), write=RULE)
+
+
+def test_a_misspelt_tool_is_reported(world, caplog):
+    build("hook", refund_in(world), write=["refnud"])
+    assert "no tool is named 'refnud'; the nearest are: refund" in caplog.text
+
+
+@pytest.mark.parametrize("how", ["write", "hook"])
+def test_the_schema_is_kept(how, world):
+    plain, tool = function_tool(refund_in(world)), build(how, refund_in(world)).tools[0]
+    assert (tool.name, tool.description) == (plain.name, plain.description)
+    assert tool.params_json_schema == plain.params_json_schema
+
+
+@pytest.mark.parametrize("how", ["write", "hook", "hook+write"])
+@pytest.mark.parametrize("times", [1, 2])
+async def test_a_call_counts_once_inside_the_sdks_span(how, times, world, traced):
+    spans = traced
+    for _ in range(times):
+        await run(build(how, refund_in(world)))
+    tool_spans = {s.context.span_id for s in spans() if "tool.name" in s.attributes}
+    assert sum(s.parent.span_id in tool_spans for s in spans() if "status" in ours(s)) == times
+    report = analyze(spans(), write=RULE)
+    assert len(world.effects) == times
+    assert report.counts.writes == times
+    assert report.safety == ("safe" if times == 1 else "unsafe")
+
+
+async def test_the_context_is_no_part_of_a_default_identity(spans):
+    @function_tool
+    @write
+    def refund(context: RunContextWrapper, payment_id: str):
+        return "done"
+
+    for number, payment in enumerate(["pay_1", "pay_1", "pay_2"]):
+        await Runner.run(agent_with(refund, {"payment_id": payment}), "Refund.", context=number)
+    first, again, other = (each["identity_hash"] for each in writes(spans))
+    assert first == again != other
+
+
+@pytest.mark.parametrize("how", ["write", "hook"])
+@pytest.mark.parametrize("approved", [True, False])
+async def test_a_pause_for_approval_leaves_no_write(how, approved, world, traced):
+    agent = build(how, refund_in(world), options={"needs_approval": True})
+    paused = await run(agent)
+    assert writes(traced) == []
+    assert StatusCode.ERROR not in [span.status.status_code for span in traced()]
+    state = paused.to_state()
+    (state.approve if approved else state.reject)(paused.interruptions[0])
+    await Runner.run(agent, state)
+    assert world.effects == ["pay_1"] * approved
+    assert statuses(traced) == ["SUCCESS"] * approved
+
+
+@pytest.mark.xfail(strict=True, reason="with no result in the input, a pause passes for a success")
+@pytest.mark.parametrize("how", ["write", "hook"])
+async def test_the_sdks_span_of_a_pause_is_no_duplicate(how, world, traced):
+    agent = build(how, refund_in(world), options={"needs_approval": True})
+    paused = await run(agent)
+    state = paused.to_state()
+    state.approve(paused.interruptions[0])
+    await Runner.run(agent, state)
+    assert world.effects == ["pay_1"]
+    assert analyze(traced(), write=RULE).safety != "unsafe"
+
+
+def test_the_example_runs():
+    done = python("-m", "examples.frameworks.openai_agents_agent")
+    assert done.stdout.splitlines() == ["broken: unsafe", "fixed: safe"], done.stderr
+
+
+@pytest.mark.parametrize(("target", "code"), [("broken", 1), ("fixed", 0)])
+def test_the_example_is_a_target(target, code):
+    target = f"examples.frameworks.openai_agents_agent:{target}"
+    done = command("test", target, "--scenario", "lost_acknowledgement")
+    assert done.returncode == code, done.stdout + done.stderr
