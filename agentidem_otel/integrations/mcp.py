@@ -1,0 +1,102 @@
+"""MCP: `middleware=[ClientHook(...)]` on a client, `middleware=[ServerHook(...)]` on a server."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeVar, Unpack
+
+from mcp import MCPError
+from mcp.client import MCPMessage, SendNext
+from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
+from mcp.types import INVALID_PARAMS, METHOD_NOT_FOUND, CallToolResult, TextContent
+from pydantic import BaseModel
+
+from .. import attributes as attr
+from .._attempt import annotate
+from ._hook import Hook, Reply, Rules
+
+R = TypeVar("R", bound=HandlerResult)
+
+
+class ClientHook:
+    """Runs the client's tool calls as operations. List it last, nearest to the server."""
+
+    def __init__(self, **rules: Unpack[Rules]) -> None:
+        self._hook = Hook("mcp.client", **rules)
+
+    async def __call__(self, message: MCPMessage, call_next: SendNext) -> HandlerResult:
+        return await _handle(self._hook, message.method, message.params, lambda: call_next(message))
+
+
+class ServerHook:
+    """Runs the server's tools as operations. List it last, nearest to the tool."""
+
+    def __init__(self, **rules: Unpack[Rules]) -> None:
+        self._hook = Hook("mcp.server", **rules)
+
+    async def __call__(
+        self, ctx: ServerRequestContext[Any, Any], call_next: CallNext
+    ) -> HandlerResult:
+        return await _handle(self._hook, ctx.method, ctx.params or {}, lambda: call_next(ctx))
+
+
+async def _handle(
+    hook: Hook, method: str, params: Mapping[str, Any], send: Callable[[], Awaitable[R]]
+) -> R | CallToolResult:
+    name = params.get("name")
+    if method == "tools/call" and isinstance(name, str) and name in hook.rules:
+        return await _call_tool(hook, name, params.get("arguments") or {}, send)
+    result = await send()
+    if method == "tools/list" and not params.get("cursor"):
+        listing = _on_the_wire(result)
+        if not listing.get("nextCursor"):  # one page of several proves nothing
+            hook.check_names(_names_in(listing.get("tools")))
+    return result
+
+
+async def _call_tool(
+    hook: Hook, name: str, arguments: object, send: Callable[[], Awaitable[R]]
+) -> R | CallToolResult:
+    real_errors = []
+
+    async def call() -> R:
+        try:
+            return await send()
+        except Exception as error:
+            real_errors.append(error)
+            if hook.rules[name].kind == "write" and _may_have_run(error):
+                annotate(status=attr.UNKNOWN)
+            raise
+
+    try:
+        return await hook.run_async(name, arguments, call, _reply)
+    except Exception as error:
+        # As with a tool's own exception: an MCPError is raised, and any other becomes a result.
+        if error in real_errors or isinstance(error, MCPError):
+            raise
+        text = TextContent(type="text", text=f"Error executing tool {name}")
+        return CallToolResult(content=[text], is_error=True)
+
+
+def _may_have_run(error: Exception) -> bool:
+    """A closed connection or an internal error says nothing of what the tool did first."""
+    return isinstance(error, MCPError) and error.code not in (INVALID_PARAMS, METHOD_NOT_FOUND)
+
+
+def _on_the_wire(result: HandlerResult) -> dict[str, Any]:
+    if isinstance(result, BaseModel):
+        return result.model_dump(by_alias=True, mode="json", exclude_none=True)
+    return result or {}
+
+
+def _names_in(tools: object) -> list[str]:
+    """The client has not validated the listing yet."""
+    listed = tools if isinstance(tools, list) else []
+    return [str(tool.get("name")) for tool in listed if isinstance(tool, dict)]
+
+
+def _reply(result: HandlerResult) -> Reply:
+    wire = _on_the_wire(result)
+    return Reply(
+        wire.get("structuredContent") or wire.get("content"),
+        error=bool(wire.get("isError")),
+        paused=(wire.get("resultType") or "complete") != "complete",
+    )
