@@ -1,8 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# The frameworks stay out of $(VENV). Strands caps mcp below what the MCP hook needs, so has its own.
+FRAMEWORKS := $(VENV)-frameworks
+STRANDS := $(VENV)-strands
 
-.PHONY: demo test test-integration bench-peer lint
+.PHONY: demo test test-frameworks test-integration bench-peer lint
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m examples.refund.demo
@@ -10,16 +13,22 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-test
 	$(BIN)/python -m pytest -n auto
 
+test-frameworks: $(FRAMEWORKS)/.ready $(STRANDS)/.ready
+	$(FRAMEWORKS)/bin/python -m pytest -n auto tests/frameworks --ignore=tests/frameworks/test_strands.py
+	$(STRANDS)/bin/python -m pytest tests/frameworks/test_strands.py
+
 test-integration: $(VENV)/.installed-test $(VENV)/.installed-integration
 	$(BIN)/python -m pytest tests/integration
 
 bench-peer: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.peer
 
-lint: $(VENV)/.installed-test $(VENV)/.installed-lint
+# mypy checks each hook against the real framework.
+lint: $(VENV)/.installed-lint $(FRAMEWORKS)/.ready $(STRANDS)/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --strict
+	$(FRAMEWORKS)/bin/mypy --strict --exclude 'integrations/strands\.py$$'
+	$(STRANDS)/bin/mypy --strict --cache-dir $(STRANDS)/.mypy_cache -m agentidem_otel.integrations.strands
 	$(BIN)/lint-imports
 
 $(BIN)/python:
@@ -32,3 +41,14 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/python
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	@touch $@
+
+$(FRAMEWORKS)/.ready: EXTRAS := langchain,pydantic-ai,openai-agents,mcp,test-frameworks
+$(STRANDS)/.ready: EXTRAS := strands
+$(FRAMEWORKS)/.ready $(STRANDS)/.ready: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --editable '.[test,lint,$(EXTRAS)]'
+	@touch $@
+
+# pip backtracks for minutes over the frameworks' OpenTelemetry pins, and can give up.
+$(BIN)/uv: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet 'uv>=0.8'

@@ -1,0 +1,1 @@
+"""One short agent for each framework. Scripted models stand in, so none needs a key."""
