@@ -1,0 +1,57 @@
+"""Measure speed and memory beside the baselines, checking every answer."""
+
+import argparse
+import platform
+import tempfile
+from contextlib import nullcontext
+from pathlib import Path
+
+from agentidem_analyzer.engine.dispatch import cores
+
+from . import table, targets, throughput
+from .inputs import prepare
+
+FULL_SIZE = 1_000_000
+
+
+def _options() -> argparse.Namespace:
+    names = [row.name for part in (targets, throughput) for row in part.rows(Path(), FULL_SIZE)]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--spans", type=int, default=FULL_SIZE, metavar="N", help="the base size")
+    parser.add_argument("--only", action="append", choices=names, help="this row; repeatable")
+    parser.add_argument("--runs", type=int, default=3, help="how many to take the median of")
+    parser.add_argument("--data", type=Path, metavar="DIR", help="keep the inputs here for reuse")
+    options = parser.parse_args()
+    if options.spans < 100 or options.runs < 1:
+        parser.error("--spans is at least 100, and --runs at least 1")
+    options.only = options.only or names
+    return options
+
+
+def main() -> None:
+    options = _options()
+    print(
+        f"{cores()} cores, {platform.system()} {platform.machine()}, "
+        f"Python {platform.python_version()}, median of {options.runs} or more",
+        flush=True,
+    )
+    if options.spans != FULL_SIZE:
+        print(f"The targets are set for --spans {FULL_SIZE}.", flush=True)
+    kept = options.data
+    with nullcontext(kept) if kept else tempfile.TemporaryDirectory(prefix="bench-") as name:
+        folder = Path(name)
+        folder.mkdir(parents=True, exist_ok=True)
+        first, second = (
+            [row for row in rows if row.name in options.only]
+            for rows in (
+                targets.rows(folder, options.spans),
+                throughput.rows(folder, options.spans // 5),
+            )
+        )
+        prepare(each for row in first + second for each in row.inputs)
+        table.show(targets.COLUMNS, first, options.runs)
+        table.show(throughput.COLUMNS, second, options.runs)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,37 @@
+"""The commands that are timed. A time counts only if the answer is the planted one."""
+
+import json
+import sys
+
+from .inputs import Input
+from .measure import Cost, run
+
+
+def analyze(given: Input, *options: str, memory: bool = False) -> Cost:
+    command = [sys.executable, "-m", "agentidem_analyzer", "analyze", "--json", str(given.path)]
+    if given.shape == "tools":
+        command += ["--write", "refund:payment_id"]
+    cost, output = run([*command, *options], exits=(0, 1), memory=memory)
+    report, truth = json.loads(output), given.truth
+    duplicates = [each for each in report["findings"] if each["code"] == "duplicate_write"]
+    _check(given, "duplicates", len(duplicates), truth.duplicates)
+    _check(given, "spans", report["counts"]["spans"], truth.spans)
+    _check(given, "operations", report["counts"]["operations"], truth.operations)
+    if given.shape == "identity":
+        _check(given, "attempts", duplicates[0]["attempts"], truth.successful_writes)
+    return cost
+
+
+def duckdb(given: Input) -> Cost:
+    cost, output = run([sys.executable, "-m", "benchmarks.baseline_duckdb", str(given.path)])
+    _check(given, "duplicates by DuckDB", int(output), given.truth.duplicates)
+    return cost
+
+
+def imports() -> Cost:
+    return run([sys.executable, "-c", "import pydantic, typer, rich.console"])[0]
+
+
+def _check(given: Input, what: str, found: int, planted: int) -> None:
+    if found != planted:
+        raise SystemExit(f"WRONG ANSWER on {given.path.name}: {found:,} {what}, not {planted:,}")

@@ -1,0 +1,50 @@
+"""The generated inputs, each kept with its planted truth."""
+
+import json
+import sys
+from collections.abc import Iterable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from agentidem_analyzer.engine.dispatch import cores
+
+from .formats import WRITERS
+from .generate import Truth
+from .shapes import generator_for
+
+
+@dataclass(frozen=True)
+class Input:
+    folder: Path
+    shape: str
+    spans: int
+    format: str = "jsonl"
+
+    @property
+    def path(self) -> Path:
+        return self.folder / f"{self.shape}-{self.spans}.{self.format}"
+
+    @property
+    def truth_path(self) -> Path:
+        return Path(f"{self.path}.truth")
+
+    @property
+    def truth(self) -> Truth:
+        return Truth(**json.loads(self.truth_path.read_text()))
+
+    def generate(self) -> None:
+        self.truth_path.unlink(missing_ok=True)
+        generator = generator_for(self.shape)
+        WRITERS[self.format](generator.spans(self.spans), self.path)
+        # Last, so that an input which was interrupted is never taken for a whole one.
+        self.truth_path.write_text(json.dumps(asdict(generator.truth)))
+
+
+def prepare(inputs: Iterable[Input]) -> None:
+    missing = {each for each in inputs if not (each.path.exists() and each.truth_path.exists())}
+    if missing:
+        spans = sum(each.spans for each in missing)
+        print(f"Generating {spans:,} spans, about {spans / 1e6:.1f} GB", file=sys.stderr)
+        with ProcessPoolExecutor(cores()) as pool:
+            list(pool.map(Input.generate, sorted(missing, key=lambda each: -each.spans)))
