@@ -1,14 +1,17 @@
 """SDK spans as OTLP JSON lines."""
 
+from __future__ import annotations
+
 import json
 import math
 from base64 import b64encode
 from collections.abc import Mapping, Sequence
-from typing import Any
-
-from opentelemetry.sdk.trace import ReadableSpan
+from typing import TYPE_CHECKING, Any
 
 from ._canonical import encodable
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.trace import ReadableSpan
 
 
 def encode_line(span: ReadableSpan, extra: Mapping[str, Any] | None = None) -> bytes:

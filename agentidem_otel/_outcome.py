@@ -37,7 +37,7 @@ _NAMES = {
         urllib3.SSLError httpx.NetworkError httpx.RemoteProtocolError httpx.DecodingError
         aiohttp.ClientPayloadError aiohttp.ContentTypeError aiohttp.ServerDisconnectedError
         aiohttp.HttpProcessingError botocore.HTTPClientError botocore.IncompleteReadError
-        botocore.ResponseParserError stripe.APIError""",
+        botocore.ResponseParserError stripe.APIError mcp.ConnectionClosedError""",
     _Sign.CONNECTION: "httpx.TransportError",
 }
 _SIGNS = {name: sign for sign, names in _NAMES.items() for name in names.split()}

@@ -115,6 +115,8 @@ class Hook:
             log.exception("could not read the result of %s", name)
             reply, value = Reply(error=True), None
         doubtful = attr.UNKNOWN if rule.kind == "write" else attr.FAILED
+        if reply.paused:
+            attempt.fault = None  # there is no acknowledgement to lose
         if reply.never_ran:
             attempt.stated_status = attr.FAILED
         elif isinstance(reply.error, BaseException):

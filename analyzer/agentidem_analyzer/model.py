@@ -51,6 +51,7 @@ class Operation(Struct, gc=False, array_like=True, omit_defaults=True):
     identity: str | None = None
     identity_hash: str = ""
     ledger_id: str = ""
+    sequence: int | None = None
     file: str | None = None
     line: int | None = None
     delivery_id: str = ""

@@ -239,7 +239,6 @@ async def test_a_pause_for_approval_leaves_no_write(how, approved, world, traced
     assert statuses(traced) == ["SUCCESS"] * approved
 
 
-@pytest.mark.xfail(strict=True, reason="with no result in the input, a pause passes for a success")
 @pytest.mark.parametrize("how", ["write", "hook"])
 async def test_the_sdks_span_of_a_pause_is_no_duplicate(how, world, traced):
     agent = build(how, refund_in(world), options={"needs_approval": True})

@@ -1,7 +1,7 @@
 """Is all of an invocation here? Its seal says how many records it had."""
 
 from dataclasses import dataclass, field
-from typing import Final
+from typing import Any, Final
 
 from msgspec import Struct
 
@@ -23,7 +23,8 @@ class Members(Struct, gc=False, array_like=True):
     invocation_id: str
     trace_id: str
     run_id: str
-    marks: list[Mark]
+    # Marks, end to end: millions of small tuples would cost more than all the checks.
+    marks: list[Any]
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,16 @@ class Completeness:
     findings: list[Finding] = field(default_factory=list)
 
 
-def _distinct(marks: list[Mark]) -> set[Mark]:
-    found = set(marks)
+def _is_plainly_whole(flat: list[Any], seal: Seal) -> bool:
+    """The usual case, told quickly: each operation is here once, and has finished."""
+    expected = seal.operation_count
+    if len(flat) != 4 * expected or seal.unsettled_count or any(flat[3::4]):
+        return False
+    return set(flat[::4]) == set(range(expected))
+
+
+def _distinct(flat: list[Any]) -> set[Mark]:
+    found: set[Mark] = set(zip(flat[::4], flat[1::4], flat[2::4], flat[3::4], strict=True))
     if len({mark[1] for mark in found}) == len(found):
         return found
     starts = {(span_id, start) for _, span_id, start, _ in found}
@@ -66,6 +75,8 @@ def _distinct(marks: list[Mark]) -> set[Mark]:
 
 
 def check_invocation(members: Members, seal: Seal | None, edges: Edges) -> Completeness:
+    if seal is not None and _is_plainly_whole(members.marks, seal):
+        return Completeness(seal.operation_count, sealed=True)
     marks = _distinct(members.marks)
     finished = {mark[:3] for mark in marks if mark[3] != PENDING}
     unfinished = {mark[:3] for mark in marks if mark[3] == PENDING} - finished

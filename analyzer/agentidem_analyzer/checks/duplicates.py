@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from agentidem_otel import attributes as attr
+
 from ..model import Operation, Settings
 from ..report import Finding
 from .approvals import check_approvals
@@ -13,6 +15,11 @@ from .probes import LogicalWrite, logical_writes
 
 def check_identity(records: list[Operation], settings: Settings) -> Iterator[Finding]:
     """Judge the ordered records of one name and identity."""
+    if [record.status for record in records if record.status != attr.FAILED] in (
+        [],
+        [attr.SUCCESS],
+    ):
+        return  # at most one success, after any number of plain failures
     yield from check_approvals(records, settings)
     for write in logical_writes(records, settings):
         yield from judge_effects(write.records, write.effects, write.bounds)

@@ -2,7 +2,10 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any
+from functools import cache
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
 
 from agentidem_otel import attributes as attr
 from agentidem_otel._canonical import NoCanonicalForm, plain, without_surrogates
@@ -10,6 +13,8 @@ from agentidem_otel._capture import mask
 
 from ..model import PROBE, Operation
 from ..report import Effects, Finding, OperationRecord, Severity, Source
+
+M = TypeVar("M", bound=BaseModel)
 
 MAX_ATTEMPTS_LISTED = 20
 
@@ -106,8 +111,19 @@ def finding(
                 )
                 message = f"{message} {note}"
     if bounds:
-        given["effects"] = Effects(least=bounds[0], most=bounds[1])
-    return Finding(code=code, severity=severity, message=message, **(given | fields))
+        given["effects"] = _compact(Effects(least=bounds[0], most=bounds[1]))
+    return _compact(Finding(code=code, severity=severity, message=message, **(given | fields)))
+
+
+def _compact(model: M) -> M:
+    """Each model's own set of given fields would be most of a large report's memory."""
+    object.__setattr__(model, "__pydantic_fields_set__", _all_fields(type(model)))
+    return model
+
+
+@cache
+def _all_fields(model: type[BaseModel]) -> set[str]:
+    return set(model.model_fields)
 
 
 def has_default_identity(operation: Operation) -> bool:
@@ -115,7 +131,7 @@ def has_default_identity(operation: Operation) -> bool:
 
 
 def record(operation: Operation) -> OperationRecord:
-    return OperationRecord(
+    made = OperationRecord(
         trace_id=operation.trace_id,
         span_id=operation.span_id,
         kind=operation.kind,
@@ -138,6 +154,7 @@ def record(operation: Operation) -> OperationRecord:
         count=operation.count if operation.kind == PROBE else None,
         settled=operation.settled if operation.kind == PROBE else None,
     )
+    return _compact(made)
 
 
 def _shown(text: str | None) -> Any:

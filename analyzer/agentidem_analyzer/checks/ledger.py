@@ -15,13 +15,16 @@ _MAX_GAPS_NAMED = 3
 
 
 def stretches(pieces: Iterable[Stretch]) -> list[Stretch]:
+    ordered = sorted(pieces)
     joined: list[Stretch] = []
-    for piece in sorted(pieces):
-        if not joined or piece[0] > joined[-1][1] + 1:
-            joined.append(piece)
-        elif piece[1] > joined[-1][1]:
-            joined[-1] = (joined[-1][0], piece[1], joined[-1][2], piece[3])
-    return joined
+    first, last, began, ended = ordered[0]
+    for piece in ordered:
+        if piece[0] > last + 1:
+            joined.append((first, last, began, ended))
+            first, last, began, ended = piece
+        elif piece[1] > last:
+            last, ended = piece[1], piece[3]
+    return [*joined, (first, last, began, ended)]
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """The `agentidem-otel` command. Each command imports what it needs when it runs."""
 
 import os
+import signal
 import sys
 
 import typer
@@ -37,6 +38,8 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
+    # As Ctrl-C does, so that workers are ended and temporary files removed.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(prog_name="agentidem-otel")
     except Exception as error:  # Python's own exit code for a crash, 1, would say "unsafe"

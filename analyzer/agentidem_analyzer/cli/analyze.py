@@ -54,6 +54,13 @@ def analyze(
         str,
         Option(metavar="DURATION", help="Excuse invocations cut by the edges of a live export."),
     ] = "0",
+    jobs: Annotated[
+        int | None,
+        Option(min=1, metavar="N", help="Processes to use; by default, one for each core."),
+    ] = None,
+    scheduler: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")
+    ] = None,
     key_lifetime: shared.KeyLifetime = "24h",
     invariants: shared.Invariants = None,
     as_json: shared.Json = False,
@@ -71,6 +78,7 @@ def analyze(
     from ..readers.splits import read_all
     from ..suite.targets import load_invariants
     from .outputs import Outputs
+    from .progress import progress_bar
 
     if service and not jaeger:
         raise InputError("--service needs --jaeger URL")
@@ -84,7 +92,7 @@ def analyze(
     outputs = Outputs(as_json=as_json, out=out, fail_on=fail_on, bundle=bundle)
     with opened([*(inputs or ()), *queries]) as sources:
         outputs.check(inputs=(source.location for source in sources))
-        with redirect_stdout(sys.stderr):  # an invariant may print
+        with progress_bar() as progress, redirect_stdout(sys.stderr):  # an invariant may print
             report = api.analyze(
                 sources,
                 write=write or (),
@@ -96,6 +104,9 @@ def analyze(
                 require_sealed=require_sealed,
                 grace=grace,
                 jaeger_ui=jaeger,
+                jobs=jobs,
+                scheduler=scheduler,
+                progress=progress,
             )
         outputs.finish(report, read_all(sources, Sieve(None)))
 

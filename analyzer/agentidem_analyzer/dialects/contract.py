@@ -1,7 +1,9 @@
 """Spans that follow our own contract, from any language."""
 
 import json
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, ValidationError, convert, field
 
 from agentidem_otel import attributes as attr
 from agentidem_otel._canonical import DIGEST_LENGTH, digest
@@ -11,6 +13,29 @@ from ..model import APPROVAL, PROBE, Operation, Problem, Seal, Span
 
 _LARGEST_COUNT = 2**53
 _OBSERVATIONS = frozenset(attr.USUAL_OBSERVATION.values())
+
+_Count = Annotated[int, Meta(ge=0, le=_LARGEST_COUNT)]
+
+
+class _Usual(Struct, gc=False):
+    """An operation's common attributes. Converting to this checks them all at once, in C."""
+
+    kind: Literal["READ", "WRITE"] = field(name=attr.KIND)
+    name: Annotated[str, Meta(min_length=1)] = field(name=attr.NAME)
+    status: Literal["SUCCESS", "FAILED", "UNKNOWN"] = field(name=attr.STATUS)
+    observation: Literal["RECEIVED", "FAILED", "LOST", ""] = field(
+        default="", name=attr.OBSERVATION
+    )
+    index: _Count | None = field(default=None, name=attr.INDEX)
+    invocation_id: str = field(default="", name=attr.INVOCATION_ID)
+    identity: str | None = field(default=None, name=attr.IDENTITY)
+    identity_hash: str = field(default="", name=attr.IDENTITY_HASH)
+    ledger_id: str = field(default="", name=attr.LEDGER_ID)
+    sequence: _Count | None = field(default=None, name=attr.LEDGER_SEQUENCE)
+    file: str | None = field(default=None, name=attr.CODE_FILE)
+    line: _Count | None = field(default=None, name=attr.CODE_LINE)
+    run_id: str = field(default="", name=attr.RUN_ID)
+
 
 # The attributes that most writes lack, so that one test can skip them all.
 _RARE = frozenset(
@@ -49,20 +74,41 @@ def parse(span: Span, problems: list[Problem]) -> Operation | Seal | None:
 
 
 def _operation(span: Span, problems: list[Problem]) -> Operation | None:
-    get = span.attributes.get
-    kind, status = text(get(attr.KIND)).upper(), text(get(attr.STATUS)).upper()
-    if kind not in (attr.READ, attr.WRITE):
-        _complain(problems, span, f"its {attr.KIND} is {kind!r}, not READ or WRITE")
-        return None
-    if status not in attr.USUAL_OBSERVATION:
-        status = attr.UNKNOWN
-    operation = _common(span, kind, status, problems)
-    observation = text(get(attr.OBSERVATION)).upper()
-    if observation in _OBSERVATIONS:
-        operation.observation = observation
+    try:
+        usual = convert(span.attributes, _Usual, strict=False)
+    except ValidationError:
+        usual = _tidied(span)
+        if usual.kind not in (attr.READ, attr.WRITE):
+            _complain(problems, span, f"its {attr.KIND} is {usual.kind!r}, not READ or WRITE")
+            return None
+    operation = _record(span, usual, problems)
     if not _RARE.isdisjoint(span.attributes):
         _add_rare(operation, span)
     return operation
+
+
+def _tidied(span: Span) -> _Usual:
+    """The same from any case and type, and with gaps."""
+    get = span.attributes.get
+    words: list[Any] = [
+        text(get(name)).upper() for name in (attr.KIND, attr.STATUS, attr.OBSERVATION)
+    ]
+    kind, status, observation = words
+    return _Usual(
+        kind,
+        text(get(attr.NAME)) or span.name,
+        status if status in attr.USUAL_OBSERVATION else attr.UNKNOWN,
+        observation if observation in _OBSERVATIONS else "",
+        count(get(attr.INDEX)),
+        text(get(attr.INVOCATION_ID)),
+        _text_or_none(get(attr.IDENTITY)),
+        text(get(attr.IDENTITY_HASH)),
+        text(get(attr.LEDGER_ID)),
+        count(get(attr.LEDGER_SEQUENCE)),
+        _text_or_none(get(attr.CODE_FILE)),
+        count(get(attr.CODE_LINE)),
+        text(get(attr.RUN_ID)),
+    )
 
 
 def _probe_or_approval(span: Span, problems: list[Problem]) -> Operation | None:
@@ -71,43 +117,45 @@ def _probe_or_approval(span: Span, problems: list[Problem]) -> Operation | None:
     if found is None and decision not in (attr.APPROVED, attr.DENIED):
         _complain(problems, span, "its count is not a number, or its decision is unknown")
         return None
-    record = _common(span, APPROVAL if found is None else PROBE, attr.SUCCESS, problems)
+    record = _record(span, _tidied(span), problems)
+    record.kind = APPROVAL if found is None else PROBE
     record.delivery_id = text(get(attr.DELIVERY_ID))
     record.status, record.observation = decision if found is None else "", ""
     record.count, record.settled = found or 0, flag(get(attr.PROBE_SETTLED))
     return record
 
 
-def _common(span: Span, kind: str, status: str, problems: list[Problem]) -> Operation:
-    get = span.attributes.get
+def _record(span: Span, usual: _Usual, problems: list[Problem]) -> Operation:
     if not span.span_id:
         _complain(problems, span, "it has no span id, so a resend cannot be told from a repeat")
-    identity, identity_hash = _text_or_none(get(attr.IDENTITY)), text(get(attr.IDENTITY_HASH))
-    if identity_hash and not _is_digest(identity_hash):
+    identity, identity_hash = usual.identity, usual.identity_hash
+    if not identity_hash:
+        if identity is not None and not attr.is_scrubbed(identity):
+            identity_hash = digest(identity)
+    elif len(identity_hash) != DIGEST_LENGTH or not identity_hash.isalnum():
         cause = f"its identity hash is not {DIGEST_LENGTH} hex digits"
         _complain(problems, span, f"{cause}; a length limit or a scrubber has changed it")
         identity_hash = ""
-    elif not identity_hash and identity is not None and not attr.is_scrubbed(identity):
-        identity_hash = digest(identity)
     return Operation(
         span.trace_id,
         span.span_id,
         span.start,
         span.end,
-        kind,
-        text(get(attr.NAME)) or span.name,
-        status,
-        attr.USUAL_OBSERVATION[status],
-        count(get(attr.INDEX)),
-        text(get(attr.INVOCATION_ID)),
-        text(get(attr.RUN_ID)),
+        usual.kind,
+        usual.name,
+        usual.status,
+        usual.observation or attr.USUAL_OBSERVATION[usual.status],
+        usual.index,
+        usual.invocation_id,
+        usual.run_id,
         span.environment,
         span.parent_id,
         identity,
         identity_hash.lower(),
-        text(get(attr.LEDGER_ID)),
-        _text_or_none(get(attr.CODE_FILE)),
-        count(get(attr.CODE_LINE)),
+        usual.ledger_id,
+        usual.sequence,
+        usual.file,
+        usual.line,
     )
 
 
@@ -168,15 +216,11 @@ def _complain(problems: list[Problem], span: Span, cause: str) -> None:
 def identifier(value: Any, value_hash: Any = None) -> tuple[str | None, str]:
     """A key or effect id as it is shown, and the digest that is compared."""
     shown = text(value) or None
-    if isinstance(value_hash, str) and _is_digest(value_hash):
+    if isinstance(value_hash, str) and len(value_hash) == DIGEST_LENGTH and value_hash.isalnum():
         return shown, value_hash.lower()
     # With a digest that is damaged, the text beside it has been cut too.
     usable = shown is not None and not value_hash and not attr.is_scrubbed(shown)
     return shown, digest(shown) if shown and usable else ""
-
-
-def _is_digest(value: str) -> bool:
-    return len(value) == DIGEST_LENGTH and value.isalnum()
 
 
 def text(value: Any) -> str:

@@ -72,7 +72,8 @@ def fold(
 
 def _status(call: ToolCall, records_results: frozenset[str]) -> str:
     """Where results are recorded, a call with none may have paused before or after its effect."""
-    silent = call.result is None and call.arguments is not None and call.dialect in records_results
+    expected = call.dialect in records_results or f"tool {call.name}" in records_results
+    silent = expected and call.result is None and call.arguments is not None
     return attr.UNKNOWN if call.status == attr.SUCCESS and silent else call.status
 
 

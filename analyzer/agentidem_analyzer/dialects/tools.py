@@ -30,6 +30,8 @@ _TELLING = frozenset(
         "gcp.vertex.agent.tool_call_args",
     }
 )
+# Where its outputs are hidden it leaves a mark, so with none the tool did not finish.
+ALWAYS_RECORD_RESULTS = {"openinference"}
 NEEDLES = (b"tool", b"TOOL")
 
 

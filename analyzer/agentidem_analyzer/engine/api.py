@@ -17,9 +17,9 @@ from ..readers.jaeger_query import Jaeger, public_address
 from ..readers.sdk import from_sdk
 from ..readers.sources import Query, Source, opened
 from ..report import Report
-from .inline import run_inline
+from . import dispatch
 from .job import Job
-from .mapping import map_spans, map_splits
+from .progress import Progress
 from .survey import TOOL_SPANS, has_tool_spans
 
 _NEEDS_RULES = (
@@ -39,6 +39,9 @@ def analyze(
     require_sealed: bool = False,
     grace: Duration = 0,
     jaeger_ui: str | None = None,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    progress: Progress | None = None,
 ) -> Report:
     """Find duplicate writes in exported spans.
 
@@ -53,12 +56,17 @@ def analyze(
         require_sealed: Evidence that is merely unsealed is inconclusive.
         grace: Invocations this near to the edges of a live export are unsealed, not incomplete.
         jaeger_ui: The address that findings link to; by default that of a `Jaeger` input.
+        jobs: How many processes to use for large input; by default, one for each core.
+        scheduler: The address of a Dask scheduler to run on.
+        progress: Called, for large input, with the work done, the work in all, and a label.
 
     Raises:
         InputError: An input is missing, or nothing in the inputs is readable.
     """
     if scope not in ("global", "trace"):
         raise InputError(f"scope is 'global' or 'trace', not {scope!r}")
+    if jobs is not None and jobs < 1:
+        raise InputError(f"jobs is at least 1, not {jobs}")
     settings = Settings(
         key_lifetime=microseconds(key_lifetime, "key lifetime"),
         window=None if window is None else microseconds(window, "window"),
@@ -75,8 +83,9 @@ def analyze(
     jaeger_ui = jaeger_ui or next((each.url for each in names if isinstance(each, Jaeger)), None)
     address = jaeger_ui and public_address(jaeger_ui)
     with opened(names) as sources:
-        mapped = (map_splits(job, task) for task in splits.plan(sources))
-        report = run_inline(job, chain(mapped, [map_spans(job, spans)]))
+        report = dispatch.run(
+            job, sources, spans, jobs=jobs, scheduler=scheduler, progress=progress
+        )
         if (
             not rules
             and not report.counts.writes

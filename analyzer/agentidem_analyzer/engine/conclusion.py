@@ -5,7 +5,7 @@ from ..checks.completeness import Edges
 from ..checks.findings import finding, in_report_order
 from ..checks.invariants import Tally
 from ..checks.ledger import check_ledger
-from ..dialects.tools import setting_for
+from ..dialects.tools import ALWAYS_RECORD_RESULTS, setting_for
 from ..model import Problem
 from ..readers import account
 from ..readers.reading import MAX_FLAWS_KEPT
@@ -32,7 +32,7 @@ def after_reading(job: Job, summary: Summary) -> Overview:
             summary.findings += ledger.findings
             summary.ledger_gaps |= bool(ledger.findings)
             summary.unsealed += ledger.unsealed
-    return Overview(edges, frozenset(summary.records_results))
+    return Overview(edges, frozenset(summary.records_results | ALWAYS_RECORD_RESULTS))
 
 
 def what_is_known(summary: Summary) -> Known:

@@ -22,10 +22,10 @@ def reduce_invocations(
     for operation in operations_in(job, overview.records_results, traces, summary):
         trace_id = operation.trace_id
         mark = (None, operation.span_id, operation.start, FINISHED)
-        members.setdefault(trace_id, Members("", trace_id, "", [])).marks.append(mark)
+        members.setdefault(trace_id, Members("", trace_id, "", [])).marks.extend(mark)
         if operation.kind == attr.WRITE:
-            summary.note_write(operation)
-            outbox.send_write(operation)
+            summary.note_writes([operation])
+            outbox.send_writes([operation])
         if job.invariants:
             held.setdefault(trace_id, []).append(operation)
     for group, present in members.items():
@@ -39,7 +39,7 @@ def reduce_invocations(
         for operation in operations:
             if operation.kind != attr.READ and waits_for_seal(operation):
                 operation.delivery_id = seal.delivery_id if seal else ""
-                outbox.send_write(operation)
+                outbox.send_writes([operation])
         if job.invariants:
             for rows in _history_rows(job, present, seal, state, operations):
                 outbox.for_writes(rows.key).histories.append(rows)

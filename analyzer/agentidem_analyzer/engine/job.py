@@ -1,11 +1,12 @@
 """What the stages are given, and what they hand on."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from zlib import crc32
 
-from msgspec import Struct
+from msgspec import Raw, Struct, msgpack
 
+from agentidem_otel import attributes as attr
 from agentidem_otel.tools.rules import ToolRule
 
 from ..checks.anonymous import Namesake, Namesakes
@@ -18,6 +19,9 @@ from ..model import Operation, Problem, Seal, Settings
 from ..readers.reading import Reading, Sieve
 from ..readers.sources import Source
 from ..report import Finding
+
+_CERTAIN = (attr.SUCCESS, attr.FAILED)
+_encode = msgpack.Encoder().encode
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,9 @@ class HistoryRows(Struct, gc=False, array_like=True):
 
 class WriteRows(Struct, gc=False, array_like=True):
     writes: list[Operation] = []
+    # Writes that matter only if their identity turns up again. Until then they stay encoded.
+    quiet_hashes: list[str] = []
+    quiet: list[Raw] = []
     keyed: list[Operation] = []
     spelled: list[Operation] = []
     histories: list[HistoryRows] = []
@@ -73,12 +80,19 @@ class Outbox:
     def for_writes(self, key: str) -> WriteRows:
         return self.writes[crc32(key.encode()) % self._count]
 
-    def send_write(self, operation: Operation) -> None:
-        self.for_writes(operation.identity_hash or operation.name).writes.append(operation)
-        if operation.key_hash and operation.identity_hash:
-            self.for_writes(operation.key_hash).keyed.append(operation)
-        if operation.loose_hash:
-            self.for_writes(operation.loose_hash).spelled.append(operation)
+    def send_writes(self, operations: Iterable[Operation]) -> None:
+        partitions, count = self.writes, self._count
+        for each in operations:
+            rows = partitions[crc32((each.identity_hash or each.name).encode()) % count]
+            if each.status in _CERTAIN and each.identity_hash and not each.wraps_writes:
+                rows.quiet_hashes.append(each.identity_hash)
+                rows.quiet.append(Raw(_encode(each)))
+            else:
+                rows.writes.append(each)
+            if each.key_hash and each.identity_hash:
+                self.for_writes(each.key_hash).keyed.append(each)
+            if each.loose_hash:
+                self.for_writes(each.loose_hash).spelled.append(each)
 
 
 @dataclass
@@ -102,17 +116,17 @@ class Summary:
     extent: list[int] = field(default_factory=list)
     ledger_gaps: bool = False
     tools: dict[str, ToolSeen] = field(default_factory=dict)
-    # The instrumentations that are seen to record results.
+    # The instrumentations, and the tools ("tool NAME"), whose finished calls leave a trace of it.
     records_results: set[str] = field(default_factory=set)
     namesakes: dict[Namesake, Namesakes] = field(default_factory=dict)
     tallies: dict[int, Tally] = field(default_factory=dict)
 
-    def note_write(self, write: Operation) -> None:
-        self.write_names.add(write.name)
-        if write.identity is None:
-            self.unnameable.add((write.run_id, write.name))
-        if not write.identity_hash:
-            self.anonymous_names.add(write.name)
+    def note_writes(self, writes: list[Operation]) -> None:
+        self.write_names |= {write.name for write in writes}
+        self.unnameable |= {
+            (write.run_id, write.name) for write in writes if write.identity is None
+        }
+        self.anonymous_names |= {write.name for write in writes if not write.identity_hash}
 
     def merge(self, other: "Summary") -> None:
         self.readings += other.readings

@@ -1,5 +1,8 @@
 """The map stage: spans to rows, each sent to the partition of the check that needs it."""
 
+from itertools import filterfalse, groupby, repeat
+from operator import attrgetter
+
 from agentidem_otel import attributes as attr
 
 from ..checks.completeness import FINISHED, NOT_AN_OPERATION, PENDING, Members
@@ -7,18 +10,27 @@ from ..checks.ledger import stretches
 from ..dialects import contract
 from ..model import Operation, Seal, Span
 from ..readers import splits
-from ..readers.reading import Reading
+from ..readers.reading import Reading, takes_nothing
 from ..readers.splits import Split
+from .express import Express
 from .job import Job, Outbox, Summary
 from .traces import ToolMapper
+
+EXPRESS_BYTES = 1 << 20
 
 
 def map_splits(job: Job, task: list[Split]) -> tuple[Summary, Outbox]:
     mapper = Mapper(job)
+    # Its templates take a moment to make, and it leaves out what only the extra checks need.
+    pays = not (job.invariants or job.rules or job.settings.grace) and any(
+        s.source.size > EXPRESS_BYTES or s.weight for s in task
+    )
+    express = mapper.express() if pays else takes_nothing
     for split in task:
-        reading = Reading(job.sieve)
+        reading = Reading(job.sieve, express)
         for spans in splits.read(split, reading):
             mapper.add(spans)
+        reading.express = takes_nothing  # the reading travels on, and the mapper must not
         mapper.summary.readings.append((split.source, split.order, reading))
     return mapper.finish()
 
@@ -36,6 +48,8 @@ def waits_for_seal(operation: Operation) -> bool:
 
 
 class Mapper:
+    """It works a batch at a time, to make as few calls for each span as it can."""
+
     def __init__(self, job: Job) -> None:
         self.summary = Summary()
         self.outbox = Outbox(job.partitions)
@@ -44,49 +58,63 @@ class Mapper:
         self._tools = ToolMapper(job, self.summary, self.outbox) if job.rules else None
         self._members: dict[str, Members] = {}
 
+    def express(self) -> Express:
+        return Express(self._members_of, self._add_writes)
+
     def add(self, spans: list[Span]) -> None:
         if self._needs_extent and (ends := [span.end for span in spans if span.end]):
             self.summary.merge(Summary(extent=[min(ends), max(ends)]))
-        problems = self.summary.problems
-        for span in spans:
-            row = contract.parse(span, problems)
-            if isinstance(row, Operation):
-                self._add_operation(row)
-                if row.ledger_id:
-                    self._add_to_ledger(row, span)
-            elif isinstance(row, Seal):
-                self.outbox.for_invocation(row.invocation_id).seals.append(row)
-            if self._tools:
+        rows = list(map(contract.parse, spans, repeat(self.summary.problems)))
+        operations = [row for row in rows if isinstance(row, Operation)]
+        self._add_marks(operations)
+        self._add_writes([each for each in operations if each.kind != attr.READ])
+        for seal in (row for row in rows if isinstance(row, Seal)):
+            self.outbox.for_invocation(seal.invocation_id).seals.append(seal)
+        for operation in operations if self._keeps_histories else ():
+            self._hold(operation)
+        if self._tools:
+            for span, row in zip(spans, rows, strict=True):
                 self._tools.add(span, row if isinstance(row, Operation) else None)
 
     def finish(self) -> tuple[Summary, Outbox]:
-        self.summary.ledgers = {k: stretches(v) for k, v in self.summary.ledgers.items()}
+        self.summary.ledgers = {k: stretches(v) for k, v in self.summary.ledgers.items() if v}
         return self.summary, self.outbox
 
-    def _add_to_ledger(self, write: Operation, span: Span) -> None:
-        if (at := contract.count(span.attributes.get(attr.LEDGER_SEQUENCE))) is not None:
-            ledger = self.summary.ledgers.setdefault((write.ledger_id, write.run_id), [])
-            ledger.append((at, at, write.start, write.start))
+    def _add_marks(self, operations: list[Operation]) -> None:
+        for o in operations:
+            members = self._members_of(o.invocation_id, o.trace_id, o.run_id)
+            state = (PENDING if o.pending else FINISHED) if o.observation else NOT_AN_OPERATION
+            members.marks += (o.index, o.span_id, o.start, state)
 
-    def _add_operation(self, operation: Operation) -> None:
-        group = operation.invocation_id or operation.trace_id
+    def _members_of(self, invocation_id: str, trace_id: str, run_id: str) -> Members:
+        group = invocation_id or trace_id
         members = self._members.get(group)
         if members is None:
-            members = Members(operation.invocation_id, operation.trace_id, operation.run_id, [])
-            self._members[group] = members
+            members = self._members[group] = Members(invocation_id, trace_id, run_id, [])
             self.outbox.for_invocation(group).members.append(members)
-        elif operation.trace_id < members.trace_id:
-            members.trace_id = operation.trace_id
-        state = PENDING if operation.pending else FINISHED
-        if operation.kind not in (attr.READ, attr.WRITE):
-            state = NOT_AN_OPERATION
-        members.marks.append((operation.index, operation.span_id, operation.start, state))
-        waits = False
-        if operation.kind != attr.READ:
-            if operation.kind == attr.WRITE:
-                self.summary.note_write(operation)
-            waits = waits_for_seal(operation)
-            if not waits:
-                self.outbox.send_write(operation)
-        if waits or self._keeps_histories:
-            self.outbox.for_invocation(group).held.append(operation)
+        elif trace_id < members.trace_id:
+            members.trace_id = trace_id
+        return members
+
+    def _add_writes(self, records: list[Operation]) -> None:
+        """Probes and approvals go where their writes do."""
+        if not records:
+            return
+        self.summary.note_writes([each for each in records if each.kind == attr.WRITE])
+        for ledger, writes in groupby(records, attrgetter("ledger_id", "run_id")):
+            if ledger[0]:
+                entries = [
+                    (w.sequence, w.sequence, w.start, w.start)
+                    for w in writes
+                    if w.sequence is not None
+                ]
+                self.summary.ledgers.setdefault(ledger, []).extend(entries)
+        waiting = [each for each in records if each.per_invocation and waits_for_seal(each)]
+        self.outbox.send_writes(list(filterfalse(waits_for_seal, records)) if waiting else records)
+        for operation in () if self._keeps_histories else waiting:
+            self._hold(operation)
+
+    def _hold(self, operation: Operation) -> None:
+        self.outbox.for_invocation(operation.invocation_id or operation.trace_id).held.append(
+            operation
+        )

@@ -34,6 +34,7 @@ class ToolMapper:
                     (ours.name, ours.span_id, ours.start, ours.end, ours.kind == attr.WRITE)
                 )
                 _seen(self._summary, ours.name)
+                self._summary.records_results.add(f"tool {ours.name}")
         elif found := tools.recognise(span):
             dialect, tool = found
             _seen(self._summary, tool.name).dialects.add(dialect)

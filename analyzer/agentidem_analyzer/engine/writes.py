@@ -1,8 +1,11 @@
 """The second reduce stage: one partition of logical writes, keys and histories."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
+from itertools import chain, compress
 from operator import attrgetter
+
+from msgspec import msgpack
 
 from agentidem_otel import attributes as attr
 
@@ -17,56 +20,78 @@ from ..checks.respelling import check_spellings
 from ..model import Operation, Settings
 from .job import HistoryRows, Job, Known, Summary, WriteRows
 
-_Groups = defaultdict[tuple[str, ...], list[Operation]]
+_decode = msgpack.Decoder(Operation).decode
 
 
 def reduce_writes(job: Job, known: Known, parts: Iterable[WriteRows]) -> Summary:
     settings, summary = job.settings, Summary()
-    by_identity: _Groups = defaultdict(list)
-    by_key: _Groups = defaultdict(list)
-    by_spelling: _Groups = defaultdict(list)
-    histories: defaultdict[tuple[str, str], list[HistoryRows]] = defaultdict(list)
-    where = ("name", "run_id", "environment", *["trace_id"] * settings.per_trace)
+    rows = WriteRows()
     for part in parts:
-        for groups, rows_of_kind, shared in (
-            (by_identity, part.writes, attrgetter("identity_hash", *where)),
-            (by_key, part.keyed, attrgetter("key_hash", *where)),
-            (by_spelling, part.spelled, attrgetter("loose_hash", *where)),
-        ):
-            for operation in rows_of_kind:
-                groups[shared(operation)].append(operation)
-        for rows in part.histories:
-            histories[rows.per, rows.key].append(rows)
+        rows.writes += part.writes
+        rows.quiet_hashes += part.quiet_hashes
+        rows.quiet += part.quiet
+        rows.keyed += part.keyed
+        rows.spelled += part.spelled
+        rows.histories += part.histories
 
-    for (identity_hash, name, *_), records in by_identity.items():
-        first = records[0]
-        plain = first.kind == attr.WRITE and first.status != attr.UNKNOWN and not first.wraps_writes
-        if len(records) == 1 and plain and name not in known.anonymous_names:
-            summary.writes += 1  # nearly every write: made once, with nothing to say about it
-            continue
-        distinct = in_order(records)
-        records = without_outer_layers(distinct)
-        summary.operations -= len(distinct) - len(records)
-        summary.writes += sum(record.kind == attr.WRITE for record in records)
-        looks = [record for record in records if record.kind != attr.WRITE]
-        unnameable = len(looks) == len(records) and (first.run_id, name) in known.unnameable
-        if looks and (unnameable or not identity_hash):
-            summary.findings.append(unmatched(looks))
-        elif looks and (meant := probably_meant(name, known.write_names)):
-            summary.findings.append(unmatched(looks, meant))
-        elif identity_hash and records:
-            summary.findings += check_identity(records, settings)
-        if name in known.anonymous_names:
-            _count_namesakes(records, settings, summary)
-    for records in by_key.values():
-        if len(records) > 1:
-            summary.findings += check_key(_attempts(records), settings)
-    for records in by_spelling.values():
-        if any(record.identity_hash != records[0].identity_hash for record in records):
-            summary.findings += check_spellings(_attempts(records), settings)
+    # Nearly every write was made once, and there is nothing to say about it.
+    repeated = _repeated(chain(rows.quiet_hashes, (each.identity_hash for each in rows.writes)))
+    wanted = map(repeated.__contains__, rows.quiet_hashes)
+    woken = list(
+        map(_decode, rows.quiet if known.anonymous_names else compress(rows.quiet, wanted))
+    )
+    summary.writes = len(rows.quiet) - len(woken)
+    for records in _groups(rows.writes + woken, "identity_hash", settings):
+        _check_write(records, settings, known, summary)
+    for field, check, given in (
+        ("key_hash", check_key, rows.keyed),
+        ("loose_hash", check_spellings, rows.spelled),
+    ):
+        repeated = _repeated(map(attrgetter(field), given))
+        for records in _groups(
+            (o for o in given if getattr(o, field) in repeated), field, settings
+        ):
+            if len({(record.identity_hash, record.currency) for record in records}) > 1:
+                summary.findings += check(_attempts(records), settings)
+    histories: defaultdict[tuple[str, str], list[HistoryRows]] = defaultdict(list)
+    for piece in rows.histories:
+        histories[piece.per, piece.key].append(piece)
     for (per, key), pieces in histories.items():
         _check_history(job, known, per, key, pieces, summary)
     return summary
+
+
+def _repeated(values: Iterable[str]) -> set[str]:
+    return {value for value, times in Counter(values).items() if times > 1}
+
+
+def _groups(
+    records: Iterable[Operation], field: str, settings: Settings
+) -> Iterable[list[Operation]]:
+    shared = attrgetter(field, "name", "run_id", "environment", *["trace_id"] * settings.per_trace)
+    groups: defaultdict[tuple[str, ...], list[Operation]] = defaultdict(list)
+    for record in records:
+        groups[shared(record)].append(record)
+    return groups.values()
+
+
+def _check_write(
+    records: list[Operation], settings: Settings, known: Known, summary: Summary
+) -> None:
+    first, distinct = records[0], in_order(records)
+    records = without_outer_layers(distinct)
+    looks = [record for record in records if record.kind != attr.WRITE]
+    summary.operations -= len(distinct) - len(records)
+    summary.writes += len(records) - len(looks)
+    unnameable = len(looks) == len(records) and (first.run_id, first.name) in known.unnameable
+    if looks and (unnameable or not first.identity_hash):
+        summary.findings.append(unmatched(looks))
+    elif looks and (meant := probably_meant(first.name, known.write_names)):
+        summary.findings.append(unmatched(looks, meant))
+    elif first.identity_hash:
+        summary.findings += check_identity(records, settings)
+    if first.name in known.anonymous_names:
+        _count_namesakes(records, settings, summary)
 
 
 def _attempts(records: Iterable[Operation]) -> list[Operation]:

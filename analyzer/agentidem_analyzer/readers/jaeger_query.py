@@ -70,7 +70,13 @@ class Jaeger:
                 if not search.found:
                     raise InputError(f"Jaeger at {name}: {error}") from None
                 search.lacks.append(f"the query broke off: {error}")
-        return Source(f"Jaeger at {name}", str(into), into.stat().st_size, tuple(search.lacks))
+        return Source(
+            f"Jaeger at {name}",
+            str(into),
+            into.stat().st_size,
+            tuple(search.lacks),
+            is_temporary=True,
+        )
 
 
 def public_address(url: str) -> str:

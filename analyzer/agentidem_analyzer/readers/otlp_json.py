@@ -1,19 +1,25 @@
 """OTLP JSON. Spans spelled as the specification says take a typed path that is much faster."""
 
-from typing import Any
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import lru_cache
+from itertools import accumulate, count
+from operator import add
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import Raw, Struct, field
+from msgspec import Meta, Raw, Struct, field
 
 from ..model import Span
 from . import otlp_variants
 from .reading import BadRecord, Reading, environment_of, may_hide_needles
-from .values import hex_id
+from .values import load_json
 
 
 class _Value(Struct, gc=False, forbid_unknown_fields=True):
     text: str | None = field(default=None, name="stringValue")
-    integer: str | int | None = field(default=None, name="intValue")
+    integer: int | None = field(default=None, name="intValue")
     boolean: bool | None = field(default=None, name="boolValue")
     double: float | str | None = field(default=None, name="doubleValue")
     array: Any = field(default=None, name="arrayValue")
@@ -34,14 +40,17 @@ class _Status(Struct, gc=False, frozen=True):
     message: str = ""
 
 
+_Time = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+
+
 class _Span(Struct, gc=False, rename="camel"):
-    trace_id: str
-    span_id: str
-    start_time_unix_nano: int
-    end_time_unix_nano: int
-    parent_span_id: str = ""
+    trace_id: Annotated[str, Meta(min_length=32, max_length=32)]
+    span_id: Annotated[str, Meta(min_length=16, max_length=16)]
+    start_time_unix_nano: _Time
+    end_time_unix_nano: _Time
+    parent_span_id: Annotated[str, Meta(max_length=16)] = ""
     name: str = ""
-    attributes: tuple[_Attribute, ...] = ()
+    attributes: list[_Attribute] = []
     events: tuple[_Event, ...] = ()
     status: _Status = _Status()
 
@@ -51,21 +60,23 @@ class _Scope(Struct, gc=False):
 
 
 class _Resource(Struct, gc=False):
-    resource: Any = None
+    resource: Raw = Raw(b"null")
     scopes: list[_Scope] | None = field(default=None, name="scopeSpans")
-    snake_scopes: list[_Scope] | None = field(default=None, name="scope_spans")
+    scope_spans: list[_Scope] | None = None
     libraries: list[_Scope] | None = field(default=None, name="instrumentationLibrarySpans")
-    snake_libraries: list[_Scope] | None = field(default=None, name="instrumentation_library_spans")
+    instrumentation_library_spans: list[_Scope] | None = None
 
 
 class _Request(Struct, gc=False):
     resources: list[_Resource] | None = field(default=None, name="resourceSpans")
-    snake_resources: list[_Resource] | None = field(default=None, name="resource_spans")
+    resource_spans: list[_Resource] | None = None
     batches: list[_Resource] | None = None
 
 
-_decode_request = msgspec.json.Decoder(_Request).decode
+_decode_outline = msgspec.json.Decoder(_Request).decode
 _decode_span = msgspec.json.Decoder(_Span, strict=False).decode
+_UNUSUAL = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, BadRecord)
+_HEAD_BYTES = 4096
 
 
 def matches(keys: dict[str, Raw]) -> bool:
@@ -74,59 +85,95 @@ def matches(keys: dict[str, Raw]) -> bool:
 
 def read(document: bytes, reading: Reading, causes: list[str]) -> list[Span]:
     """The wanted spans of one export request. Why any span was unreadable goes to `causes`."""
-    request = _decode_request(document)
-    needles = None if may_hide_needles(document) else reading.sieve.needles
-    spans, total = [], 0
-    for resource in request.resources or request.snake_resources or request.batches or ():
-        environment = environment_of(otlp_variants.attributes_of(resource.resource))
-        scopes = resource.scopes or resource.snake_scopes
-        for scope in scopes or resource.libraries or resource.snake_libraries or ():
-            wanted = [bytes(raw) for raw in scope.spans or ()]
-            total += len(wanted)
-            if needles is not None:
-                wanted = [data for data in wanted if any(needle in data for needle in needles)]
-            for data in wanted:
-                try:
-                    spans.append(_read_span(data, environment))
-                except BadRecord as error:
-                    causes.append(f"a span cannot be read: {error}")
+    sieve = reading.sieve
+    sifts = sieve.needles is not None and not reading.dense and not may_hide_needles(document)
+    spans, total, taken = [], 0, 0
+    for environment, raws in _scopes(_decode_outline(document)):
+        total += len(raws)
+        wanted = list(_holding(sieve.needles or (), raws, document)) if sifts else raws
+        rest = reading.express(wanted, environment)
+        taken += len(wanted) - len(rest)
+        if not sifts and sieve.needles is not None:
+            rest = [raw for raw in rest if sieve.wants_json(bytes(raw))]
+        try:
+            spans += _convert(map(_decode_span, rest), environment)
+        except _UNUSUAL:
+            spans += [span for raw in rest for span in read_span(bytes(raw), environment, causes)]
     reading.spans += total
+    reading.dense = 2 * (taken + len(spans)) > total
     return spans
 
 
-def _read_span(data: bytes, environment: str) -> Span:
+def read_span(data: bytes, environment: str, causes: list[str]) -> list[Span]:
+    """One span, however it is spelled; or none, and the cause."""
+    with suppress(*_UNUSUAL):
+        return _convert([_decode_span(data)], environment)
     try:
-        return _convert(_decode_span(data), environment)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        return otlp_variants.read_span(data, environment)
+        return [otlp_variants.read_span(data, environment)]
+    except BadRecord as error:
+        causes.append(f"a span cannot be read: {error}")
+        return []
 
 
-def _convert(wire: _Span, environment: str) -> Span:
-    trace_id, span_id, parent_id = wire.trace_id, wire.span_id, wire.parent_span_id
-    start, end = wire.start_time_unix_nano, wire.end_time_unix_nano
-    if not (0 <= start < 2**64 and 0 <= end < 2**64):
-        raise BadRecord(f"its times, {start} and {end}, are out of range")
-    return Span(
-        trace_id.lower() if len(trace_id) == 32 else hex_id(trace_id, 32),
-        span_id.lower() if len(span_id) == 16 else hex_id(span_id, 16),
-        parent_id.lower() if len(parent_id) == 16 else hex_id(parent_id, 16),
-        wire.name,
-        start // 1000,
-        end // 1000,
-        _attributes(wire.attributes),
-        environment,
-        wire.status.code == 2,
-        wire.status.message,
-        tuple([(e.name, _attributes(e.attributes)) for e in wire.events]) if wire.events else (),
-    )
+def _holding(needles: tuple[bytes, ...], raws: list[Raw], document: bytes) -> Iterator[Raw]:
+    """One search of the whole document is several times faster than one of each span."""
+    ends = list(map(add, accumulate(map(len, raws)), count()))
+    first = document.find(raws[0], 0, _HEAD_BYTES + ends[0]) if len(raws) > 8 else -1
+    # The offsets hold only where nothing but commas lies between the spans.
+    if (
+        len(needles) > 1
+        or first < 0
+        or not document.startswith(raws[-1], first + ends[-1] - len(raws[-1]))
+    ):
+        yield from (raw for raw in raws if any(map(bytes(raw).__contains__, needles)))
+        return
+    at, last = first, first + ends[-1]
+    while (at := document.find(needles[0], at, last)) >= 0:
+        number = bisect_right(ends, at - first)
+        yield raws[number]
+        at = first + ends[number]
 
 
-def _attributes(attributes: tuple[_Attribute, ...]) -> dict[str, Any]:
-    return {a.key: a.value.text or a.value.integer or _other(a.value) for a in attributes}
+def _scopes(request: _Request) -> Iterator[tuple[str, list[Raw]]]:
+    for each in request.resources or request.resource_spans or request.batches or ():
+        scopes = each.scopes or each.scope_spans or each.libraries
+        for scope in scopes or each.instrumentation_library_spans or ():
+            yield _environment(bytes(each.resource)), scope.spans or []
+
+
+@lru_cache(maxsize=64)
+def _environment(resource: bytes) -> str:
+    return environment_of(otlp_variants.attributes_of(load_json(resource)))
+
+
+def _convert(wires: Iterable[_Span], environment: str) -> list[Span]:
+    return [
+        Span(
+            wire.trace_id.lower(),
+            wire.span_id.lower(),
+            wire.parent_span_id.lower(),
+            wire.name,
+            wire.start_time_unix_nano // 1000,
+            wire.end_time_unix_nano // 1000,
+            {a.key: a.value.text or a.value.integer or _other(a.value) for a in wire.attributes},
+            environment,
+            wire.status.code == 2,
+            wire.status.message,
+            tuple(map(_event, wire.events)) if wire.events else (),
+        )
+        for wire in wires
+    ]
+
+
+def _event(event: _Event) -> tuple[str, dict[str, Any]]:
+    return event.name, {a.key: a.value.text or _other(a.value) for a in event.attributes}
 
 
 def _other(value: _Value) -> Any:
+    if value.boolean is not None:
+        return value.boolean
     if value.array is not None:
         return otlp_variants.value_of({"arrayValue": value.array})
-    scalars = (value.boolean, value.text, value.integer, value.double)
-    return next((scalar for scalar in scalars if scalar is not None), None)
+    return next(
+        (each for each in (value.text, value.integer, value.double) if each is not None), None
+    )

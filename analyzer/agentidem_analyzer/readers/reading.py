@@ -1,6 +1,7 @@
 """What every reader shares: the limits, and the account of one pass over some input."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,7 @@ MAX_FLAWS_KEPT = 20
 TOO_LARGE = f"a record is larger than the limit of {MAX_RECORD_BYTES // MIB} MiB"
 TOO_DEEP = f"a record is nested too deeply (the limit for a value is {MAX_VALUE_DEPTH} levels)"
 
+_CLUSTER_BYTES = 1536
 _ESCAPED_NAME = re.compile(rb"\\u00(?:2[eEfF]|[4-7])")
 
 
@@ -36,7 +38,13 @@ class Sieve:
 
 def may_hide_needles(json: bytes) -> bool:
     """Whether a letter, a dot or a slash is written as an escape."""
-    return b"\\u00" in json and _ESCAPED_NAME.search(json) is not None
+    at = 0
+    # A single byte is found many times faster, and backslashes come in clusters.
+    while (at := json.find(b"\\", at)) >= 0:
+        if _ESCAPED_NAME.search(json, at, at + _CLUSTER_BYTES + 5):
+            return True
+        at += _CLUSTER_BYTES
+    return False
 
 
 @dataclass(slots=True)
@@ -50,9 +58,15 @@ class Flaw:
     is_noise: bool = False
 
 
+def takes_nothing(spans: list[Any], environment: str, /) -> list[Any]:
+    return spans
+
+
 @dataclass
 class Reading:
     sieve: Sieve
+    # Offered OTLP JSON spans before they are decoded, it gives back those that it leaves alone.
+    express: Callable[[list[Any], str], list[Any]] = takes_nothing
     spans: int = 0
     records: int = 0
     # JSON documents that are neither spans nor another OpenTelemetry signal.
@@ -60,6 +74,8 @@ class Reading:
     lines: int = 0
     bytes: int = 0
     among_other_output: bool = False
+    # Whether a batch was mostly wanted spans, so that sifting the next would not pay.
+    dense: bool = False
     flaws: list[Flaw] = field(default_factory=list)
     # By `is_noise`: exact, where `flaws` keeps only the first few of each.
     flaw_counts: list[int] = field(default_factory=lambda: [0, 0])

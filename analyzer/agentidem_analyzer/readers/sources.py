@@ -1,7 +1,9 @@
-"""What the user named, as files to read: files, folders, globs and standard input."""
+"""What the user named, as files to read: files, folders, globs, URLs and standard input."""
 
 import glob
+import io
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -9,11 +11,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Protocol, runtime_checkable
+from typing import IO, Protocol
 
 from ..errors import InputError
+from . import remote
 from .reading import MIB
 
+_URL = re.compile(r"[a-z][a-z0-9+]+://")
 _LITTER = ("Thumbs.db", "desktop.ini", "__MACOSX")
 
 
@@ -24,12 +28,26 @@ class Source:
     size: int
     # Known to be missing from it, such as the rest of a query that was cut off.
     lacks: tuple[str, ...] = ()
+    # A copy of standard input or of a query, which only this machine has.
+    is_temporary: bool = False
 
-    def open(self) -> IO[bytes]:
-        return Path(self.location).open("rb", buffering=MIB)
+    @property
+    def is_remote(self) -> bool:
+        return _URL.match(self.location) is not None
+
+    @contextmanager
+    def open(self, buffer: int = MIB) -> Iterator[IO[bytes]]:
+        try:
+            if self.is_remote:
+                with remote.open_object(self.location) as file:
+                    yield io.BufferedReader(file, buffer) if buffer else file  # type: ignore[type-var]
+            else:
+                with Path(self.location).open("rb", buffering=min(buffer, self.size + 2)) as file:
+                    yield file
+        except OSError as error:
+            raise InputError(f"{self.name}: {error.strerror or error}") from None
 
 
-@runtime_checkable
 class Query(Protocol):
     def fetch(self, into: Path) -> Source: ...
 
@@ -50,6 +68,8 @@ def opened(inputs: Iterable[str | Source | Query]) -> Iterator[list[Source]]:
                     sources: Iterable[Source] = [each]
                 elif not isinstance(each, str):
                     sources = [each.fetch(scratch())]
+                elif _URL.match(each):
+                    sources = [Source(url, url, size) for url, size in remote.list_objects(each)]
                 elif each == "-" or Path(each).is_fifo() or Path(each).is_char_device():
                     sources = [_spool(each, scratch())]
                 else:
@@ -67,7 +87,9 @@ def _spool(name: str, into: Path) -> Source:
         if stream.isatty():
             raise InputError(f"{name}: a terminal, where spans were to be piped in")
         shutil.copyfileobj(stream, files.enter_context(into.open("wb")), MIB)
-    return Source("standard input" if name == "-" else name, str(into), into.stat().st_size)
+    return Source(
+        "standard input" if name == "-" else name, str(into), into.stat().st_size, is_temporary=True
+    )
 
 
 def _expand(name: str) -> list[Source]:

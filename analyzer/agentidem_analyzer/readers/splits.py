@@ -1,58 +1,56 @@
-"""Dividing the input into splits that can be read apart, and reading one."""
+"""Reading one split of the input, whatever it is packed in."""
 
 import io
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import IO
 
 from ..errors import InputError
 from ..model import Problem, Span
 from . import account, compression, frames, otlp_protobuf, text
-from .reading import Reading, Sieve
+from .reading import MIB, Reading, Sieve
 from .sources import Source
 
-_LAYOUTS = {"text": text, "frames": frames, "protobuf": otlp_protobuf}
+LAYOUTS = {"text": text, "frames": frames, "protobuf": otlp_protobuf}
 _MAX_LAYERS = 3
 _HEAD_BYTES = 1024
+_BLOCK_BYTES = 12 * MIB
 _ARCHIVES = {b"PK\x03\x04": "zip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"7z\xbc\xaf": "7z"}
 
 
 @dataclass(frozen=True)
 class Split:
+    """With no layout, a whole source. Else a range of its bytes, or `data` unpacked from it."""
+
     source: Source
     order: int = 0
-
-
-def plan(sources: list[Source]) -> Iterator[list[Split]]:
-    """The work of the map stage, a list of splits for each task."""
-    for source in sources:
-        yield [Split(source)]
+    layout: str = ""
+    start: int = 0
+    end: int | None = None
+    data: bytes | None = None
+    flaws: tuple[str, ...] = ()
+    weight: int = 0
 
 
 @contextmanager
-def _unwrapped(source: Source, complain: compression.Complain) -> Iterator[tuple[IO[bytes], str]]:
+def unwrapped(source: Source, complain: compression.Complain) -> Iterator[tuple[IO[bytes], str]]:
     """A source's content, and how its records are laid out."""
-    try:
-        with source.open() as stream:
-            head = stream.read(_HEAD_BYTES)
-            stream.seek(0)
-            for _ in range(_MAX_LAYERS):
-                inner = compression.decoded(
-                    stream, head, compression.allowance(source.size), complain
-                )
-                if inner is None:
-                    break
-                stream, head = inner, inner.peek(_HEAD_BYTES)[:_HEAD_BYTES]
-            archive = next(
-                (name for sign, name in _ARCHIVES.items() if head.startswith(sign)), None
-            )
-            if archive or head[257:262] == b"ustar":
-                complain(f"it is a {archive or 'tar'} archive; unpack it first")
-                stream = io.BytesIO()
-            yield stream, _layout_of(head)
-    except OSError as error:
-        raise InputError(f"{source.name}: {error.strerror or error}") from None
+    with source.open() as stream:
+        head = stream.read(_HEAD_BYTES)
+        stream.seek(0)
+        for _ in range(_MAX_LAYERS):
+            inner = compression.decoded(stream, head, compression.allowance(source.size), complain)
+            if inner is None:
+                break
+            stream, head = inner, inner.peek(_HEAD_BYTES)[:_HEAD_BYTES]
+        archive = next((name for sign, name in _ARCHIVES.items() if head.startswith(sign)), None)
+        if archive or head[257:262] == b"ustar":
+            complain(f"it is a {archive or 'tar'} archive; unpack it first")
+            stream = io.BytesIO()
+        yield stream, _layout_of(head)
 
 
 def _layout_of(head: bytes) -> str:
@@ -62,8 +60,32 @@ def _layout_of(head: bytes) -> str:
 
 
 def read(split: Split, reading: Reading) -> Iterator[list[Span]]:
-    with _unwrapped(split.source, lambda cause: reading.flaw("", 0, cause)) as (stream, layout):
-        yield from _LAYOUTS[layout].read(stream, reading)
+    complain = partial(reading.flaw, "", 0)
+    if not split.layout:
+        with unwrapped(split.source, complain) as (stream, layout):
+            yield from LAYOUTS[layout].read(stream, reading)
+    elif split.data is not None:
+        yield from LAYOUTS[split.layout].read(io.BytesIO(split.data), reading)
+        for cause in split.flaws:
+            complain(cause)
+    else:
+        with split.source.open(buffer=0) as file:
+            yield from LAYOUTS[split.layout].read(_range_of(file, split), reading)
+
+
+def _range_of(file: IO[bytes], split: Split) -> IO[bytes]:
+    def blocks() -> Iterator[bytes]:
+        left = sys.maxsize if split.end is None else split.end - split.start
+        while left and (block := file.read(min(left, _BLOCK_BYTES))):
+            left -= len(block)
+            yield block
+        if file.tell() < (split.end or split.source.size):
+            raise InputError(f"{split.source.name}: it shrank or was rotated while being read")
+
+    file.seek(split.start)
+    if split.end is not None and split.end - split.start <= _BLOCK_BYTES:
+        return io.BytesIO(b"".join(blocks()))  # spares a copy
+    return io.BufferedReader(compression.Chunks(blocks()), MIB)
 
 
 def read_all(

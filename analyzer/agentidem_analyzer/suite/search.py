@@ -8,6 +8,7 @@ from typing import IO
 from agentidem_otel.faults import scenarios as registry
 from agentidem_otel.faults.case import FaultCase
 
+from ..engine.progress import Progress
 from ..errors import BaselineError, InputError
 from ..report import CaseResult, Coverage, Safety, SuiteReport, worst
 from .cases import extensions, steps_of
@@ -16,8 +17,6 @@ from .specs import parse_spec, spec_of
 from .trial import Trial, TrialResult
 
 Runner = Callable[[Trial], TrialResult]
-# Cases done, cases known so far, and the one that is starting.
-Progress = Callable[[int, int, str], None]
 
 DEFAULT_MAX_RUNS = 1000
 _MAX_LEFT_OUT_NAMED = 20

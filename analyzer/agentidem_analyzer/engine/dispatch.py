@@ -1,0 +1,57 @@
+"""Choosing where a job runs, and in how many pieces."""
+
+import os
+from dataclasses import replace
+
+from ..model import Span
+from ..readers import plan
+from ..readers.reading import MIB
+from ..readers.sources import Source
+from ..readers.splits import Split
+from ..report import Report
+from .inline import run_inline
+from .job import Job
+from .mapping import map_spans, map_splits
+from .progress import Meter, Progress
+from .stages import collector_paused
+
+# In bytes of input. Below the first, starting workers would take longer than the work.
+INLINE_BYTES = 24 * MIB
+PARTITION_BYTES = 32 * MIB
+TASK_BYTES = 16 * MIB
+CLUSTER_TASK_BYTES = 64 * MIB
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def run(
+    job: Job,
+    sources: list[Source],
+    spans: list[Span],
+    *,
+    jobs: int | None,
+    scheduler: str | None,
+    progress: Progress | None,
+) -> Report:
+    weights = {source: plan.weight_of(source) for source in sources}
+    total = sum(weights.values())
+    with collector_paused():
+        if total <= INLINE_BYTES and not scheduler:
+            return run_inline(
+                job, [map_splits(job, list(map(Split, sources))), map_spans(job, spans)]
+            )
+    jobs = jobs or min(cores(), total // plan.SPLIT_BYTES + 1)
+    job = replace(job, partitions=max(2 * jobs, total // PARTITION_BYTES))
+    mapped, meter = map_spans(job, spans), Meter(total, progress)
+    if scheduler:
+        from .cluster import run_on_cluster
+
+        size = min(CLUSTER_TASK_BYTES, max(plan.SPLIT_BYTES, total // 16))
+        return run_on_cluster(job, plan.tasks(weights, size, far=True), mapped, scheduler, meter)
+    from .local import run_local
+
+    size = min(TASK_BYTES, max(plan.SPLIT_BYTES // 2, total // (16 * jobs)))
+    with collector_paused():
+        return run_local(job, plan.tasks(weights, size), mapped, jobs, meter)
