@@ -36,7 +36,8 @@ class Signature:
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         bound = self._defaults.copy()
-        bound.update(zip(self._positional, args, strict=False))
+        for at, name in enumerate(self._positional[: len(args)]):
+            bound[name] = args[at]
         if len(args) > len(self._positional):
             bound[self._rest] = args[len(self._positional) :]
         if kwargs:
@@ -48,6 +49,8 @@ class Signature:
         wanted = _parameters(chooser)
         if all(p.kind is p.POSITIONAL_OR_KEYWORD and p.name in self._named for p in wanted):
             names = [p.name for p in wanted]
+            if len(names) == 1:
+                return lambda bound: chooser(bound[names[0]])
             return lambda bound: chooser(*[bound[name] for name in names])
         return lambda bound: self._call(chooser, wanted, bound)
 

@@ -56,7 +56,8 @@ class Attempt:
             self._at_start.update(run.labels)
         if operation.kind == attr.WRITE:
             (run.ledger if run else process_ledger).enter(self._at_start)
-            self._tell_hooks()
+            if self._outer is not None:
+                self._tell_hooks()
         if invocation is not None:
             invocation.enrol(self._at_start, running=True)
         try:
@@ -81,8 +82,8 @@ class Attempt:
         if identity is not None:
             attributes[attr.IDENTITY] = encodable(identity)
             attributes[attr.IDENTITY_HASH] = digest(identity)
-        key = operation.key and operation.choose("idempotency_key", operation.key, bound)
-        _set_id(attributes, attr.KEY, attr.KEY_HASH, key)
+        if key := operation.key and operation.choose("idempotency_key", operation.key, bound):
+            _set_id(attributes, attr.KEY, attr.KEY_HASH, key)
         if operation.describe is not None:
             attributes.update(operation.describe())
         elif operation.kind == attr.WRITE and operation.identity is None:

@@ -9,6 +9,8 @@ from ._canonical import NoCanonicalForm, encodable, plain, to_json
 
 MAX_CHARACTERS = 8192
 
+_VARIABLE = "AGENTIDEM_CAPTURE"
+_UNDER_ENVIRON = getattr(os.environ, "_data", None) if os.name == "posix" else None
 _SECRET = re.compile(
     r"passw|passphrase|secret|token(?!s)|(api|access|private|signing).?key|authorization|cookie"
     r"|credential|card.?number|(^|[^a-z])(auth|pwd|pin|cvv|cvc|ssn|jwt|bearer)($|[^a-z])",
@@ -17,7 +19,10 @@ _SECRET = re.compile(
 
 
 def enabled_by_environment() -> bool:
-    return os.environ.get("AGENTIDEM_CAPTURE", "").strip().lower() in ("true", "1", "yes")
+    # Asked on every call, and a miss in `os.environ` costs an exception: look under it first.
+    if _UNDER_ENVIRON is not None and _VARIABLE.encode() not in _UNDER_ENVIRON:
+        return False
+    return os.environ.get(_VARIABLE, "").strip().lower() in ("true", "1", "yes")
 
 
 def capture(value: object) -> str:

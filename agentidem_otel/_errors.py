@@ -1,4 +1,6 @@
-"""The exceptions that the instrumentation raises into an agent."""
+"""The exceptions that the instrumentation raises into an agent, and how any is described."""
+
+from ._canonical import encodable
 
 
 class IdentityResolutionError(Exception):
@@ -15,3 +17,11 @@ class InjectedFaultError(TimeoutError, ConnectionError):
 
 class SimulatedCrash(BaseException):
     """The end of an invocation under test. Like a kill, no `except Exception` sees it."""
+
+
+def describe(error: BaseException) -> str:
+    try:
+        text = encodable(str(error))
+    except Exception:
+        text = ""
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

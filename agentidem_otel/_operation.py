@@ -9,10 +9,10 @@ from . import attributes as attr
 from ._arguments import Arguments, Selector, Signature
 from ._canonical import NoCanonicalForm, canonical_text
 from ._context import log
-from ._errors import IdentityResolutionError
+from ._errors import IdentityResolutionError, describe
 from ._identity import plumbing_names
 from ._outcome import ExceptionTypes
-from ._spans import Attributes, describe
+from ._spans import Attributes
 
 ErrorSource = type[BaseException] | BaseException | Callable[[], BaseException]
 
@@ -49,7 +49,7 @@ class Operation:
             ) from error
         if value is None:
             raise IdentityResolutionError(f"{self.name} did not run: its identity returned None")
-        return self.text_of("identity", value)
+        return value if type(value) is str else self.text_of("identity", value)
 
     def choose(self, what: str, chooser: Callable[[Any], object], source: object) -> str | None:
         """A key or effect id. A callable that fails costs the attribute, not the call."""

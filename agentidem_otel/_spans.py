@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from opentelemetry import trace
+from opentelemetry import context, trace
 
 from . import attributes as attr
-from ._canonical import encodable
 from ._context import log
+from ._errors import describe
 from ._frameworks import framework_context, is_pause
 
 Attributes = dict[str, Any]
@@ -15,7 +15,9 @@ Attributes = dict[str, Any]
 
 def start_span(tracer: trace.Tracer, name: str, attributes: Attributes) -> trace.Span:
     try:
-        return tracer.start_span(name, framework_context(), attributes=attributes)
+        return tracer.start_span(
+            name, framework_context() or context.get_current(), attributes=attributes
+        )
     except Exception:
         log.exception("could not start the span of %s", name)
         return trace.NonRecordingSpan(trace.get_current_span().get_span_context())
@@ -49,11 +51,3 @@ def error_type(error: BaseException) -> str:
     if cls.__module__ == "builtins" or cls.__module__.startswith(attr.TRACER_NAME):
         return cls.__qualname__
     return f"{cls.__module__}.{cls.__qualname__}"
-
-
-def describe(error: BaseException) -> str:
-    try:
-        text = encodable(str(error))
-    except Exception:
-        text = ""
-    return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -1,11 +1,14 @@
 """Measure speed and memory beside the baselines, checking every answer."""
 
 import argparse
+import compileall
 import platform
 import tempfile
 from contextlib import nullcontext
 from pathlib import Path
 
+import agentidem_analyzer
+import agentidem_otel
 from agentidem_analyzer.engine.dispatch import cores
 
 from . import table, targets, throughput
@@ -37,6 +40,8 @@ def main() -> None:
     )
     if options.spans != FULL_SIZE:
         print(f"The targets are set for --spans {FULL_SIZE}.", flush=True)
+    for package in (agentidem_analyzer, agentidem_otel):  # as an install would have done
+        compileall.compile_dir(package.__path__[0], quiet=1)
     kept = options.data
     with nullcontext(kept) if kept else tempfile.TemporaryDirectory(prefix="bench-") as name:
         folder = Path(name)

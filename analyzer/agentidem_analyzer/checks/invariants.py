@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, get_args, overload
 
-from agentidem_otel._spans import describe
+from agentidem_otel._errors import describe
 
 from ..model import Operation
 from ..report import InvariantResult, Outcome

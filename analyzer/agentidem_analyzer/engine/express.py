@@ -70,11 +70,20 @@ def _template_of(text: str) -> _Template:
         name = found["key"] or found["field"]
         if name not in _FIXED and found["value"]:
             names.append(name)
-            pieces += [re.escape(text[at : found.start("value")]), shapes.get(name, '[^"]*+')]
+            shape = _TAKEN.get(name, '[^"]*+')
+            pieces += [
+                re.escape(text[at : found.start("value")]),
+                shape if name in shapes else shape.replace("(", "(?:"),
+            ]
             at = found.end("value")
     # The last group is empty, and stands in for each value that this layout lacks.
     match = re.compile("".join([*pieces, re.escape(text[at:]), "()"])).fullmatch
-    if not isinstance(first, Operation) or not _is_plain(first, spans[0].attributes, names):
+    each_key_once = spans and text.count('"key"') == len(spans[0].attributes)
+    if (
+        not isinstance(first, Operation)
+        or not each_key_once
+        or not _is_plain(first, spans[0].attributes, names)
+    ):
         return match, None, None, "", ""
     taken = [name for name in names if name in shapes]
     place, details = (

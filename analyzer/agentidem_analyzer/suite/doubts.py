@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from agentidem_otel import attributes as attr
-from agentidem_otel._spans import describe
+from agentidem_otel._errors import describe
 from agentidem_otel.faults.plan import FaultPlan
 
 from ..checks.effects import is_live

@@ -9,9 +9,8 @@ from typing import NoReturn
 from opentelemetry.sdk.trace import ReadableSpan
 
 import agentidem_otel
-from agentidem_otel._errors import SimulatedCrash
+from agentidem_otel._errors import SimulatedCrash, describe
 from agentidem_otel._outcome import NEVER_RAN, chain
-from agentidem_otel._spans import describe
 from agentidem_otel.faults.errors import imported_client_timeouts
 from agentidem_otel.faults.plan import FaultPlan
 

@@ -3,8 +3,8 @@
 import inspect
 from collections.abc import Awaitable
 
+from agentidem_otel._errors import describe
 from agentidem_otel._journal import Journal
-from agentidem_otel._spans import describe
 from agentidem_otel.faults.plan import FaultPlan
 from agentidem_otel.faults.processor import processor_for
 

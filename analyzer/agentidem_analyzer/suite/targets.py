@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from agentidem_otel._spans import describe
+from agentidem_otel._errors import describe
 
 from ..checks.invariants import Invariant
 from ..errors import InputError
