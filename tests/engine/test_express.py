@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agentidem_analyzer import analyze
-from agentidem_analyzer.engine import express, mapping
-from support import batch, lines, op, seal
+from agentidem_analyzer.engine import mapping
+from support import analyze_bytes, batch, lines, op, seal
 
 ODD_VALUES = [
     "",
@@ -63,12 +63,12 @@ def both_ways(data):
 
 
 def test_the_short_cut_is_really_taken():
-    with patch.object(
-        express, "itemgetter", lambda *at: lambda values: ("0" * 32, "0", "1", "9", "x")[: len(at)]
+    with (
+        patch.object(mapping.Mapper, "add") as general_way,
+        patch.object(mapping, "EXPRESS_BYTES", 0),
     ):
-        data = lines(batch(span for span in plain_spans() if "WRITE" not in str(span)))
-        quick, general = both_ways(data)
-    assert quick != general
+        analyze_bytes(lines(batch(plain_spans())))
+    assert sum(len(call.args[0]) for call in general_way.call_args_list) == 3  # one of each kind
 
 
 @given(st.data())

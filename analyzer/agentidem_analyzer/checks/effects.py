@@ -25,7 +25,11 @@ def in_order(records: Iterable[Operation]) -> list[Operation]:
             kept.append(record)
         elif other != record:
             kept[-1] = max(other, record, key=_preference)
-    return sorted(kept, key=lambda o: (o.start, o.index or 0, o.trace_id, o.span_id))
+    return (
+        kept
+        if len(kept) < 2
+        else sorted(kept, key=lambda o: (o.start, o.index or 0, o.trace_id, o.span_id))
+    )
 
 
 def _is_same_span(one: Operation, other: Operation) -> bool:

@@ -83,13 +83,14 @@ class Outbox:
     def send_writes(self, operations: Iterable[Operation]) -> None:
         partitions, count = self.writes, self._count
         for each in operations:
-            rows = partitions[crc32((each.identity_hash or each.name).encode()) % count]
-            if each.status in _CERTAIN and each.identity_hash and not each.wraps_writes:
-                rows.quiet_hashes.append(each.identity_hash)
+            identity = each.identity_hash
+            rows = partitions[crc32((identity or each.name).encode()) % count]
+            if identity and each.status in _CERTAIN and not each.wraps_writes:
+                rows.quiet_hashes.append(identity)
                 rows.quiet.append(Raw(_encode(each)))
             else:
                 rows.writes.append(each)
-            if each.key_hash and each.identity_hash:
+            if each.key_hash and identity:
                 self.for_writes(each.key_hash).keyed.append(each)
             if each.loose_hash:
                 self.for_writes(each.loose_hash).spelled.append(each)
@@ -123,6 +124,7 @@ class Summary:
 
     def note_writes(self, writes: list[Operation]) -> None:
         self.write_names |= {write.name for write in writes}
+        writes = [write for write in writes if write.identity is None or not write.identity_hash]
         self.unnameable |= {
             (write.run_id, write.name) for write in writes if write.identity is None
         }

@@ -26,8 +26,9 @@ def map_splits(job: Job, task: list[Split]) -> tuple[Summary, Outbox]:
         s.source.size > EXPRESS_BYTES or s.weight for s in task
     )
     express = mapper.express() if pays else takes_nothing
+    reading = Reading(job.sieve)
     for split in task:
-        reading = Reading(job.sieve, express)
+        reading = Reading(job.sieve, express, dense=reading.dense)
         for spans in splits.read(split, reading):
             mapper.add(spans)
         reading.express = takes_nothing  # the reading travels on, and the mapper must not
@@ -59,7 +60,7 @@ class Mapper:
         self._members: dict[str, Members] = {}
 
     def express(self) -> Express:
-        return Express(self._members_of, self._add_writes)
+        return Express(self._members_of, self._add_writes, self._add_seal)
 
     def add(self, spans: list[Span]) -> None:
         if self._needs_extent and (ends := [span.end for span in spans if span.end]):
@@ -69,7 +70,7 @@ class Mapper:
         self._add_marks(operations)
         self._add_writes([each for each in operations if each.kind != attr.READ])
         for seal in (row for row in rows if isinstance(row, Seal)):
-            self.outbox.for_invocation(seal.invocation_id).seals.append(seal)
+            self._add_seal(seal)
         for operation in operations if self._keeps_histories else ():
             self._hold(operation)
         if self._tools:
@@ -79,6 +80,9 @@ class Mapper:
     def finish(self) -> tuple[Summary, Outbox]:
         self.summary.ledgers = {k: stretches(v) for k, v in self.summary.ledgers.items() if v}
         return self.summary, self.outbox
+
+    def _add_seal(self, seal: Seal) -> None:
+        self.outbox.for_invocation(seal.invocation_id).seals.append(seal)
 
     def _add_marks(self, operations: list[Operation]) -> None:
         for o in operations:
