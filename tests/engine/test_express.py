@@ -100,7 +100,16 @@ def test_any_variation_gives_the_same_report(data):
             else:
                 span[field] = odd
     separators = data.draw(st.sampled_from([(",", ":"), (", ", ": ")]))
+    # The first batch teaches the templates, and the second is then skimmed.
+    first = batch(plain_spans() if data.draw(st.booleans()) else spans)
+    second = batch(spans, "production")
+    second["resourceSpans"] += batch(spans, "staging")["resourceSpans"] * data.draw(
+        st.integers(0, 1)
+    )
+    texts = (
+        json.dumps(each, separators=separators, ensure_ascii=False) for each in (first, second)
+    )
     quick, general = both_ways(
-        json.dumps(batch(spans * 2), separators=separators, ensure_ascii=False).encode()
+        "\n".join(texts).encode()[: data.draw(st.sampled_from([None, -900]))]
     )
     assert quick == general

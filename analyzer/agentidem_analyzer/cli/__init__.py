@@ -1,5 +1,6 @@
 """The `agentidem-otel` command. Each command imports what it needs when it runs."""
 
+import gc
 import os
 import signal
 import sys
@@ -49,6 +50,8 @@ def main() -> None:
 
         print(f"error: {visible(_reason(error))}", file=sys.stderr)
         sys.exit(2)
+    finally:
+        gc.freeze()  # spares the exit a search through every finding
 
 
 def _reason(error: Exception) -> str:

@@ -6,9 +6,11 @@ template, and those that match the template give up their values in one step. Al
 back. A property test holds the two ways to the same report.
 """
 
+import re
 from collections import Counter
 from collections.abc import Callable
 from itertools import repeat
+from typing import Any
 
 from msgspec import Raw
 
@@ -16,8 +18,12 @@ from agentidem_otel import attributes as attr
 
 from ..checks.completeness import FINISHED, Members
 from ..model import Operation, Seal
-from .templates import NO_TEMPLATE, SEAL, Template, template_of
+from ..readers import otlp_json
+from .templates import NO_TEMPLATE, OPENING, SEAL, Template, template_of
 
+_Match = tuple[Template, re.Match[Any]]
+
+_BETWEEN_SPANS = f",{OPENING}"
 _MAX_TEMPLATES = 24
 _MAX_MISSES_PER_LENGTH = 3
 _MAX_LENGTH = 4096
@@ -38,18 +44,44 @@ class Express:
         self._by_length: dict[int, Template] = {}
         self._misses: Counter[int] = Counter()
 
-    def __call__(self, raws: list[Raw], environment: str) -> list[Raw]:
+    def take(self, raws: list[Raw], environment: str) -> list[Raw]:
         """Make rows of the plain spans, and give back the rest."""
-        rest, writes = [], []
-        by_length, home, home_trace, trace, marks = self._by_length.get, "", "", "", []
-        for raw, text in zip(raws, map(str, raws, repeat("latin-1")), strict=True):
-            match, kind, pick, status, observation = by_length(len(text), NO_TEMPLATE)
-            if not (found := match(text)):
-                match, kind, pick, status, observation = self._search(text)
-                found = match(text)
-            if not found or not kind or "\\" in text or not text.isascii():
-                rest.append(raw)
-                continue
+        texts = list(map(str, raws, repeat("latin-1")))
+        plain = [text if text.isascii() and "\\" not in text else "" for text in texts]
+        matches, others = self._match(plain, learn=True)
+        self._add(matches, environment)
+        return [raws[at] for at in others]
+
+    def skim(self, document: bytes) -> tuple[bytes, int]:
+        """The same for a batch that is yet to be parsed: what is left, and how many went."""
+        if not document.isascii() or b"\\" in document:
+            return document, 0
+        pieces = document.decode().split(_BETWEEN_SPANS)
+        matches, others = self._match(pieces, learn=False)
+        rest = _BETWEEN_SPANS.join([pieces[at] for at in others]).encode()
+        # The matched pieces are valid JSON. If the rest is too, then so was the batch.
+        environment = otlp_json.only_environment(rest) if others[:1] == [0] else None
+        if environment is None:
+            return document, 0
+        self._add(matches, environment)
+        return rest, len(matches)
+
+    def _match(self, texts: list[str], *, learn: bool) -> tuple[list[_Match], list[int]]:
+        matches, others, by_length = [], [], self._by_length.get
+        for at, text in enumerate(texts):
+            template = by_length(len(text), NO_TEMPLATE)
+            if not (found := template[0](text)):
+                template = self._search(text, learn)
+                found = template[0](text)
+            if found and template[1]:
+                matches.append((template, found))
+            else:
+                others.append(at)
+        return matches, others
+
+    def _add(self, matches: list[_Match], environment: str) -> None:
+        writes, home, home_trace, trace, marks = [], "", "", "", []
+        for (_, kind, pick, status, observation), found in matches:
             if kind == attr.READ:
                 trace_id, span_id, start, index, invocation = found.group(*pick)
             elif kind == SEAL:
@@ -121,19 +153,18 @@ class Express:
                 )
                 writes.append(write)
         self._add_writes(writes)
-        return rest
 
-    def _search(self, text: str) -> Template:
+    def _search(self, text: str, learn: bool) -> Template:
         length = len(text)
         if self._misses[length] >= _MAX_MISSES_PER_LENGTH or length > _MAX_LENGTH:
             return NO_TEMPLATE
-        if attr.INVOCATION_ID not in text or "\\" in text or not text.isascii():
+        if attr.INVOCATION_ID not in text:
             return NO_TEMPLATE
         for template in self._templates:
             if template[0](text):
                 self._by_length[length] = template
                 return template
-        self._misses[length] += 1
-        if len(self._templates) < _MAX_TEMPLATES:
+        self._misses[length] += learn
+        if learn and len(self._templates) < _MAX_TEMPLATES:
             self._templates.append(template_of(text))
         return NO_TEMPLATE

@@ -10,7 +10,7 @@ from ..checks.ledger import stretches
 from ..dialects import contract
 from ..model import Operation, Seal, Span
 from ..readers import splits
-from ..readers.reading import Reading, takes_nothing
+from ..readers.reading import Reading
 from ..readers.splits import Split
 from .express import Express
 from .job import Job, Outbox, Summary
@@ -25,13 +25,13 @@ def map_splits(job: Job, task: list[Split]) -> tuple[Summary, Outbox]:
     pays = not (job.invariants or job.rules or job.settings.grace) and any(
         s.source.size > EXPRESS_BYTES or s.weight for s in task
     )
-    express = mapper.express() if pays else takes_nothing
+    express = mapper.express() if pays else None
     reading = Reading(job.sieve)
     for split in task:
-        reading = Reading(job.sieve, express, dense=reading.dense)
+        reading = Reading(job.sieve, express, dense=reading.dense, one_scope=reading.one_scope)
         for spans in splits.read(split, reading):
             mapper.add(spans)
-        reading.express = takes_nothing  # the reading travels on, and the mapper must not
+        reading.express = None  # the reading travels on, and the mapper must not
         mapper.summary.readings.append((split.source, split.order, reading))
     return mapper.finish()
 

@@ -11,6 +11,8 @@ from ..model import Operation, Seal
 from ..readers import otlp_json
 
 SEAL = "SEAL"
+# A template also matches a span that has lost this to a split.
+OPENING = '{"traceId":"'
 
 # The matcher; the kind of span, or "" for one that needs the general way; the groups that hold its
 # values; and the status and observation, which are part of the pattern.
@@ -118,6 +120,8 @@ def template_of(text: str) -> Template:
                 shape if name in wanted else shape.replace("(", "(?:"),
             ]
             at = found.end("value")
+    if pieces[:1] == [re.escape(OPENING)]:
+        pieces[0] = f"(?:{pieces[0]})?+"
     # The last group is empty, and stands in for each value that this layout lacks.
     match = re.compile("".join([*pieces, re.escape(text[at:]), "()"])).fullmatch
     if not wanted or text.count('"key"') != len(spans[0].attributes):

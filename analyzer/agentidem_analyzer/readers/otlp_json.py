@@ -87,11 +87,15 @@ def read(document: bytes, reading: Reading, causes: list[str]) -> list[Span]:
     """The wanted spans of one export request. Why any span was unreadable goes to `causes`."""
     sieve = reading.sieve
     sifts = sieve.needles is not None and not reading.dense and not may_hide_needles(document)
-    spans, total, taken = [], 0, 0
-    for environment, raws in _scopes(_decode_outline(document)):
+    express, spans, taken = reading.express, [], 0
+    if express and reading.dense and reading.one_scope:
+        document, taken = express.skim(document)
+    scopes, total = list(_scopes(_decode_outline(document))), taken
+    reading.one_scope = len(scopes) == 1
+    for environment, raws in scopes:
         total += len(raws)
         wanted = list(_holding(sieve.needles or (), raws, document)) if sifts else raws
-        rest = reading.express(wanted, environment)
+        rest = express.take(wanted, environment) if express else wanted
         taken += len(wanted) - len(rest)
         if not sifts and sieve.needles is not None:
             rest = [raw for raw in rest if sieve.wants_json(bytes(raw))]
@@ -102,6 +106,14 @@ def read(document: bytes, reading: Reading, causes: list[str]) -> list[Span]:
     reading.spans += total
     reading.dense = 2 * (taken + len(spans)) > total
     return spans
+
+
+def only_environment(document: bytes) -> str | None:
+    """The environment of a valid batch that has a single list of spans."""
+    with suppress(*_UNUSUAL):
+        scopes = list(_scopes(_decode_outline(document)))
+        return scopes[0][0] if len(scopes) == 1 and scopes[0][1] else None
+    return None
 
 
 def read_span(data: bytes, environment: str, causes: list[str]) -> list[Span]:

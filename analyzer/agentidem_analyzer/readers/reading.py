@@ -1,9 +1,8 @@
 """What every reader shares: the limits, and the account of one pass over some input."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from agentidem_otel import attributes as attr
 
@@ -58,15 +57,18 @@ class Flaw:
     is_noise: bool = False
 
 
-def takes_nothing(spans: list[Any], environment: str, /) -> list[Any]:
-    return spans
+class ShortCut(Protocol):
+    """Offered OTLP JSON spans before they are decoded, it gives back those that it leaves alone."""
+
+    def take(self, raws: list[Any], environment: str) -> list[Any]: ...
+
+    def skim(self, document: bytes) -> tuple[bytes, int]: ...
 
 
 @dataclass
 class Reading:
     sieve: Sieve
-    # Offered OTLP JSON spans before they are decoded, it gives back those that it leaves alone.
-    express: Callable[[list[Any], str], list[Any]] = takes_nothing
+    express: ShortCut | None = None
     spans: int = 0
     records: int = 0
     # JSON documents that are neither spans nor another OpenTelemetry signal.
@@ -76,6 +78,7 @@ class Reading:
     among_other_output: bool = False
     # Whether a batch was mostly wanted spans, so that sifting the next would not pay.
     dense: bool = False
+    one_scope: bool = False
     flaws: list[Flaw] = field(default_factory=list)
     # By `is_noise`: exact, where `flaws` keeps only the first few of each.
     flaw_counts: list[int] = field(default_factory=lambda: [0, 0])
