@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 from zlib import crc32
 
-from msgspec import Raw, Struct, msgpack
+from msgspec import Raw, Struct
 
 from agentidem_otel import attributes as attr
 from agentidem_otel.tools.rules import ToolRule
@@ -21,7 +22,6 @@ from ..readers.sources import Source
 from ..report import Finding
 
 _CERTAIN = (attr.SUCCESS, attr.FAILED)
-_encode = msgpack.Encoder().encode
 
 
 @dataclass(frozen=True)
@@ -60,10 +60,14 @@ class WriteRows(Struct, gc=False, array_like=True):
     writes: list[Operation] = []
     # Writes that matter only if their identity turns up again. Until then they stay encoded.
     quiet_hashes: list[str] = []
-    quiet: list[Raw] = []
+    quiet: list[Any] = []  # each an `Operation`, or one still encoded
     keyed: list[Operation] = []
     spelled: list[Operation] = []
     histories: list[HistoryRows] = []
+
+
+class ReceivedWriteRows(WriteRows):
+    quiet: list[Raw] = []
 
 
 class Outbox:
@@ -87,7 +91,7 @@ class Outbox:
             rows = partitions[crc32((identity or each.name).encode()) % count]
             if identity and each.status in _CERTAIN and not each.wraps_writes:
                 rows.quiet_hashes.append(identity)
-                rows.quiet.append(Raw(_encode(each)))
+                rows.quiet.append(each)
             else:
                 rows.writes.append(each)
             if each.key_hash and identity:

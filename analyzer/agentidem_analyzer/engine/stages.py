@@ -10,7 +10,7 @@ from msgspec import msgpack
 from ..errors import InputError
 from ..readers.splits import Split
 from .invocations import reduce_invocations
-from .job import InvocationRows, Job, Known, Outbox, Overview, Summary, WriteRows
+from .job import InvocationRows, Job, Known, Outbox, Overview, ReceivedWriteRows, Summary, WriteRows
 from .mapping import map_splits
 from .writes import reduce_writes
 
@@ -66,7 +66,7 @@ def invocations_task(
 
 def writes_task(job: Job, known: Known, parcels: Iterable[bytes]) -> Summary:
     with collector_paused():
-        return reduce_writes(job, known, map(msgpack.Decoder(WriteRows).decode, parcels))
+        return reduce_writes(job, known, map(msgpack.Decoder(ReceivedWriteRows).decode, parcels))
 
 
 def portable(job: Job) -> bytes:

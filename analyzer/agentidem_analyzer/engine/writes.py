@@ -37,9 +37,8 @@ def reduce_writes(job: Job, known: Known, parts: Iterable[WriteRows]) -> Summary
     # Nearly every write was made once, and there is nothing to say about it.
     repeated = _repeated(chain(rows.quiet_hashes, (each.identity_hash for each in rows.writes)))
     wanted = map(repeated.__contains__, rows.quiet_hashes)
-    woken = list(
-        map(_decode, rows.quiet if known.anonymous_names else compress(rows.quiet, wanted))
-    )
+    chosen = rows.quiet if known.anonymous_names else compress(rows.quiet, wanted)
+    woken = [each if isinstance(each, Operation) else _decode(each) for each in chosen]
     summary.writes = len(rows.quiet) - len(woken)
     for records in _groups(rows.writes + woken, "identity_hash", settings):
         _check_write(records, settings, known, summary)
