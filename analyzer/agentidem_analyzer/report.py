@@ -1,9 +1,14 @@
 """Findings and reports: what users read, store and program against."""
 
+import re
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, computed_field
+
+from agentidem_otel._canonical import digest
+
+from .volatile import steady
 
 Safety = Literal["safe", "inconclusive", "unsafe"]
 Severity = Literal["ERROR", "WARNING", "INFO"]
@@ -81,6 +86,17 @@ class Finding(_Model):
     invocation_id: str | None = None
     ledger_id: str | None = None
     environment: str | None = None
+    accepted: bool = False
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def fingerprint(self) -> str:
+        """The same for the same finding in any run: it leaves out span ids, times and lines."""
+        subject = self.identity_hash or (None if self.operation else self.message)
+        if self.run_id:  # a test run makes its ids afresh
+            subject = steady(self.identity) if self.identity else subject
+            subject = subject if self.operation else re.sub("[0-9a-f]{16,}", "", self.message)
+        return fingerprint_of(self.code, self.operation, subject, self.cause, self.environment)
 
 
 class InvariantResult(_Model):
@@ -89,6 +105,7 @@ class InvariantResult(_Model):
     message: str = ""
     # Of the history that the message is about.
     trace_ids: list[str] = []
+    accepted: bool = False
 
 
 class Counts(_Model):
@@ -110,6 +127,8 @@ class _Verdict(_Model):
 
 class _Versioned(_Model):
     schema_version: Literal[1] = 1
+    # How many findings and invariants `--accept` knew. They count for `safety` all the same.
+    accepted: int = 0
 
 
 class Report(_Verdict, _Versioned):
@@ -120,6 +139,11 @@ class Report(_Verdict, _Versioned):
     findings: list[Finding]
     invariants: list[InvariantResult]
     notes: list[str] = []
+
+    @property
+    def new_safety(self) -> Safety:
+        """The verdict on what has not been accepted, which decides the exit code."""
+        return _new_safety(self.findings, self.invariants) if self.accepted else self.safety
 
 
 class Fault(_Model):
@@ -156,6 +180,13 @@ class CaseResult(_Verdict):
     strayed: bool = False
     second_delivery: Literal["finished", "blocked"] | None = None
 
+    @property
+    def new_safety(self) -> Safety:
+        untested = self.case.faults and not self.fired
+        return worst(
+            [_new_safety(self.findings, self.invariants), "inconclusive" if untested else "safe"]
+        )
+
 
 class Coverage(_Model):
     """What the suite ran, and what it did not."""
@@ -178,15 +209,27 @@ class SuiteReport(_Verdict, _Versioned):
     baseline: CaseResult
     results: list[CaseResult]
     coverage: Coverage
+    # Why the suite as a whole is inconclusive.
     notes: list[str] = []
 
     @property
+    def runs(self) -> list[CaseResult]:
+        return [self.baseline, *self.results]
+
+    @property
+    def new_safety(self) -> Safety:
+        """The verdict on what has not been accepted, which decides the exit code."""
+        return worst(
+            [*(run.new_safety for run in self.runs), "inconclusive" if self.notes else "safe"]
+        )
+
+    @property
     def findings(self) -> list[Finding]:
-        return [finding for run in (self.baseline, *self.results) for finding in run.findings]
+        return [finding for run in self.runs for finding in run.findings]
 
     @property
     def invariants(self) -> list[InvariantResult]:
-        return [each for run in (self.baseline, *self.results) for each in run.invariants]
+        return [each for run in self.runs for each in run.invariants]
 
 
 def worst(verdicts: Iterable[Safety]) -> Safety:
@@ -198,3 +241,13 @@ def safety_of(findings: Iterable[Finding], invariants: Iterable[InvariantResult]
     if signs & {"ERROR", "failed"}:
         return "unsafe"
     return "inconclusive" if signs & {"WARNING", "inconclusive"} else "safe"
+
+
+def _new_safety(findings: list[Finding], invariants: list[InvariantResult]) -> Safety:
+    return safety_of(
+        (f for f in findings if not f.accepted), (i for i in invariants if not i.accepted)
+    )
+
+
+def fingerprint_of(*parts: str | None) -> str:
+    return digest("\0".join(part or "" for part in parts))[:16]

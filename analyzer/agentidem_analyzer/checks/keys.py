@@ -7,9 +7,9 @@ from agentidem_otel.tools.spelling import loose, merge_currencies
 
 from ..model import Operation, Settings
 from ..report import Finding
+from ..volatile import steady
 from .effects import is_live
 from .findings import finding, label
-from .volatile import steady
 
 
 def check_key(records: list[Operation], settings: Settings) -> Iterator[Finding]:

@@ -12,6 +12,7 @@ from .analyze import analyze
 from .init import init
 from .recordings import record, replay
 from .report import report
+from .schema import schema
 from .test import test
 
 app = typer.Typer(
@@ -23,7 +24,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (test, analyze, init, record, replay, report):
+for command in (test, analyze, init, record, replay, report, schema):
     app.command()(command)
 
 

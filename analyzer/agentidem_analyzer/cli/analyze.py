@@ -65,7 +65,12 @@ def analyze(
     invariants: shared.Invariants = None,
     as_json: shared.Json = False,
     out: shared.Out = None,
+    html: shared.Html = None,
+    junit: shared.Junit = None,
+    sarif: shared.Sarif = None,
     bundle: shared.Bundle = None,
+    accept: shared.Accept = None,
+    update_accepted: shared.UpdateAccepted = False,
     fail_on: shared.FailOn = shared.Threshold.INCONCLUSIVE,
 ) -> None:
     """Find duplicate writes in exported spans."""
@@ -89,9 +94,19 @@ def analyze(
         Jaeger(jaeger or "", name, since=since, headers=headers, timeout=timeout)
         for name in service or ()
     ]
-    outputs = Outputs(as_json=as_json, out=out, fail_on=fail_on, bundle=bundle)
+    outputs = Outputs(
+        as_json=as_json,
+        out=out,
+        html=html,
+        junit=junit,
+        sarif=sarif,
+        fail_on=fail_on,
+        bundle=bundle,
+        accept=accept,
+        update_accepted=update_accepted,
+    )
     with opened([*(inputs or ()), *queries]) as sources:
-        outputs.check(inputs=(source.location for source in sources))
+        outputs.prepare(inputs=(source.location for source in sources))
         with progress_bar() as progress, redirect_stdout(sys.stderr):  # an invariant may print
             report = api.analyze(
                 sources,

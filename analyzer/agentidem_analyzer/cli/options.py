@@ -31,6 +31,13 @@ KeyLifetime = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print the report as JSON, and nothing else.")]
 Out = Annotated[Path | None, Option(metavar="FILE", help="Write the report as JSON.")]
+Html = Annotated[Path | None, Option(metavar="FILE", help="Write the report as one HTML file.")]
+Junit = Annotated[Path | None, Option(metavar="FILE", help="Write the report as JUnit XML.")]
+Sarif = Annotated[Path | None, Option(metavar="FILE", help="Write the report as SARIF 2.1.0.")]
+Accept = Annotated[Path | None, Option(metavar="FILE", help="Known findings: fail only on others.")]
+UpdateAccepted = Annotated[
+    bool, Option("--update-accepted", help="Rewrite the --accept file with what is found now.")
+]
 Bundle = Annotated[
     Path | None, Option(metavar="DIR", help="Keep the report and the spans behind it, with hashes.")
 ]

@@ -2,14 +2,16 @@
 
 import os
 import sys
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
 import typer
 
+from .. import acceptance
 from .. import bundle as bundles
+from ..errors import InputError
 from ..files import check_writable, replacing
 from ..model import Span
 from ..render import json
@@ -17,34 +19,76 @@ from ..report import Report, SuiteReport
 from .options import Threshold
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Outputs:
     as_json: bool
     out: Path | None
+    html: Path | None
+    junit: Path | None
+    sarif: Path | None
     fail_on: Threshold
     bundle: Path | None = None
+    accept: Path | None = None
+    update_accepted: bool = False
+    _accepted: acceptance.Entries = field(default_factory=dict)
 
-    def check(self, *more: Path | None, inputs: Iterable[str] = ()) -> None:
-        in_bundle = []
+    def prepare(self, *more: Path | None, inputs: Iterable[str] = ()) -> None:
+        """Whatever can go wrong with the outputs should do so before the run."""
+        paths = [self.out, self.html, self.junit, self.sarif, *more]
         if self.bundle:
             bundles.check_destination(self.bundle)
-            in_bundle = [self.bundle / name for name in (bundles.REPORT, bundles.SPANS)]
-        check_writable([self.out, *more, *in_bundle], inputs)
+            paths += [self.bundle / name for name in (bundles.REPORT, bundles.SPANS)]
+        if self.update_accepted and not self.accept:
+            raise InputError("--update-accepted needs --accept FILE")
+        if self.accept and (self.accept.exists() or not self.update_accepted):
+            self._accepted = acceptance.read_accepted(self.accept)
+        if self.accept and not self.update_accepted:
+            inputs = [*inputs, str(self.accept)]
+        check_writable([*paths, self.accept if self.update_accepted else None], inputs)
 
     def finish(self, report: Report | SuiteReport, spans: Iterable[Span] = ()) -> NoReturn:
+        if self.accept and self.update_accepted:
+            entries = acceptance.update_accepted(self.accept, self._accepted, report)
+            added, gone = len(entries.keys() - self._accepted), len(self._accepted.keys() - entries)
+            print(f"Accepted findings: {added:,} added, {gone:,} removed.", file=sys.stderr)
+            self._accepted = entries
+        if self.accept:
+            acceptance.mark_accepted(report, self._accepted)
         if self.bundle:
             bundles.write_bundle(self.bundle, report, spans)
-        if self.out:
-            with replacing(self.out) as file:
-                file.writelines(json.pieces(report))
+        for path, pieces in self._files(report):
+            with replacing(path) as file:
+                file.writelines(pieces)
         try:
             self._print(report)
             sys.stdout.flush()
         except BrokenPipeError:  # `| head` must not change the verdict
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        if report.safety == "inconclusive":
-            raise typer.Exit(0 if self.fail_on is Threshold.UNSAFE else 3)
-        raise typer.Exit(0 if report.safe else 1)
+        codes = {
+            "safe": 0,
+            "unsafe": 1,
+            "inconclusive": 0 if self.fail_on is Threshold.UNSAFE else 3,
+        }
+        raise typer.Exit(codes[report.new_safety])
+
+    def _files(self, report: Report | SuiteReport) -> Iterator[tuple[Path, Iterable[bytes]]]:
+        if self.out:
+            yield self.out, json.pieces(report)
+        if self.html:
+            from ..render import html
+
+            yield self.html, [html.render(report).encode()]
+        if self.junit:
+            from ..render import junit
+
+            yield (
+                self.junit,
+                [junit.render(report, inconclusive_fails=self.fail_on is Threshold.INCONCLUSIVE)],
+            )
+        if self.sarif:
+            from ..render import sarif
+
+            yield self.sarif, [sarif.render(report, Path.cwd())]
 
     def _print(self, report: Report | SuiteReport) -> None:
         if self.as_json:

@@ -10,12 +10,17 @@ def report(
     bundle: Annotated[Path, Argument(metavar="BUNDLE", help="A folder made by --bundle.")],
     as_json: shared.Json = False,
     out: shared.Out = None,
+    html: shared.Html = None,
+    junit: shared.Junit = None,
+    sarif: shared.Sarif = None,
     fail_on: shared.FailOn = shared.Threshold.INCONCLUSIVE,
 ) -> None:
     """Verify a bundle, and render its report again."""
-    from ..bundle import read_bundle
+    from ..bundle import MANIFEST, REPORT, SPANS, read_bundle
     from .outputs import Outputs
 
-    outputs = Outputs(as_json=as_json, out=out, fail_on=fail_on)
-    outputs.check(inputs=map(str, bundle.glob("*.json*")))
+    outputs = Outputs(
+        as_json=as_json, out=out, html=html, junit=junit, sarif=sarif, fail_on=fail_on
+    )
+    outputs.prepare(inputs=map(str, (bundle / name for name in (MANIFEST, REPORT, SPANS))))
     outputs.finish(read_bundle(bundle))

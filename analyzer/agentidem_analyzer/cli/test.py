@@ -38,7 +38,12 @@ def test(
     invariants: shared.Invariants = None,
     as_json: shared.Json = False,
     out: shared.Out = None,
+    html: shared.Html = None,
+    junit: shared.Junit = None,
+    sarif: shared.Sarif = None,
     bundle: shared.Bundle = None,
+    accept: shared.Accept = None,
+    update_accepted: shared.UpdateAccepted = False,
     fail_on: shared.FailOn = shared.Threshold.INCONCLUSIVE,
 ) -> None:
     """Run an agent under injected faults, and judge each run.
@@ -55,8 +60,18 @@ def test(
     from .outputs import Outputs
     from .progress import progress_bar
 
-    outputs = Outputs(as_json=as_json, out=out, fail_on=fail_on, bundle=bundle)
-    outputs.check(spans_out)
+    outputs = Outputs(
+        as_json=as_json,
+        out=out,
+        html=html,
+        junit=junit,
+        sarif=sarif,
+        fail_on=fail_on,
+        bundle=bundle,
+        accept=accept,
+        update_accepted=update_accepted,
+    )
+    outputs.prepare(spans_out)
     subject = NamedSubject(
         target=target,
         args=args,

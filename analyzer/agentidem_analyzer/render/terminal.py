@@ -72,7 +72,7 @@ def _analysis(report: Report) -> list[RenderableType]:
 def _findings(findings: list[Finding]) -> list[RenderableType]:
     parts: list[RenderableType] = []
     shown: Counter[str] = Counter()
-    for finding in findings:
+    for finding in sorted(findings, key=lambda each: each.accepted):  # the new ones first
         if len(parts) < MAX_FINDINGS_SHOWN and shown[finding.code] < _MAX_SHOWN[finding.severity]:
             shown[finding.code] += 1
             parts.append(_finding(finding))
@@ -94,7 +94,9 @@ def _finding(finding: Finding) -> RenderableType:
     ):
         if value:
             facts.add_row(Text(name, style="bold"), _text(value))
-    heading = Text.assemble(_word(finding.severity), " ", _text(finding.code, "bold"))
+    heading = Text.assemble(
+        _word(finding.severity), " ", _text(finding.code, "bold"), " (accepted)" * finding.accepted
+    )
     return Group(heading, Padding(Group(*body, facts), (0, 0, 0, 2), expand=False))
 
 
@@ -129,12 +131,16 @@ def _clock(microseconds: int) -> str:
 def _invariants(results: list[InvariantResult]) -> Table:
     table = _table("invariant", "outcome", "")
     for result in results:
-        table.add_row(_text(result.name), _word(result.outcome), _text(result.message))
+        table.add_row(
+            _text(result.name),
+            _word(result.outcome),
+            _text(result.message + " (accepted)" * result.accepted),
+        )
     return table
 
 
 def _suite(report: SuiteReport, case_option: str) -> list[RenderableType]:
-    runs = [report.baseline, *report.results]
+    runs = report.runs
     rows = [run for run in runs if len(run.case.faults) < 2 or not run.safe or len(runs) < 4]
     table = _table("case", "execution", "safety", "")
     for run in rows:
@@ -148,7 +154,10 @@ def _suite(report: SuiteReport, case_option: str) -> list[RenderableType]:
     if folded := len(runs) - len(rows):
         table.add_row(f"{plural(folded, 'case')} with several faults", "", _word("safe"))
     parts: list[RenderableType] = [_text(report.target, "bold"), table]
-    troubled = sorted((run for run in runs if not run.safe), key=lambda r: r.safety != "unsafe")
+    troubled = sorted(
+        (run for run in runs if not run.safe),
+        key=lambda r: (r.new_safety != "unsafe", r.new_safety == "safe"),
+    )
     for run in troubled[:MAX_FINDINGS_SHOWN]:
         parts.append(_case(run))
         if run.rerun:

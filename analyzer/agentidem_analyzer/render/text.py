@@ -76,6 +76,11 @@ def coverage_of(coverage: Coverage) -> str:
 
 def summary_of(report: Report | SuiteReport) -> str:
     """The sentence that follows the verdict."""
+    new = "Nothing is new" if report.new_safety == "safe" else f"What is new is {report.new_safety}"
+    return _tally(report) + f" {report.accepted:,} accepted. {new}." * bool(report.accepted)
+
+
+def _tally(report: Report | SuiteReport) -> str:
     if isinstance(report, SuiteReport):
         verdicts = Counter(result.safety for result in report.results)
         parts = [f"{verdicts[v]:,} {v}" for v in ("unsafe", "inconclusive", "safe") if verdicts[v]]

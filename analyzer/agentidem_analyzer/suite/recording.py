@@ -10,7 +10,6 @@ from agentidem_otel._capture import mask
 
 from ..checks.effects import in_order
 from ..checks.findings import record
-from ..checks.volatile import steady
 from ..dialects import contract
 from ..errors import InputError
 from ..model import Operation, Problem, Seal
@@ -18,6 +17,7 @@ from ..readers.reading import Sieve
 from ..readers.sources import Source
 from ..readers.splits import read_all
 from ..report import OperationRecord
+from ..volatile import steady
 from .isolation import NamedSubject
 
 
