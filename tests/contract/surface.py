@@ -1,0 +1,60 @@
+"""Everything that users program against, a line each. `python surface.py` prints it."""
+
+import inspect
+
+import typer
+
+import agentidem_analyzer
+import agentidem_otel
+from agentidem_analyzer import Report, SuiteReport
+from agentidem_analyzer.checks.causes import EXPLANATIONS
+from agentidem_analyzer.checks.findings import _CODES
+from agentidem_analyzer.cli import app
+from agentidem_analyzer.suite.api import Options
+from agentidem_otel import attributes
+from agentidem_otel.faults.scenarios import SCENARIOS
+
+
+def parameters(name, function):
+    for at, each in enumerate(inspect.signature(function).parameters.values()):
+        positional = each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
+        yield f"{name}({each.name})" + f" at {at}" * positional
+
+
+def python_names():
+    for package in (agentidem_otel, agentidem_analyzer):
+        for short in package.__all__:
+            name, value = f"{package.__name__}.{short}", getattr(package, short)
+            yield name
+            if inspect.isfunction(value):
+                yield from parameters(name, value)
+            elif not issubclass(value, BaseException) and not hasattr(value, "model_fields"):
+                yield from parameters(name, value) if short != "History" else ()
+                yield from (f"{name}.{member}" for member in vars(value) if member[0] != "_")
+    yield from (f"agentidem_analyzer.test_agent({option})" for option in Options.__annotations__)
+
+
+def surface():
+    yield from python_names()
+    for name, command in typer.main.get_command(app).commands.items():
+        yield f"command {name}"
+        yield from (
+            f"command {name} {flag}" for p in command.params for flag in p.opts if flag[0] == "-"
+        )
+    for model in (Report, SuiteReport):
+        schema = model.model_json_schema(mode="serialization")
+        for name, part in {model.__name__: schema, **schema["$defs"]}.items():
+            yield from (f"json {name}.{key}" for key in part["properties"])
+    values = (value for value in vars(attributes).values() if isinstance(value, str))
+    yield from (
+        f"attribute {value}"
+        for value in values
+        if value.count(".") > 1 and value.startswith("agentidem.")
+    )
+    yield from (f"finding {code} {severity}" for code, (severity, _) in _CODES.items())
+    yield from (f"cause {cause}" for cause in EXPLANATIONS)
+    yield from (f"scenario {name}" for name in SCENARIOS)
+
+
+if __name__ == "__main__":
+    print("\n".join(sorted(set(surface()))))

@@ -1,0 +1,68 @@
+"""The promises to users. Lines are added to surface.txt and never removed; v1/ never changes."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from agentidem_analyzer import Report, SuiteReport, analyze
+from contract.surface import surface
+from support import batch, codes, command, lines, op
+
+HERE = Path(__file__).parent
+V1 = HERE / "v1"
+
+
+def test_names_flags_and_keys_are_pinned():
+    pinned, present = set((HERE / "surface.txt").read_text().splitlines()), set(surface())
+    assert pinned - present == set(), "users depend on these"
+    assert present - pinned == set(), "add these to surface.txt, if they are meant to be public"
+
+
+@pytest.mark.parametrize(
+    ("spans", "words", "code"),
+    [
+        ([op()], [], 0),
+        ([op(), op()], [], 1),
+        ([op(), op()], ["--fail-on", "unsafe"], 1),
+        ([op()], ["--no-such-flag"], 2),
+        ([op("UNKNOWN")], [], 3),
+        ([op("UNKNOWN")], ["--fail-on", "unsafe"], 0),
+    ],
+)
+def test_exit_codes(spans, words, code):
+    assert command("analyze", "-", *words, input=lines(batch(spans))).returncode == code
+
+
+def holds(present, stored):
+    """All that was stored is still there; keys may have been added."""
+    if isinstance(stored, dict):
+        return all(key in present and holds(present[key], value) for key, value in stored.items())
+    if isinstance(stored, list):
+        return len(present) == len(stored) and all(map(holds, present, stored))
+    return present == stored
+
+
+@pytest.mark.parametrize(
+    ("model", "name"), [(SuiteReport, "suite.json"), (Report, "bundle/report.json")]
+)
+def test_a_stored_report_opens_whole(model, name):
+    text = (V1 / name).read_text()
+    assert holds(model.model_validate_json(text).model_dump(mode="json"), json.loads(text))
+
+
+def test_a_stored_bundle_verifies_and_its_accepted_findings_still_match():
+    shown = command("report", V1 / "bundle", "--json")
+    assert shown.returncode == 1
+    assert holds(json.loads(shown.stdout), json.loads((V1 / "bundle/report.json").read_text()))
+    assert codes(analyze(V1 / "bundle/spans.jsonl")) == ["duplicate_write"] * 2
+    assert (
+        command("analyze", "bundle/spans.jsonl", "--accept", "accepted.json", cwd=V1).returncode
+        == 0
+    )
+
+
+def test_a_stored_recording_replays():
+    report = analyze(V1 / "recording.jsonl")
+    assert (report.safety, report.evidence, report.counts.operations) == ("safe", "complete", 2)
+    assert command("replay", "recording.jsonl", cwd=V1).returncode == 0
