@@ -2,16 +2,15 @@
 
 import subprocess
 import sys
-import textwrap
 
 import pytest
 
-from cli.conftest import AGENT
+from docs.snippets import follow
 from support import ROOT
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_the_installed_command_tests_an_agent_in_the_current_folder(tmp_path, origin):
+def test_the_readme_leads_from_an_empty_folder_to_a_finding_in_the_report(tmp_path, origin):
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
     pip = [tmp_path / "env/bin/pip", "--quiet"]
     package = f"git+{ROOT.as_uri()}"
@@ -19,9 +18,10 @@ def test_the_installed_command_tests_an_agent_in_the_current_folder(tmp_path, or
         subprocess.run([*pip, "wheel", "--no-deps", "-w", tmp_path, ROOT], check=True)
         [package] = tmp_path.glob("*.whl")
     subprocess.run([*pip, "install", "--no-compile", package], check=True)
-    (tmp_path / "shop.py").write_text(textwrap.dedent(AGENT))
-    words = [tmp_path / "env/bin/agentidem-otel", "test", "shop:naive"]
-    done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, check=False)
-    assert (done.returncode, done.stderr) == (1, "")
-    assert "refund(p1) took effect 2 times" in done.stdout
+    assert (tmp_path / "env/bin/agentidem-otel").is_file()
     assert len(list(tmp_path.glob("env/lib/*/site-packages/agentidem_*/py.typed"))) == 2
+
+    folder = tmp_path / "empty"
+    folder.mkdir()
+    follow(ROOT / "README.md", folder, tmp_path / "env/bin")
+    assert "refund(pay_42) took effect 2 times" in (folder / "report.html").read_text()

@@ -1,0 +1,48 @@
+"""Following a page of the manual as its reader would."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+_SETUP = ("python3 -m venv ", "pip install ", "make ")
+
+
+def follow(page: Path, folder: Path, programs: Path) -> list[str]:
+    """Save the page's files, run its commands and check their output. Gives the commands run."""
+    commands, output = [], ""
+    for language, body in BLOCK.findall(page.read_text()):
+        if language == "python":
+            name = re.match(r"# (\w+\.py)\n", body)
+            assert name, f"{page.name}: this block does not name its file:\n{body}"
+            (folder / name[1]).write_text(body)
+        elif language == "sh":
+            for line in body.splitlines():
+                if not line.startswith(_SETUP):
+                    output = _run(line, folder, programs)
+                    commands.append(line)
+        else:
+            assert language == "text", f"{page.name}: nothing checks a {language!r} block"
+            assert shows(output, body), f"{page.name} shows:\n{body}\nThe output is:\n{output}"
+    return commands
+
+
+def shows(output: str, excerpt: str) -> bool:
+    """Whether the excerpt's lines are in the output. A line of `...` stands for any lines."""
+    parts = (re.escape(part) for part in excerpt.split("...\n"))
+    return re.search("^" + r"(?:.*\n)*?".join(parts), output, re.MULTILINE) is not None
+
+
+def _run(line: str, folder: Path, programs: Path) -> str:
+    kept = {k: v for k, v in os.environ.items() if k not in ("COLUMNS", "FORCE_COLOR")}
+    environment = kept | {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
+    done = subprocess.run(
+        line, shell=True, cwd=folder, env=environment, capture_output=True, text=True, timeout=300
+    )
+    stated = re.search(r"# exits (\d)", line)
+    expected = int(stated[1]) if stated else 0
+    assert done.returncode == expected, f"{line}\n{done.stdout}{done.stderr}"
+    if not line.startswith("pytest "):  # other projects' plugins may warn
+        assert done.stderr == "", line
+    return done.stdout
