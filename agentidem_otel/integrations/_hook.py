@@ -12,7 +12,7 @@ from .._context import log
 from .._execute import execute, execute_async
 from .._operation import Operation
 from ..tools.config import find_config, load_rules
-from ..tools.rules import ABSENT, ToolRule, find, nearest, paths_in, structured
+from ..tools.rules import ABSENT, ToolRule, find, nearest, parsed, paths_in, structured
 
 T = TypeVar("T")
 
@@ -89,7 +89,7 @@ class Hook:
         return results[0]
 
     def _prepare(self, name: str, arguments: object) -> tuple[Operation, dict[str, Any]]:
-        rule, given = self.rules[name], structured(arguments)
+        rule, given = self.rules[name], parsed(arguments)
         operation = Operation(
             kind=rule.kind.upper(),
             name=name,

@@ -45,7 +45,13 @@ def load_rules(
         rules[name] = replace(
             known, kind="write", identity=identity or known.identity, insisted=True
         )
-    return rules
+    return {name: _without_key(rule) for name, rule in rules.items()}
+
+
+def _without_key(rule: ToolRule) -> ToolRule:
+    """The key is never part of the identity: a fresh one would make every retry look new."""
+    identity = tuple(path for path in rule.identity or () if path != rule.idempotency_key)
+    return replace(rule, identity=identity or rule.identity)
 
 
 def find_config() -> Path | None:
@@ -124,10 +130,7 @@ def _rule(entry: Any, place: str) -> ToolRule:
         if not valid:
             raise ConfigError(f"{place}: {key} is {expected}, not {str(value)[:60]!r}")
         fields[key] = value
-    rule = ToolRule(**fields)
-    # The key is never part of the identity: a fresh one would make every retry look new.
-    identity = rule.identity and tuple(p for p in rule.identity if p != rule.idempotency_key)
-    return replace(rule, identity=identity or rule.identity)
+    return ToolRule(**fields)
 
 
 def _is_name(value: object) -> bool:

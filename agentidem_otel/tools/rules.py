@@ -32,11 +32,13 @@ class ToolRule:
             arguments = plain(arguments)
         except NoCanonicalForm:
             return attributes
-        if self.idempotency_key and (key := _text(find(arguments, self.idempotency_key))):
+        key = self.idempotency_key and _text(find(arguments, self.idempotency_key))
+        if key and not attr.is_scrubbed(key):
             attributes |= {attr.KEY: encodable(key), attr.KEY_HASH: digest(key)}
         chosen = exact(self._identity_in(arguments))
-        if chosen is None or attr.is_scrubbed(text := canonical_text(chosen)):
+        if chosen is None or _has_scrubbed(chosen):
             return attributes
+        text = canonical_text(chosen)
         currencies: list[str] = []
         attributes[attr.IDENTITY_HASH] = digest(text)
         attributes[attr.LOOSE_HASH] = digest(canonical_text(loose(chosen, currencies)))
@@ -49,8 +51,10 @@ class ToolRule:
         return attributes
 
     def _identity_in(self, arguments: Any) -> Any:
-        if not isinstance(arguments, dict):  # some record the only argument without its name
-            return arguments if len(self.identity or ()) <= 1 else None
+        if not isinstance(arguments, dict):
+            # Some record the only argument without its name. Only a single word can be a field.
+            is_word = not isinstance(arguments, list) and len(str(arguments).split()) == 1
+            return arguments if not self.identity or (len(self.identity) == 1 and is_word) else None
         if self.identity is None:
             return _without(arguments, (self.idempotency_key or "").split("."))
         values = {path: find(arguments, path) for path in self.identity}
@@ -61,6 +65,12 @@ class ToolRule:
         if isinstance(result, dict | list) or self.effect_id == ".":
             return _text(find(result, self.effect_id or ""))
         return None
+
+
+def _has_scrubbed(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_scrubbed, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and attr.is_scrubbed(value)
 
 
 def _text(value: Any) -> str | None:
@@ -99,22 +109,24 @@ def paths_in(data: Any, depth: int = 3) -> list[str]:
     return [*map(str, data), *inner]
 
 
-def structured(value: Any) -> Any:
-    """Tools pass JSON around as text, and results in content blocks. This gets at the data."""
+def parsed(value: Any) -> Any:
+    """Plain data, from an object or from JSON text. Other text stays as it is."""
     try:
         if not isinstance(value, str):
-            value = plain(value, lambda other: f"<{type(other).__qualname__}>")
-        for _ in range(4):
-            if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
-                value = json.loads(value)
-            elif isinstance(value, list) and len(value) == 1 and _is_block(value[0]):
-                value = value[0].get("text", value[0].get("json"))
-            elif _is_block(value) and value.get("type") == "text":
-                value = value.get("text")
-            else:
-                break
+            return plain(value, lambda other: f"<{type(other).__qualname__}>")
+        return json.loads(value) if value.lstrip()[:1] in ("{", "[") else value
     except (ValueError, RecursionError, NoCanonicalForm):
-        pass
+        return value
+
+
+def structured(result: Any) -> Any:
+    """A result's data, out of the content blocks that frameworks put it in."""
+    value = parsed(result)
+    for _ in range(2):
+        if isinstance(value, list) and len(value) == 1 and _is_block(value[0]):
+            value = parsed(value[0].get("text", value[0].get("json")))
+        elif _is_block(value) and value.get("type") == "text":
+            value = parsed(value.get("text"))
     return value
 
 

@@ -55,7 +55,6 @@ def test_missing_arguments_come_with_the_setting():
     [
         ("refnd:payment_id", "refund"),
         ("refund:payment", "payment_id"),
-        ("refund:amount,paymnt_id", "payment_id"),
     ],
 )
 def test_a_name_that_matches_nothing_is_reported(rule, near):

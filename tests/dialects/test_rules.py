@@ -3,6 +3,7 @@ import json
 import pytest
 
 from agentidem_analyzer import InputError, at_most_once
+from agentidem_analyzer.render.starter import guess_kind
 from support import codes, judge, op, span
 
 
@@ -117,7 +118,7 @@ def test_a_tool_span_around_our_writes_adds_nothing_and_each_of_those_counts():
 
 
 def test_hooks_on_both_sides_are_one_attempt_and_parallel_calls_are_two():
-    client = op("UNKNOWN", hook="mcp.client", at=0, lasts=5)
+    client = op("UNKNOWN", hook="mcp.client", ledger__id="l", at=0, lasts=5)
     server = op(hook="mcp.server", at=1, parent=client)
     assert judge(client, server).safe
     assert (
@@ -164,3 +165,53 @@ def test_a_config_saved_on_windows(config, encoding):
 def test_a_bad_config_names_the_file_the_place_and_the_cause(config, text, cause):
     with pytest.raises(InputError, match=f"rules.toml.*{cause}"):
         judge(op(), config=config(text))
+
+
+def test_a_scrubbed_key_is_no_key(config):
+    rules = config('[tools.pay]\nidentity = ["to"]\nidempotency_key = "k"')
+    calls = [tool({"to": "a", "k": "[REDACTED]"}) for _ in range(2)]
+    assert codes(judge(*calls, config=rules, write=["pay:to,k"])) == ["duplicate_write"]
+
+
+def test_the_most_telling_rule_of_a_nested_call_is_used(config):
+    outers = [tool({"to": "a", "why": why}, name="billing_pay") for why in "xy"]
+    rules = config('[tools.pay]\n[tools.billing_pay]\nidentity = ["to"]')
+    assert judge(*outers, *map(mcp, outers), config=rules).safety == "unsafe"
+
+
+@pytest.mark.parametrize("ours", [{"name": "check_pay"}, {"name": "pay", "identity": "b"}])
+def test_our_span_of_something_else_hides_no_call(ours):
+    above = op(at=0, lasts=9, **ours)
+    parent = above if ours["name"] != "pay" else None
+    calls = [tool({"to": "a"}, at=at, parent=parent) for at in (1, 2)]
+    assert judge(above, *calls, write=["pay:to"]).safety == "unsafe"
+
+
+def test_an_outer_result_belongs_to_the_last_attempt_alone(config):
+    outer = tool({"to": "a"}, '{"id": "r2"}')
+    clients = [mcp(outer), mcp(outer)]
+    rules = config('[tools.pay]\neffect_id = "id"')
+    assert judge(outer, *clients, *map(mcp, clients), config=rules).safety == "unsafe"
+
+
+def test_arguments_are_never_taken_for_an_envelope():
+    calls = [tool({"type": "text", "text": text, "id": "u1"}) for text in "xy"]
+    assert judge(*calls, write=["pay:id"]).safety == "unsafe"
+    assert codes(judge(tool(["a", "x"]), tool(["a", "y"]), write=["pay:to"])) == [
+        "identity_missing"
+    ]
+
+
+def test_a_missing_field_weakens_only_a_partial_match():
+    assert (
+        judge(*(tool({"to": to, "sum": 5}) for to in "ab"), write=["pay:payee,sum"]).safety
+        == "inconclusive"
+    )
+    assert judge(*(tool({"to": to}) for to in "aa"), write=["pay:to,memo"]).safety == "unsafe"
+
+
+@pytest.mark.parametrize(
+    "name", ["execute_query", "mark_as_read", "get_or_create_user", "frobnicate"]
+)
+def test_a_tool_is_guessed_to_write_unless_it_clearly_only_looks(name):
+    assert (guess_kind(name), guess_kind("getUser")) == ("write", "read")

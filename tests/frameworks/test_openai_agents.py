@@ -22,62 +22,18 @@ from agentidem_analyzer import analyze, test_agent
 from agentidem_otel import write
 from agentidem_otel.integrations.openai_agents import instrument
 from examples.frameworks.openai_agents_agent import retrying_model
+from frameworks.refunds import (
+    ARGUMENTS,
+    RULE,
+    marked,
+    refund_in,
+    run_suite,
+    statuses,
+    writes,
+)
 from support import case, command, ours, python
 
 set_trace_processors([])  # the default one uploads every trace
-
-ARGUMENTS = {"payment_id": "pay_1"}
-RULE = ["refund:payment_id"]
-SCENARIOS = {
-    "lost_acknowledgement",
-    "before_operation_failure",
-    "duplicate_delivery",
-    "concurrent_delivery",
-    "crash_after_write",
-    "late_commit",
-}
-marked = write(identity=lambda payment_id: payment_id, idempotency_key=lambda key: key)
-
-
-@pytest.fixture
-def config(tmp_path):
-    path = tmp_path / "agentidem.toml"
-    path.write_text(
-        '[tools.refund]\nkind = "write"\nidentity = ["payment_id"]\n'
-        'idempotency_key = "key"\neffect_id = "id"\n'
-    )
-    return path
-
-
-def writes(spans):
-    return [ours(span) for span in spans() if ours(span).get("kind") == "WRITE"]
-
-
-def statuses(spans):
-    return [each["status"] for each in writes(spans)]
-
-
-def refund_in(world, *errors):
-    """A tool that raises each of `errors` in turn, after its effect."""
-    waiting = list(errors)
-
-    def refund(payment_id: str, key: str | None = None) -> dict[str, str]:
-        """Refund a payment."""
-        made = world.make(payment_id, key)
-        if waiting:
-            raise waiting.pop(0)
-        return {"id": made}
-
-    return refund
-
-
-def run_suite(agent, world, **options):
-    """The report, once each verdict has been checked against what really happened."""
-    report = test_agent(agent, reset=world.reset, timeout=20, **options)
-    assert {result.case.scenario for result in report.results if result.fired} == SCENARIOS
-    for result, effects in zip([report.baseline, *report.results], world.runs, strict=True):
-        assert result.safety == ("unsafe" if len(effects) > 1 else "safe"), result.case
-    return report
 
 
 @pytest.fixture
@@ -119,9 +75,9 @@ def test_the_suite_finds_the_models_retry(how, world):
 
 
 @pytest.mark.parametrize("how", ["write", "hook", "hook+write"])
-def test_the_suite_passes_the_fixed_agent(how, world, config):
+def test_the_suite_passes_the_fixed_agent(how, world, refund_rules):
     async def agent():
-        await run(build(how, refund_in(world), {**ARGUMENTS, "key": "k"}, config=config))
+        await run(build(how, refund_in(world), {**ARGUMENTS, "key": "k"}, config=refund_rules))
 
     assert run_suite(agent, world).safety == "safe"
 

@@ -31,13 +31,18 @@ def messages(report):
         b"what is this\n",
         GOOD.replace(b"other", b"\xff"),
         b'{"resourceSpans": 5}\n',
+        GOOD.replace(b"scopeSpans", b"scopeSpanz"),
+        GOOD.replace(b'"spans"', b'"spanz"'),
+        GOOD.replace(b'"attributes":[{', b'"attributez":[{'),
+        lines({"log": GOOD.decode()}),
+        lines([{"row": {"agentidem.operation.kind": "WRITE"}}]),
         b'{"resourceSpans":' + b"[" * 100_000 + b"\n",
         lines(batch([op() | {"attributes": "agentidem.operation.kind"}])),
         lines(batch([op() | {"startTimeUnixNano": "1e999999"}])),
         lines(batch([op(identity="x") | {"spanId": ""}])),
         b'{"error":{"httpCode":500,"message":"storage failed"}}\n',
     ],
-    ids=range(14),
+    ids=range(19),
 )
 def test_damage_is_reported_and_the_rest_is_analyzed(damage):
     report = analyze_bytes(lines(batch([op()])) + damage + lines(batch([op()])))

@@ -56,16 +56,22 @@ def _check_paths(name: str, rule: ToolRule, seen: ToolSeen) -> Iterator[Finding]
             )
 
 
-def misspelt_identities(rules: Mapping[str, ToolRule], tools: Mapping[str, ToolSeen]) -> set[str]:
-    """The tools whose identity is coarser than was meant, so that a match proves nothing."""
-    return {
+def weaken_partial_matches(
+    findings: list[Finding], rules: Mapping[str, ToolRule], tools: Mapping[str, ToolSeen]
+) -> None:
+    """With a field that no call has, an identity is coarser than was meant, and proves less."""
+    partial = {
         name
         for name, rule in rules.items()
-        for path in rule.identity or ()
         if name in tools
-        and path not in tools[name].arguments
-        and _is_slip(path, tools[name].arguments - set(rule.identity or ()))
+        and tools[name].arguments
+        and not tools[name].arguments.issuperset(rule.identity or ())
     }
+    for each in findings if partial else ():
+        differ = any(o.arguments != each.operations[0].arguments for o in each.operations)
+        if each.code == "duplicate_write" and each.operation in partial and differ:
+            each.code, each.severity = "possible_duplicate_write", "WARNING"
+            each.message += " But their arguments differ, and part of the identity is missing."
 
 
 def _is_slip(name: str, known: Iterable[str]) -> bool:

@@ -13,6 +13,7 @@ from agentidem_otel.tools.spelling import merge_currencies
 
 from ..model import TIME_ROUNDING, Operation
 
+_MAX_CURRENCIES = 64  # keeps the grouping linear
 _CERTAINTY = {attr.FAILED: 0, attr.UNKNOWN: 1, attr.SUCCESS: 2}
 
 
@@ -74,16 +75,21 @@ def by_currency(records: list[Operation]) -> list[list[Operation]]:
     if not any(record.currency for record in records):
         return [records]
     signs: list[str] = []
+    placed: dict[str, list[Operation]] = {}
     groups: list[list[Operation]] = []
     for record in records:
-        for at, known in enumerate(signs):
+        if record.currency in placed:
+            placed[record.currency].append(record)
+            continue
+        for at, known in enumerate(signs[:_MAX_CURRENCIES]):
             if (merged := merge_currencies(known, record.currency)) is not None:
                 signs[at] = merged
+                placed[record.currency] = groups[at]
                 groups[at].append(record)
                 break
         else:
             signs.append(record.currency)
-            groups.append([record])
+            groups.append(placed.setdefault(record.currency, [record]))
     return groups
 
 

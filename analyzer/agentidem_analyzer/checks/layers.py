@@ -40,4 +40,9 @@ def without_outer_layers(records: list[Operation]) -> list[Operation]:
 
 def _encloses(outer: Operation, inner: Operation) -> bool:
     beside = not inner.layer and inner.parent_id == outer.parent_id
+    if outer.effect_hash and inner.effect_hash not in ("", outer.effect_hash):
+        return False
+    # Two instrumentations that overlap may be two agents. Only one result shows one call.
+    if not outer.ledger_id and (outer.result is None or outer.result != inner.result):
+        return False
     return outer.layer != inner.layer and inner.start <= outer.end and not beside

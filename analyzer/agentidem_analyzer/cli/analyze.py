@@ -89,6 +89,7 @@ def analyze(
         raise InputError("--service needs --jaeger URL")
     if not inputs and not service:
         raise InputError("give the spans to analyze: INPUT..., or --jaeger URL --service NAME")
+    rules_file = config or find_config()
     headers = _headers(header or [])
     queries = [
         Jaeger(jaeger or "", name, since=since, headers=headers, timeout=timeout)
@@ -111,7 +112,7 @@ def analyze(
             report = api.analyze(
                 sources,
                 write=write or (),
-                config=config or find_config(),
+                config=rules_file,
                 invariants=load_invariants(invariants or []),
                 scope=scope.value,
                 window=window,
@@ -123,7 +124,7 @@ def analyze(
                 scheduler=scheduler,
                 progress=progress,
             )
-        outputs.finish(report, read_all(sources, Sieve(None)))
+        outputs.finish(report, read_all(sources, Sieve(None) if write or rules_file else Sieve()))
 
 
 def _headers(given: list[str]) -> dict[str, str]:

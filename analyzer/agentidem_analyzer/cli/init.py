@@ -45,4 +45,5 @@ def init(
     for name, seen in tools.items():
         arguments = visible(", ".join(sorted(seen.arguments))) or "(none recorded)"
         print(f"{visible(name):{width}}  {seen.calls:7,}  {guess_kind(name):5}  {arguments}")
-    print(visible(f"\nWrote {out}. Check its guesses, then run `agentidem-otel analyze` again."))
+    print()
+    print(visible(f"Wrote {out}. Check its guesses, then run `agentidem-otel analyze` again."))

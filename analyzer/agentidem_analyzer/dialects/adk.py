@@ -1,7 +1,7 @@
 """Google's Agent Development Kit."""
 
 from agentidem_otel import attributes as attr
-from agentidem_otel.tools.rules import structured
+from agentidem_otel.tools.rules import parsed, structured
 
 from ..model import Span
 from .tool_span import ToolSpan
@@ -17,7 +17,7 @@ def read(span: Span) -> ToolSpan | None:
         return None
     name = get("gen_ai.tool.name") or span.name.removeprefix("execute_tool ")
     arguments, result = (
-        structured(get(_ARGUMENTS)),
+        parsed(get(_ARGUMENTS)),
         structured(get("gcp.vertex.agent.tool_response")),
     )
     if arguments == result == {}:  # what it writes when content is switched off

@@ -1,5 +1,6 @@
 """The spans of one call (agent, MCP client, MCP server) folded into one."""
 
+import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -12,13 +13,24 @@ from agentidem_otel.tools.rules import ToolRule
 
 from ..model import ToolCall
 
+_NEIGHBOURS = 16
+
+
+class Ours(Struct, gc=False, array_like=True):
+    name: str
+    span_id: str
+    start: int
+    end: int
+    is_write: bool
+    identity: str | None
+
 
 class Trace(Struct, gc=False, array_like=True):
     """Some of one trace: its tool calls, our own operations, and each span's parent."""
 
     trace_id: str
     calls: list[ToolCall] = []
-    ours: list[tuple[str, str, int, int, bool]] = []  # name, id, start, end, is a write
+    ours: list[Ours] = []
     parents: dict[str, str] = {}
 
 
@@ -51,21 +63,28 @@ def fold(
         chain = [call]
         while id(chain[-1]) in outer and len(chain) < 16:
             chain.append(outer[id(chain[-1])])
-        name = next((each.name for each in chain if each.name in rules), None)
-        if name is None or any(map(covered, chain)):
+        # The layers of one call may each have a rule, and then the most telling one is used.
+        ruled = [each.name for each in chain if each.name in rules]
+        name = max(
+            ruled,
+            key=lambda n: (rules[n].insisted, rules[n].kind == "write", bool(rules[n].identity)),
+            default=None,
+        )
+        if name is None or covered(chain):
             continue
-        statuses = [_status(each, records_results) for each in chain]
         # An outer span speaks only of the last attempt inside it.
-        heard = len(chain) == 1 or last_inside[id(chain[1])] is call
-        lost = heard and statuses[0] == attr.SUCCESS and attr.UNKNOWN in statuses
+        speaking = [call]
+        while len(speaking) < len(chain) and last_inside[id(chain[len(speaking)])] is speaking[-1]:
+            speaking.append(chain[len(speaking)])
+        statuses = [_status(each, records_results) for each in speaking]
+        lost = statuses[0] == attr.SUCCESS and attr.UNKNOWN in statuses
         folded = replace(
             call,
             name=name,
             status=statuses[0],
             dialect=chain[-1].dialect,
             arguments=next((each.arguments for each in chain if each.arguments), None),
-            result=call.result
-            or next((c.result for c in chain if c.result and heard and not lost), None),
+            result=call.result if lost else next((c.result for c in speaking if c.result), None),
         )
         yield folded, attr.LOST if lost else attr.USUAL_OBSERVATION[statuses[0]]
 
@@ -105,33 +124,63 @@ def _outer_calls(trace: Trace, calls: list[ToolCall]) -> dict[int, ToolCall]:
         candidates = by_id.get(ancestors.of(call.span_id), [])
         before = bisect_left(candidates, call.start + 1, key=lambda each: each.start)
         above = candidates[max(0, before - 1)] if candidates else None
-        if above and (
-            above.name == call.name or (call.dialect == "mcp" and related(above.name, call.name))
-        ):
+        if above and _is_same_call(above, call):
             outer[id(call)] = above
     return outer
 
 
+def _is_same_call(outer: ToolCall, inner: ToolCall) -> bool:
+    if outer.dialect == inner.dialect and outer.arguments and inner.arguments:
+        return (outer.name, outer.arguments) == (inner.name, inner.arguments)  # else it recursed
+    return _names_agree(outer.name, inner)
+
+
+def _names_agree(outer: str, inner: ToolCall) -> bool:
+    return outer == inner.name or (inner.dialect == "mcp" and related(outer, inner.name))
+
+
 class _Covered:
-    """Whether our own spans record a call, so that the framework's span of it adds nothing."""
+    """Whether our own spans record a call, so that the framework's spans of it add nothing."""
 
     def __init__(self, trace: Trace) -> None:
+        self._ours = {each.span_id: each for each in trace.ours}
+        self._our_ancestors = _Ancestors(trace.parents, set(self._ours))
         self._above_a_write: set[str] = set()
-        self._names = {span_id: name for name, span_id, *_ in trace.ours}
-        self._our_ancestors = _Ancestors(trace.parents, set(self._names))
-        self._times: defaultdict[str, list[tuple[int, int]]] = defaultdict(list)
-        for name, at, start, end, is_write in sorted(trace.ours, key=lambda each: each[2]):
-            self._times[name].append((start, end))
-            while is_write and (at := trace.parents.get(at, "")) and at not in self._above_a_write:
+        tool_ancestors = _Ancestors(trace.parents, {call.span_id for call in trace.calls})
+        self._adrift: defaultdict[str, list[Ours]] = defaultdict(list)
+        for each in sorted(self._ours.values(), key=lambda each: (each.start, each.span_id)):
+            if not tool_ancestors.of(at := each.span_id):
+                self._adrift[each.name].append(each)
+            while (
+                each.is_write
+                and (at := trace.parents.get(at, ""))
+                and at not in self._above_a_write
+            ):
                 self._above_a_write.add(at)
 
-    def __call__(self, call: ToolCall) -> bool:
-        if call.span_id in self._above_a_write:
-            return True
-        if related(self._names.get(self._our_ancestors.of(call.span_id), "\0"), call.name):
-            return True
-        # Some instrumentations keep their own tree, which leaves ours beside theirs.
-        times = self._times.get(call.name, [])
-        at = bisect_left(times, (call.start, 0))
-        starts_inside = at < len(times) and times[at][0] <= call.end
-        return starts_inside or (at > 0 and times[at - 1][1] >= call.end)
+    def __call__(self, chain: list[ToolCall]) -> bool:
+        for call in chain:
+            above = self._ours.get(self._our_ancestors.of(call.span_id))
+            if call.span_id in self._above_a_write or (above and _names_agree(above.name, call)):
+                return True
+        return self._claims_one_beside(chain[-1])
+
+    def _claims_one_beside(self, call: ToolCall) -> bool:
+        """Some instrumentations keep their own tree, which leaves our span beside theirs."""
+        adrift = self._adrift.get(call.name, [])
+        near = bisect_left(adrift, call.start, key=lambda each: each.start)
+        for at in range(max(0, near - _NEIGHBOURS), min(len(adrift), near + _NEIGHBOURS)):
+            ours = adrift[at]
+            nested = (
+                call.start <= ours.start <= call.end
+                or ours.start <= call.start <= call.end <= ours.end
+            )
+            word = (
+                ours.identity
+                if ours.identity and re.fullmatch(r"[\w-]+", ours.identity, re.ASCII)
+                else ""
+            )
+            if nested and (call.arguments is None or word in call.arguments):
+                del adrift[at]
+                return True
+        return False

@@ -1,11 +1,12 @@
 """What another instrumentation's span says of one tool call."""
 
 import ast
+import json
 from dataclasses import dataclass
 from typing import Any
 
 from agentidem_otel import attributes as attr
-from agentidem_otel.tools.rules import structured
+from agentidem_otel.tools.rules import parsed, structured
 
 _MAX_LITERAL = 100_000
 
@@ -22,12 +23,14 @@ class ToolSpan:
 
 def arguments_of(recorded: Any) -> Any:
     """Data; or None where what was recorded is hidden or cut short."""
-    value = structured(recorded)
+    value = parsed(recorded)
     if not isinstance(value, str):
         return value
     if value.lstrip().startswith("{") and len(value) < _MAX_LITERAL:
         try:
-            return structured(ast.literal_eval(value))  # LangChain records Python's repr
+            return json.loads(
+                json.dumps(parsed(ast.literal_eval(value)))
+            )  # LangChain records Python's repr
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return None
     unusable = not value or value.lstrip().startswith(("{", "[")) or attr.is_scrubbed(value)

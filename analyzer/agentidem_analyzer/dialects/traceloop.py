@@ -1,6 +1,6 @@
 """Traceloop's OpenLLMetry, which puts arguments and results in envelopes."""
 
-from agentidem_otel.tools.rules import structured
+from agentidem_otel.tools.rules import parsed, structured
 
 from ..model import Span
 from .tool_span import ToolSpan
@@ -12,9 +12,11 @@ def read(span: Span) -> ToolSpan | None:
     get = span.attributes.get
     if get("traceloop.span.kind") != "tool":
         return None
-    arguments = structured(get("gen_ai.tool.call.arguments") or get("traceloop.entity.input"))
+    arguments = parsed(get("gen_ai.tool.call.arguments") or get("traceloop.entity.input"))
     result = structured(get("gen_ai.tool.call.result") or get("traceloop.entity.output"))
-    if isinstance(arguments, dict) and ("inputs" in arguments or "input_str" in arguments):
+    if isinstance(arguments, dict) and (
+        "input_str" in arguments or {"inputs", "kwargs"} <= arguments.keys()
+    ):
         arguments = arguments.get("inputs") or arguments.get("input_str")
     elif isinstance(arguments, dict) and arguments.keys() == {"args", "kwargs"}:
         named = arguments["kwargs"] if isinstance(arguments["kwargs"], dict) else {}

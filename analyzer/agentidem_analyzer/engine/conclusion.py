@@ -1,6 +1,6 @@
 """From the merged summaries to what is known, and to the report."""
 
-from ..checks.catalogue import check_rules, misspelt_identities
+from ..checks.catalogue import check_rules, weaken_partial_matches
 from ..checks.completeness import Edges
 from ..checks.findings import finding, in_report_order
 from ..checks.invariants import Tally
@@ -54,13 +54,7 @@ def conclude(job: Job, summary: Summary) -> Report:
     for namesakes in summary.namesakes.values():
         findings += namesakes.findings(setting_for)
     findings += check_rules(job.rules, summary.tools)
-    misspelt = misspelt_identities(job.rules, summary.tools)
-    for each in findings if misspelt else ():
-        if each.code == "duplicate_write" and each.operation in misspelt:
-            each.code, each.severity = "possible_duplicate_write", "WARNING"
-            each.message += (
-                " That holds only if the rule's identity, part of which is missing, is right."
-            )
+    weaken_partial_matches(findings, job.rules, summary.tools)
     lost = _evidence_lost(findings)
     evidence: Evidence = "complete" if summary.sealed and not summary.unsealed else "unsealed"
     if job.settings.require_sealed and evidence == "unsealed" and not lost:

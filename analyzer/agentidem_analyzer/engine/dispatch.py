@@ -17,7 +17,7 @@ from .stages import collector_paused
 
 # In bytes of input. Below the first, starting workers would take longer than the work.
 INLINE_BYTES = 24 * MIB
-PARTITION_BYTES = 32 * MIB
+PARTITION_BYTES = 96 * MIB
 TASK_BYTES = 16 * MIB
 CLUSTER_TASK_BYTES = 64 * MIB
 
@@ -43,7 +43,9 @@ def run(
                 job, [map_splits(job, list(map(Split, sources))), map_spans(job, spans)]
             )
     jobs = jobs or min(cores(), total // plan.SPLIT_BYTES + 1)
-    job = replace(job, partitions=max(2 * jobs, total // PARTITION_BYTES))
+    # Invariants and tool rules keep a row for nearly every span, so their partitions take less.
+    partition_bytes = PARTITION_BYTES // (3 if job.invariants or job.rules else 1)
+    job = replace(job, partitions=max(4 * jobs, total // partition_bytes))
     mapped, meter = map_spans(job, spans), Meter(total, progress)
     if scheduler:
         from .cluster import run_on_cluster

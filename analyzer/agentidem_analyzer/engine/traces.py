@@ -9,7 +9,7 @@ from agentidem_otel.tools.rules import ABSENT, find, paths_in
 
 from ..checks.catalogue import ToolSeen
 from ..dialects import tools
-from ..dialects.nesting import Trace, fold, related
+from ..dialects.nesting import Ours, Trace, fold, related
 from ..model import Operation, Span, ToolCall
 from .job import Job, Outbox, Summary
 
@@ -31,7 +31,14 @@ class ToolMapper:
         if ours is not None:
             if ours.kind in (attr.READ, attr.WRITE):
                 trace.ours.append(
-                    (ours.name, ours.span_id, ours.start, ours.end, ours.kind == attr.WRITE)
+                    Ours(
+                        ours.name,
+                        ours.span_id,
+                        ours.start,
+                        ours.end,
+                        ours.kind == attr.WRITE,
+                        ours.identity,
+                    )
                 )
                 _seen(self._summary, ours.name)
                 self._summary.records_results.add(f"tool {ours.name}")

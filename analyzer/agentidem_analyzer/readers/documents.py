@@ -17,8 +17,10 @@ _FORMATS = (otlp_json, console, zipkin, jaeger_json)
 _WRAPPERS = ("result", "trace", "data")
 _MAX_WRAPPING = 6
 _OTHER_SIGNALS = ("resourceLogs", "resourceMetrics", "resource_logs", "resource_metrics")
+_UNKNOWN_FORMAT = "it seems to hold spans, but in no known format"
 _SPAN_MARKS = re.compile(
     rb'"(agentidem\.(operation|invocation)\.\w+"|(scopeS|s)pans"\s*:\s*[\[{"]|endTimeUnixNano")'
+    rb'|"(agentidem\.operation\.kind|gen_ai\.tool\.name|resourceSpans)\\"'  # inside a string
 )
 
 _decode_outline = msgspec.json.Decoder(dict[str, Raw] | list[Raw]).decode
@@ -86,8 +88,8 @@ def _read(document: bytes, reading: Reading, causes: list[str], depth: int) -> l
         )
     elif reading.records == before:
         reading.foreign += 1
-        if not depth and looks_like_spans(document):
-            causes.append("it seems to hold spans, but in no known format")
+        if _UNKNOWN_FORMAT not in causes and looks_like_spans(document):
+            causes.append(_UNKNOWN_FORMAT)
     return spans
 
 

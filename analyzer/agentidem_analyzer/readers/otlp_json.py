@@ -1,5 +1,6 @@
 """OTLP JSON. Spans spelled as the specification says take a typed path that is much faster."""
 
+import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -77,6 +78,8 @@ _decode_outline = msgspec.json.Decoder(_Request).decode
 _decode_span = msgspec.json.Decoder(_Span, strict=False).decode
 _UNUSUAL = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, BadRecord)
 _HEAD_BYTES = 4096
+_SPAN_MARK = re.compile(rb'"(?:startTimeUnixNano|start_time_unix_nano)"')
+_VALUE_MARK = re.compile(rb'"(?:agentidem\.\w+\.\w+|gen_ai\.tool\.name)"')
 
 
 def matches(keys: dict[str, Raw]) -> bool:
@@ -90,7 +93,8 @@ def read(document: bytes, reading: Reading, causes: list[str]) -> list[Span]:
     express, spans, taken = reading.express, [], 0
     if express and reading.dense and reading.one_scope:
         document, taken = express.skim(document)
-    scopes, total = list(_scopes(_decode_outline(document))), taken
+    request = _decode_outline(document)
+    scopes, total = list(_scopes(request)), taken
     reading.one_scope = len(scopes) == 1
     for environment, raws in scopes:
         total += len(raws)
@@ -100,12 +104,22 @@ def read(document: bytes, reading: Reading, causes: list[str]) -> list[Span]:
         if not sifts and sieve.needles is not None:
             rest = [raw for raw in rest if sieve.wants_json(bytes(raw))]
         try:
-            spans += _convert(map(_decode_span, rest), environment)
+            spans += _convert(map(_decode_usual, rest), environment)
         except _UNUSUAL:
             spans += [span for raw in rest for span in read_span(bytes(raw), environment, causes)]
+    hollow = len(scopes) < len(request.resources or ()) or not all(raws for _, raws in scopes)
+    if hollow and len(_SPAN_MARK.findall(document)) > total:
+        causes.append("it holds spans, but under a name that is not OTLP's")
     reading.spans += total
     reading.dense = 2 * (taken + len(spans)) > total
     return spans
+
+
+def _decode_usual(data: Raw | bytes) -> _Span:
+    wire = _decode_span(data)
+    if not wire.attributes and _VALUE_MARK.search(data):
+        raise BadRecord("it needs a closer look")
+    return wire
 
 
 def only_environment(document: bytes) -> str | None:
@@ -119,9 +133,12 @@ def only_environment(document: bytes) -> str | None:
 def read_span(data: bytes, environment: str, causes: list[str]) -> list[Span]:
     """One span, however it is spelled; or none, and the cause."""
     with suppress(*_UNUSUAL):
-        return _convert([_decode_span(data)], environment)
+        return _convert([_decode_usual(data)], environment)
     try:
-        return [otlp_variants.read_span(data, environment)]
+        span = otlp_variants.read_span(data, environment)
+        if not span.attributes and _VALUE_MARK.search(data) and not span.events:
+            raise BadRecord("it holds attributes, but not under that name")
+        return [span]
     except BadRecord as error:
         causes.append(f"a span cannot be read: {error}")
         return []

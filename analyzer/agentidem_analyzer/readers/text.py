@@ -231,7 +231,8 @@ def next_cut(file: IO[bytes], start: int, at_least: int) -> int | None:
     while True:
         file.seek(at_least)
         block = file.read(MIB // 4)
-        if found := _BOUNDARY.search(block):
+        first_break = block.find(b"\n")  # far quicker than the pattern, over a long line
+        if first_break >= 0 and (found := _BOUNDARY.search(block, first_break)):
             return at_least + found.end()
         if len(block) < MIB // 4:
             return None

@@ -11,11 +11,10 @@ from ..checks.findings import plural
 from ..dialects.tools import setting_for
 from .text import visible
 
-_READ_VERBS = re.compile(
-    r"(get|list|read|fetch|find|search|lookup|look|query|describe|show|view|count|retrieve|inspect)"
-)
-_WRITE_VERBS = re.compile(
-    r"(create|update|delete|send|write|set|add|remove|post|put|refund|charge|pay|cancel|book|upsert)"
+_READ_VERBS = re.compile(r"get|list|read|fetch|find|search|lookup|look|describe|show|view|retrieve")
+# After a reading verb, as in get_or_create and search_replace.
+_SIGNS_OF_A_WRITE = re.compile(
+    r"and|or|then|create|update|delete|send|write|set|add|remove|replace"
 )
 
 _HEADER = """\
@@ -32,9 +31,12 @@ _HEADER = """\
 def guess_kind(name: str) -> str:
     """A write unless it clearly only looks: a write taken for a read would never be checked."""
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
-    verbs = [word for word in words if _READ_VERBS.fullmatch(word) or _WRITE_VERBS.fullmatch(word)]
-    joined = {"and", "or"} & set(words)
-    return "read" if verbs and _READ_VERBS.fullmatch(verbs[0]) and not joined else "write"
+    only_looks = (
+        words
+        and _READ_VERBS.fullmatch(words[0])
+        and not any(map(_SIGNS_OF_A_WRITE.fullmatch, words))
+    )
+    return "read" if only_looks else "write"
 
 
 def starter_config(tools: Mapping[str, ToolSeen]) -> str:

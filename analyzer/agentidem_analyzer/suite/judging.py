@@ -82,7 +82,7 @@ def judge(
         notes.append(f"{plural(left, 'background job')} outlived the agent, and went unseen.")
     seconds = (max(s.end for s in spans) - min(s.start for s in spans)) / 1e6 if spans else 0
     result = CaseResult(
-        case=case_of(trial),
+        case=case_of(trial, operations),
         fired=fired and bool(plan.faults),
         execution="failed" if errors or hung else "succeeded",
         safety=worst([safety_of(findings, report.invariants), "safe" if fired else "inconclusive"]),

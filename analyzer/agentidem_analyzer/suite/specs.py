@@ -1,12 +1,14 @@
 """A run's faults as text: `lost_acknowledgement@refund+late_commit@refund:2`."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import asdict
 from urllib.parse import quote, unquote
 
 from agentidem_otel.faults.case import FaultCase
 
 from ..errors import InputError
+from ..model import Operation
 from ..report import Case, Fault
 from .trial import Trial
 
@@ -51,7 +53,10 @@ def _parse_fault(part: str, spec: str) -> FaultCase:
         raise InputError(f"the case {spec!r}: {error}") from None
 
 
-def case_of(trial: Trial) -> Case:
+def case_of(trial: Trial, operations: Iterable[Operation] = ()) -> Case:
     faults = [Fault(**asdict(fault)) for fault in trial.faults]
+    hit = next((o for o in operations if faults and o.fault == faults[0].scenario), None)
+    if hit and faults[0].operation_index is None:  # it was aimed by name alone
+        faults[0].operation_index, faults[0].operation_name = hit.index, hit.name
     first = dict(faults[0]) if faults else {"scenario": BASELINE}
     return Case(**first, faults=faults, error=trial.error, spec=spec_of(trial))

@@ -1,0 +1,48 @@
+"""The refund tool, and the checks on it, that the frameworks' tests share."""
+
+from agentidem_analyzer import test_agent
+from agentidem_otel import write
+from support import ours
+
+ARGUMENTS = {"payment_id": "pay_1"}
+RULE = ["refund:payment_id"]
+SCENARIOS = {
+    "lost_acknowledgement",
+    "before_operation_failure",
+    "duplicate_delivery",
+    "concurrent_delivery",
+    "crash_after_write",
+    "late_commit",
+}
+marked = write(identity=lambda payment_id: payment_id, idempotency_key=lambda key: key)
+
+
+def writes(spans):
+    return [ours(span) for span in spans() if ours(span).get("kind") == "WRITE"]
+
+
+def statuses(spans):
+    return [each["status"] for each in writes(spans)]
+
+
+def refund_in(world, *errors):
+    """A tool that raises each of `errors` in turn, after its effect."""
+    waiting = list(errors)
+
+    def refund(payment_id: str, key: str | None = None) -> dict[str, str]:
+        """Refund a payment."""
+        made = world.make(payment_id, key)
+        if waiting:
+            raise waiting.pop(0)
+        return {"id": made}
+
+    return refund
+
+
+def run_suite(agent, world, **options):
+    """The report, once each verdict has been checked against what really happened."""
+    report = test_agent(agent, reset=world.reset, timeout=20, **options)
+    assert {result.case.scenario for result in report.results if result.fired} == SCENARIOS
+    for result, effects in zip([report.baseline, *report.results], world.runs, strict=True):
+        assert result.safety == ("unsafe" if len(effects) > 1 else "safe"), result.case
+    return report
