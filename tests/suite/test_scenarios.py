@@ -242,3 +242,15 @@ def test_one_key_on_two_payments_is_found_with_a_default_identity(world):
     pay = write(idempotency_key=lambda key: key)(lambda payee, key: world.make(payee, key))
     report = test_agent(lambda: (pay("ann", "run-1"), pay("bob", "run-1")), scenarios=["core"])
     assert (report.baseline.findings[0].code, world.effects) == ("key_reused", ["ann"])
+
+
+def test_a_swallowed_same_thread_error_does_not_pass_for_a_won_race(tools):
+    db = sqlite3.connect(":memory:")
+    look = read(lambda: db.execute("SELECT 1"))
+
+    def agent():
+        with suppress(sqlite3.Error):
+            look()
+            tools.refund()
+
+    assert test_agent(agent, scenarios=["concurrent_delivery"]).safety == "inconclusive"

@@ -12,7 +12,6 @@ import re
 import shlex
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
 from importlib.resources import files
 from typing import Any
 
@@ -95,7 +94,7 @@ def _environment() -> Environment:
         finalize=_shown,
     )
     environment.globals |= {"text": text, "plural": plural, "steps_of": _steps}
-    environment.filters |= {"clock": _clock, "duration": _duration, "shell": shlex.quote}
+    environment.filters |= {"clock": text.clock, "duration": _duration, "shell": shlex.quote}
     environment.tests["web_address"] = lambda link: bool(re.match("(?i)https?://", link or ""))
     return environment
 
@@ -195,14 +194,6 @@ def _repeats(attempt: OperationRecord, earlier: OperationRecord) -> bool:
     if attempt.effect_id and earlier.effect_id:
         return attempt.effect_id == earlier.effect_id
     return bool(attempt.idempotency_key) and attempt.idempotency_key == earlier.idempotency_key
-
-
-def _clock(microseconds: int) -> str:
-    try:
-        moment = datetime.fromtimestamp(0, UTC) + timedelta(microseconds=microseconds)
-    except OverflowError:
-        return str(microseconds)
-    return f"{moment:%Y-%m-%d %H:%M:%S} UTC"
 
 
 def _duration(microseconds: int) -> str:

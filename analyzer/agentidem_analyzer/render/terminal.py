@@ -2,7 +2,6 @@
 
 import shlex
 from collections import Counter
-from datetime import UTC, datetime, timedelta
 
 from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
@@ -11,7 +10,16 @@ from rich.text import Text
 
 from ..checks.findings import plural
 from ..report import CaseResult, Finding, InvariantResult, Report, SuiteReport
-from .text import coverage_of, deliveries_of, details_of, source_of, summary_of, title_of, visible
+from .text import (
+    clock,
+    coverage_of,
+    deliveries_of,
+    details_of,
+    source_of,
+    summary_of,
+    title_of,
+    visible,
+)
 
 MAX_FINDINGS_SHOWN = 20
 # Of each code, so that one kind cannot crowd out the rest.
@@ -102,12 +110,10 @@ def _finding(finding: Finding) -> RenderableType:
 
 def _attempts(finding: Finding) -> Table:
     in_test = finding.run_id is not None
-    table = _table(
-        "#", "delivery" if in_test else "UTC time and trace", "status", "observation", ""
-    )
+    table = _table("#", "delivery" if in_test else "time and trace", "status", "observation", "")
     lanes = deliveries_of(finding.operations)
     for number, (attempt, lane) in enumerate(zip(finding.operations, lanes, strict=True), 1):
-        where = str(lane) if in_test else f"{_clock(attempt.start_us)}\n{attempt.trace_id}"
+        where = str(lane) if in_test else f"{clock(attempt.start_us)}\n{attempt.trace_id}"
         table.add_row(
             str(number),
             Text("\n").join(map(_text, where.split("\n"))),
@@ -118,14 +124,6 @@ def _attempts(finding: Finding) -> Table:
     if more := finding.attempts - len(finding.operations):
         table.add_row("", f"… and {more:,} more")
     return table
-
-
-def _clock(microseconds: int) -> str:
-    try:
-        moment = datetime.fromtimestamp(0, UTC) + timedelta(microseconds=microseconds)
-    except OverflowError:
-        return str(microseconds)
-    return f"{moment:%Y-%m-%d %H:%M:%S.%f}"[:-3]
 
 
 def _invariants(results: list[InvariantResult]) -> Table:

@@ -4,6 +4,7 @@ import json
 import re
 import unicodedata
 from collections import Counter
+from datetime import UTC, datetime, timedelta
 
 from ..checks.findings import plural
 from ..report import Case, Coverage, Fault, Finding, OperationRecord, Report, SuiteReport
@@ -20,6 +21,14 @@ def visible(text: str) -> str:
         return found[0].encode("unicode_escape").decode() if hidden else found[0]
 
     return _BEYOND_PLAIN.sub(spell, text)
+
+
+def clock(microseconds: int) -> str:
+    try:
+        moment = datetime.fromtimestamp(0, UTC) + timedelta(microseconds=microseconds)
+    except OverflowError:
+        return str(microseconds)
+    return f"{moment:%Y-%m-%d %H:%M:%S}.{moment.microsecond // 1000:03} UTC"
 
 
 def target_of(case: Fault) -> str:

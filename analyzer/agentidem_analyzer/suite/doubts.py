@@ -8,7 +8,7 @@ from agentidem_otel._errors import describe
 from agentidem_otel.faults.plan import FaultPlan
 
 from ..checks.effects import is_live
-from ..model import Operation
+from ..model import Operation, Span
 from .deliveries import Deliveries
 
 # Not a lock's complaint, though: there the lock has done its job.
@@ -17,7 +17,9 @@ _TIED_TO_A_THREAD = re.compile(
 )
 
 
-def doubts(plan: FaultPlan, deliveries: Deliveries, operations: list[Operation]) -> Iterator[str]:
+def doubts(
+    plan: FaultPlan, deliveries: Deliveries, spans: list[Span], operations: list[Operation]
+) -> Iterator[str]:
     for fault in plan.faults:
         if not fault.fired:
             yield fault.note or "The fault never fired, so this run shows nothing about it."
@@ -26,12 +28,15 @@ def doubts(plan: FaultPlan, deliveries: Deliveries, operations: list[Operation])
                 "The faulted write failed when it was run late, as when its connection has been "
                 "closed. Had it landed, the retry that followed would have repeated it."
             )
-    for race in deliveries.races:
-        if race.rival.error and _TIED_TO_A_THREAD.search(describe(race.rival.error)):
-            yield (
-                "The second delivery runs on another thread, and could not use something that is "
-                "tied to the first. Make that inside the agent, as a second worker would."
-            )
+    # An agent may swallow the error, but if it arose in an operation, that span still has it.
+    errors = [describe(race.rival.error) for race in deliveries.races if race.rival.error]
+    if deliveries.races and any(
+        map(_TIED_TO_A_THREAD.search, [*errors, *(s.message for s in spans)])
+    ):
+        yield (
+            "The second delivery runs on another thread, and could not use something that is "
+            "tied to the first. Make that inside the agent, as a second worker would."
+        )
 
 
 def _spared_a_repeat(scenario: str, operations: list[Operation]) -> bool:

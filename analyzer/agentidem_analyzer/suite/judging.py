@@ -74,7 +74,7 @@ def judge(
         d.error for d in deliveries.made if d.error and not isinstance(d.error, SimulatedCrash)
     ]
     race = deliveries.races[0] if deliveries.races else None
-    notes = list(doubts(plan, deliveries, operations))
+    notes = list(doubts(plan, deliveries, spans, operations))
     fired = not notes
     if race and race.outcome and fired:
         notes.append(_RACE_NOTES[race.outcome])
