@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -110,9 +111,9 @@ def test_it_stops_cleanly(export, tmp_path, scratch, stop):
         export.read_bytes() * (dispatch.INLINE_BYTES // export.stat().st_size + 1)
     )
     (tmp_path / "slow.py").write_text(
-        "import os, pathlib, time\nfrom agentidem_analyzer import invariant\nparent = os.getpid()\n"
+        "import os, pathlib, time\nfrom agentidem_analyzer import invariant\nparent, end = os.getpid(), time.time() + 60\n"
         "@invariant\ndef slow(history):\n    pathlib.Path('reached').touch()\n"
-        "    while os.getppid() == parent: time.sleep(0.01)"
+        "    while os.getppid() == parent and time.time() < end: time.sleep(0.01)"
     )
     words = [
         sys.executable,
@@ -126,8 +127,15 @@ def test_it_stops_cleanly(export, tmp_path, scratch, stop):
         "2",
     ]
     environment = {**os.environ, "TMPDIR": str(scratch)}
+    # A shell starts background jobs with Ctrl-C ignored, and children inherit that.
+    hears = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(
-        words, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        words,
+        preexec_fn=hears,
+        cwd=tmp_path,
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
     ) as process:
         while not (tmp_path / "reached").exists() and process.poll() is None:
             time.sleep(0.02)

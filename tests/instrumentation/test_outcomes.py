@@ -28,7 +28,7 @@ WAIT = 0.3
 @pytest.fixture
 def serve():
     """Give the address of a server that hangs, drops, refuses or answers with a status."""
-    done, servers, received = threading.Event(), [], []
+    done, servers, running, received = threading.Event(), [], [], []
 
     def start(behaviour):
         class Handler(socketserver.BaseRequestHandler):
@@ -47,12 +47,15 @@ def serve():
         servers.append(server)
         if behaviour != "refuse":
             server.server_activate()
+            running.append(server)
             threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         return f"http://127.0.0.1:{server.server_address[1]}"
 
     start.received = received
     yield start
     done.set()
+    for server in running:
+        server.shutdown()
     for server in servers:
         server.server_close()
 
