@@ -111,7 +111,8 @@ def test_it_stops_cleanly(export, tmp_path, scratch, stop):
         export.read_bytes() * (dispatch.INLINE_BYTES // export.stat().st_size + 1)
     )
     (tmp_path / "slow.py").write_text(
-        "import os, pathlib, time\nfrom agentidem_analyzer import invariant\nparent, end = os.getpid(), time.time() + 60\n"
+        "import os, pathlib, time\nfrom agentidem_analyzer import invariant\n"
+        "parent, end = os.getpid(), time.time() + 60\n"
         "@invariant\ndef slow(history):\n    pathlib.Path('reached').touch()\n"
         "    while os.getppid() == parent and time.time() < end: time.sleep(0.01)"
     )
