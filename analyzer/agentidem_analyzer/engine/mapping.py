@@ -87,7 +87,9 @@ class Mapper:
     def _add_marks(self, operations: list[Operation]) -> None:
         for o in operations:
             members = self._members_of(o.invocation_id, o.trace_id, o.run_id)
-            state = (PENDING if o.pending else FINISHED) if o.observation else NOT_AN_OPERATION
+            state = PENDING if o.pending else FINISHED
+            if o.kind not in (attr.READ, attr.WRITE):
+                state = NOT_AN_OPERATION
             members.marks += (o.index, o.span_id, o.start, state)
 
     def _members_of(self, invocation_id: str, trace_id: str, run_id: str) -> Members:
