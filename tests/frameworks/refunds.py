@@ -2,7 +2,7 @@
 
 from agentidem_analyzer import test_agent
 from agentidem_otel import write
-from support import ours
+from support import command, ours, python
 
 ARGUMENTS = {"payment_id": "pay_1"}
 RULE = ["refund:payment_id"]
@@ -13,6 +13,13 @@ SCENARIOS = {
     "concurrent_delivery",
     "crash_after_write",
     "late_commit",
+}
+REPEATING = {
+    "lost_acknowledgement",
+    "late_commit",
+    "duplicate_delivery",
+    "concurrent_delivery",
+    "crash_after_write",
 }
 marked = write(identity=lambda payment_id: payment_id, idempotency_key=lambda key: key)
 
@@ -46,3 +53,14 @@ def run_suite(agent, world, **options):
     for result, effects in zip([report.baseline, *report.results], world.runs, strict=True):
         assert result.safety == ("unsafe" if len(effects) > 1 else "safe"), result.case
     return report
+
+
+def assert_example_runs(module):
+    done = python("-m", f"examples.frameworks.{module}")
+    assert done.stdout.splitlines() == ["broken: unsafe", "fixed: safe"], done.stderr
+
+
+def assert_example_is_a_target(module, target, code):
+    target = f"examples.frameworks.{module}:{target}"
+    done = command("test", target, "--scenario", "lost_acknowledgement")
+    assert done.returncode == code, done.stdout + done.stderr

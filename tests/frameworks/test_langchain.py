@@ -23,19 +23,11 @@ from pydantic import TypeAdapter
 from agentidem_analyzer import analyze, test_agent
 from agentidem_otel import write
 from agentidem_otel.integrations.langchain import IdempotencyHook
+from frameworks.refunds import REPEATING, RULE, marked
 from support import command, ours, python
 
 ASK = {"messages": [("user", "Refund pay_1.")]}
 THREAD = {"configurable": {"thread_id": "1"}}
-RULE = ["refund:payment_id"]
-REPEATING = {
-    "lost_acknowledgement",
-    "late_commit",
-    "duplicate_delivery",
-    "concurrent_delivery",
-    "crash_after_write",
-}
-marked = write(identity=lambda payment_id: payment_id, idempotency_key=lambda key: key)
 
 
 class Model(BaseChatModel):

@@ -23,13 +23,15 @@ from agentidem_otel.integrations.mcp import ClientHook, ServerHook
 from frameworks.refunds import (
     ARGUMENTS,
     RULE,
+    assert_example_is_a_target,
+    assert_example_runs,
     marked,
     refund_in,
     run_suite,
     statuses,
     writes,
 )
-from support import case, command, ours, python
+from support import case, ours, python
 
 HOWS = ["write", "client", "server", "client+server", "client+server+write"]
 MODES = ["auto", "legacy"]
@@ -214,12 +216,9 @@ async def test_a_request_for_input_is_unknown_and_no_error(how, world, spans):
 
 
 def test_the_example_runs():
-    done = python("-m", "examples.frameworks.mcp_agent")
-    assert done.stdout.splitlines() == ["broken: unsafe", "fixed: safe"], done.stderr
+    assert_example_runs("mcp_agent")
 
 
 @pytest.mark.parametrize(("target", "code"), [("broken", 1), ("fixed", 0)])
 def test_the_example_is_a_target(target, code):
-    target = f"examples.frameworks.mcp_agent:{target}"
-    done = command("test", target, "--scenario", "lost_acknowledgement")
-    assert done.returncode == code, done.stdout + done.stderr
+    assert_example_is_a_target("mcp_agent", target, code)

@@ -25,13 +25,15 @@ from examples.frameworks.openai_agents_agent import retrying_model
 from frameworks.refunds import (
     ARGUMENTS,
     RULE,
+    assert_example_is_a_target,
+    assert_example_runs,
     marked,
     refund_in,
     run_suite,
     statuses,
     writes,
 )
-from support import case, command, ours, python
+from support import case, ours
 
 set_trace_processors([])  # the default one uploads every trace
 
@@ -207,12 +209,9 @@ async def test_the_sdks_span_of_a_pause_is_no_duplicate(how, world, traced):
 
 
 def test_the_example_runs():
-    done = python("-m", "examples.frameworks.openai_agents_agent")
-    assert done.stdout.splitlines() == ["broken: unsafe", "fixed: safe"], done.stderr
+    assert_example_runs("openai_agents_agent")
 
 
 @pytest.mark.parametrize(("target", "code"), [("broken", 1), ("fixed", 0)])
 def test_the_example_is_a_target(target, code):
-    target = f"examples.frameworks.openai_agents_agent:{target}"
-    done = command("test", target, "--scenario", "lost_acknowledgement")
-    assert done.returncode == code, done.stdout + done.stderr
+    assert_example_is_a_target("openai_agents_agent", target, code)

@@ -19,18 +19,10 @@ from pydantic_ai.models.function import FunctionModel
 from agentidem_analyzer import analyze, test_agent
 from agentidem_otel import write
 from agentidem_otel.integrations.pydantic_ai import IdempotencyHook
+from frameworks.refunds import REPEATING, RULE, marked
 from support import command, ours, python
 
 ASK = "Refund pay_1."
-RULE = ["refund:payment_id"]
-REPEATING = {
-    "lost_acknowledgement",
-    "late_commit",
-    "duplicate_delivery",
-    "concurrent_delivery",
-    "crash_after_write",
-}
-marked = write(identity=lambda payment_id: payment_id, idempotency_key=lambda key: key)
 
 
 def model(**arguments):

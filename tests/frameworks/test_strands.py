@@ -16,13 +16,15 @@ from examples.frameworks.strands_agent import RetryingModel
 from frameworks.refunds import (
     ARGUMENTS,
     RULE,
+    assert_example_is_a_target,
+    assert_example_runs,
     marked,
     refund_in,
     run_suite,
     statuses,
     writes,
 )
-from support import case, command, ours, python
+from support import case, ours
 
 
 @pytest.fixture(autouse=True)
@@ -204,12 +206,9 @@ def test_a_pause_inside_the_tool_is_unknown_and_no_error(how, world, spans):
 
 
 def test_the_example_runs():
-    done = python("-m", "examples.frameworks.strands_agent")
-    assert done.stdout.splitlines() == ["broken: unsafe", "fixed: safe"], done.stderr
+    assert_example_runs("strands_agent")
 
 
 @pytest.mark.parametrize(("target", "code"), [("broken", 1), ("fixed", 0)])
 def test_the_example_is_a_target(target, code):
-    target = f"examples.frameworks.strands_agent:{target}"
-    done = command("test", target, "--scenario", "lost_acknowledgement")
-    assert done.returncode == code, done.stdout + done.stderr
+    assert_example_is_a_target("strands_agent", target, code)
