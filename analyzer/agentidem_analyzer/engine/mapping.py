@@ -12,26 +12,17 @@ from ..model import Operation, Seal, Span
 from ..readers import splits
 from ..readers.reading import Reading
 from ..readers.splits import Split
-from .express import Express
 from .job import Job, Outbox, Summary
 from .traces import ToolMapper
-
-EXPRESS_BYTES = 1 << 20
 
 
 def map_splits(job: Job, task: list[Split]) -> tuple[Summary, Outbox]:
     mapper = Mapper(job)
-    # Its templates take a moment to make, and it leaves out what only the extra checks need.
-    pays = not (job.invariants or job.rules or job.settings.grace) and any(
-        s.source.size > EXPRESS_BYTES or s.weight for s in task
-    )
-    express = mapper.express() if pays else None
     reading = Reading(job.sieve)
     for split in task:
-        reading = Reading(job.sieve, express, dense=reading.dense, one_scope=reading.one_scope)
+        reading = Reading(job.sieve, dense=reading.dense)
         for spans in splits.read(split, reading):
             mapper.add(spans)
-        reading.express = None  # the reading travels on, and the mapper must not
         mapper.summary.readings.append((split.source, split.order, reading))
     return mapper.finish()
 
@@ -58,9 +49,6 @@ class Mapper:
         self._needs_extent = bool(job.settings.grace)
         self._tools = ToolMapper(job, self.summary, self.outbox) if job.rules else None
         self._members: dict[str, Members] = {}
-
-    def express(self) -> Express:
-        return Express(self._members_of, self._add_writes, self._add_seal)
 
     def add(self, spans: list[Span]) -> None:
         if self._needs_extent and (ends := [span.end for span in spans if span.end]):

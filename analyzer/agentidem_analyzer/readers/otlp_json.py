@@ -90,17 +90,12 @@ def read(document: bytes, reading: Reading, causes: list[str]) -> list[Span]:
     """The wanted spans of one export request. Why any span was unreadable goes to `causes`."""
     sieve = reading.sieve
     sifts = sieve.needles is not None and not reading.dense and not may_hide_needles(document)
-    express, spans, taken = reading.express, [], 0
-    if express and reading.dense and reading.one_scope:
-        document, taken = express.skim(document)
     request = _decode_outline(document)
-    scopes, total = list(_scopes(request)), taken
-    reading.one_scope = len(scopes) == 1
+    scopes, total = list(_scopes(request)), 0
+    spans: list[Span] = []
     for environment, raws in scopes:
         total += len(raws)
-        wanted = list(_holding(sieve.needles or (), raws, document)) if sifts else raws
-        rest = express.take(wanted, environment) if express else wanted
-        taken += len(wanted) - len(rest)
+        rest = list(_holding(sieve.needles or (), raws, document)) if sifts else raws
         if not sifts and sieve.needles is not None:
             rest = [raw for raw in rest if sieve.wants_json(bytes(raw))]
         try:
@@ -111,7 +106,7 @@ def read(document: bytes, reading: Reading, causes: list[str]) -> list[Span]:
     if hollow and len(_SPAN_MARK.findall(document)) > total:
         causes.append("it holds spans, but under a name that is not OTLP's")
     reading.spans += total
-    reading.dense = 2 * (taken + len(spans)) > total
+    reading.dense = 2 * len(spans) > total
     return spans
 
 
@@ -120,14 +115,6 @@ def _decode_usual(data: Raw | bytes) -> _Span:
     if not wire.attributes and _VALUE_MARK.search(data):
         raise BadRecord("it needs a closer look")
     return wire
-
-
-def only_environment(document: bytes) -> str | None:
-    """The environment of a valid batch that has a single list of spans."""
-    with suppress(*_UNUSUAL):
-        scopes = list(_scopes(_decode_outline(document)))
-        return scopes[0][0] if len(scopes) == 1 and scopes[0][1] else None
-    return None
 
 
 def read_span(data: bytes, environment: str, causes: list[str]) -> list[Span]:

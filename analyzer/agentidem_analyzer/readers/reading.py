@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from agentidem_otel import attributes as attr
 
@@ -57,18 +57,9 @@ class Flaw:
     is_noise: bool = False
 
 
-class ShortCut(Protocol):
-    """Offered OTLP JSON spans before they are decoded, it gives back those that it leaves alone."""
-
-    def take(self, raws: list[Any], environment: str) -> list[Any]: ...
-
-    def skim(self, document: bytes) -> tuple[bytes, int]: ...
-
-
 @dataclass
 class Reading:
     sieve: Sieve
-    express: ShortCut | None = None
     spans: int = 0
     records: int = 0
     # JSON documents that are neither spans nor another OpenTelemetry signal.
@@ -78,7 +69,6 @@ class Reading:
     among_other_output: bool = False
     # Whether a batch was mostly wanted spans, so that sifting the next would not pay.
     dense: bool = False
-    one_scope: bool = False
     flaws: list[Flaw] = field(default_factory=list)
     # By `is_noise`: exact, where `flaws` keeps only the first few of each.
     flaw_counts: list[int] = field(default_factory=lambda: [0, 0])
