@@ -2,35 +2,35 @@
 
 from typing import TYPE_CHECKING
 
-from ._lazy import lazy_exports
+from .internal.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from ._attempt import annotate
-    from ._configure import configure
     from ._decorators import read, write
-    from ._errors import IdentityResolutionError, InjectedFaultError, WriteInProbeError
-    from ._evidence import probing, record_approval, record_probe
+    from ._export.configure import configure
+    from ._export.sampler import KeepOperationsSampler
     from ._invocation import invocation
-    from ._sampler import KeepOperationsSampler
+    from ._probes import probing, record_approval, record_probe
     from .faults.case import FaultCase
     from .faults.processor import FaultInjectingSpanProcessor
+    from .internal.errors import IdentityResolutionError, InjectedFaultError, WriteInProbeError
 else:
     __getattr__ = lazy_exports(
         __name__,
         {
             "FaultCase": ".faults.case",
             "FaultInjectingSpanProcessor": ".faults.processor",
-            "IdentityResolutionError": "._errors",
-            "InjectedFaultError": "._errors",
-            "KeepOperationsSampler": "._sampler",
-            "WriteInProbeError": "._errors",
+            "IdentityResolutionError": ".internal.errors",
+            "InjectedFaultError": ".internal.errors",
+            "KeepOperationsSampler": "._export.sampler",
+            "WriteInProbeError": ".internal.errors",
             "annotate": "._attempt",
-            "configure": "._configure",
+            "configure": "._export.configure",
             "invocation": "._invocation",
-            "probing": "._evidence",
+            "probing": "._probes",
             "read": "._decorators",
-            "record_approval": "._evidence",
-            "record_probe": "._evidence",
+            "record_approval": "._probes",
+            "record_probe": "._probes",
             "write": "._decorators",
         },
     )

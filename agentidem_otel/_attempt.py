@@ -10,14 +10,14 @@ from opentelemetry import context, trace
 
 from . import attributes as attr
 from ._arguments import Arguments
-from ._canonical import digest, encodable, plain, to_json
-from ._capture import capture, enabled_by_environment
 from ._context import Run, log
-from ._identity import business_arguments, without_key
 from ._ledger import process_ledger
 from ._operation import Operation
 from ._outcome import status_of_failed_write
 from ._spans import Attributes, end_span, start_span
+from .internal.canonical import digest, encodable, plain, to_json
+from .internal.capture import capture, enabled_by_environment
+from .internal.identity import business_arguments, without_key
 
 if TYPE_CHECKING:
     from ._invocation import OpenInvocation

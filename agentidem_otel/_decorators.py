@@ -7,11 +7,11 @@ from typing import Any, Literal, TypeVar, overload
 
 from . import attributes as attr
 from ._arguments import Signature
-from ._errors import IdentityResolutionError
 from ._execute import execute, execute_async
 from ._functions import is_async, require_plain_function
 from ._operation import ErrorSource, Operation, describe_function
 from ._outcome import ExceptionTypes
+from .internal.errors import IdentityResolutionError
 
 F = TypeVar("F", bound=Callable[..., Any])
 Errors = type[BaseException] | Iterable[type[BaseException]]

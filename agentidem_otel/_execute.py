@@ -9,9 +9,9 @@ from . import attributes as attr
 from ._arguments import Arguments
 from ._attempt import Attempt
 from ._context import app_tracer, is_probing, locate
-from ._errors import SimulatedCrash, WriteInProbeError
 from ._operation import Operation
 from ._steps import Step, due, postponed
+from .internal.errors import SimulatedCrash, WriteInProbeError
 
 
 def _begin(operation: Operation, bound: Arguments) -> Attempt | None:

@@ -12,13 +12,13 @@ from opentelemetry import context, trace
 
 from . import attributes as attr
 from ._arguments import Signature
-from ._canonical import canonical_text, encodable
 from ._context import Run, app_tracer, current_invocation, locate, log
 from ._functions import is_async, require_plain_function
 from ._ledger import new_id
 from ._owned import OwnedWork
 from ._spans import Attributes, end_span, start_span
 from ._steps import Step, due
+from .internal.canonical import canonical_text, encodable
 
 F = TypeVar("F", bound=Callable[..., Any])
 W = TypeVar("W")

@@ -7,12 +7,12 @@ from typing import Any
 
 from . import attributes as attr
 from ._arguments import Arguments, Selector, Signature
-from ._canonical import NoCanonicalForm, canonical_text
 from ._context import log
-from ._errors import IdentityResolutionError, describe
-from ._identity import plumbing_names
 from ._outcome import ExceptionTypes
 from ._spans import Attributes
+from .internal.canonical import NoCanonicalForm, canonical_text
+from .internal.errors import IdentityResolutionError, describe
+from .internal.identity import plumbing_names
 
 ErrorSource = type[BaseException] | BaseException | Callable[[], BaseException]
 

@@ -7,8 +7,8 @@ from opentelemetry import context, trace
 
 from . import attributes as attr
 from ._context import log
-from ._errors import describe
 from ._frameworks import framework_context, is_pause
+from .internal.errors import describe
 
 Attributes = dict[str, Any]
 

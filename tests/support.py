@@ -11,7 +11,7 @@ import threading
 from pathlib import Path
 
 from agentidem_analyzer import analyze
-from agentidem_otel._otlp_json import encode_attributes
+from agentidem_otel.internal.otlp_json import encode_attributes
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from .._lazy import lazy_exports
+from ..internal.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from .._errors import InjectedFaultError
+    from ..internal.errors import InjectedFaultError
     from .case import FaultCase
     from .processor import FaultInjectingSpanProcessor
 else:
@@ -14,7 +14,7 @@ else:
         {
             "FaultCase": ".case",
             "FaultInjectingSpanProcessor": ".processor",
-            "InjectedFaultError": ".._errors",
+            "InjectedFaultError": "..internal.errors",
         },
     )
 

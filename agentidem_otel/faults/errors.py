@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from .._errors import InjectedFaultError
+from ..internal.errors import InjectedFaultError
 
 if TYPE_CHECKING:
     from .._operation import ErrorSource

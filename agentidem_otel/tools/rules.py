@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import attributes as attr
-from .._canonical import NoCanonicalForm, canonical_text, digest, encodable, plain
-from .._identity import is_key_name
+from ..internal.canonical import NoCanonicalForm, canonical_text, digest, encodable, plain
+from ..internal.identity import is_key_name
 from .spelling import exact, loose
 
 ABSENT: Any = object()

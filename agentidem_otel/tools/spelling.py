@@ -5,7 +5,7 @@ import unicodedata
 from decimal import Decimal
 from typing import Any
 
-from .._canonical import decimal_text
+from ..internal.canonical import decimal_text
 
 _NUMBER = re.compile(r"(?<![\d.,])\d(?:[\d.,']*\d)?")
 # Whole digits, then decimals: 1,234.50 or 1,00,000; then 1.234,50; then 12,50.

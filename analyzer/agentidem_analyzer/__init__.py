@@ -2,15 +2,15 @@
 
 from typing import TYPE_CHECKING
 
-from agentidem_otel._lazy import lazy_exports
+from agentidem_otel.internal.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from .checks.builders import at_most_once, exactly_once, never_after
-    from .checks.history import History, Inconclusive
-    from .checks.invariants import invariant
-    from .engine.api import analyze
+    from .api import analyze
     from .errors import AgentidemError, BaselineError, InputError
-    from .readers.jaeger_query import Jaeger
+    from .invariants.builders import at_most_once, exactly_once, never_after
+    from .invariants.evaluation import invariant
+    from .invariants.history import History, Inconclusive
+    from .readers.sources.jaeger import Jaeger
     from .report import CaseResult, Finding, Report, SuiteReport
     from .suite.api import test_agent, test_agent_async
 else:
@@ -21,17 +21,17 @@ else:
             "BaselineError": ".errors",
             "CaseResult": ".report",
             "Finding": ".report",
-            "History": ".checks.history",
-            "Inconclusive": ".checks.history",
+            "History": ".invariants.history",
+            "Inconclusive": ".invariants.history",
             "InputError": ".errors",
-            "Jaeger": ".readers.jaeger_query",
+            "Jaeger": ".readers.sources.jaeger",
             "Report": ".report",
             "SuiteReport": ".report",
-            "analyze": ".engine.api",
-            "at_most_once": ".checks.builders",
-            "exactly_once": ".checks.builders",
-            "invariant": ".checks.invariants",
-            "never_after": ".checks.builders",
+            "analyze": ".api",
+            "at_most_once": ".invariants.builders",
+            "exactly_once": ".invariants.builders",
+            "invariant": ".invariants.evaluation",
+            "never_after": ".invariants.builders",
             "test_agent": ".suite.api",
             "test_agent_async": ".suite.api",
         },

@@ -32,7 +32,7 @@ class Span(Struct, gc=False):
     events: tuple[tuple[str, dict[str, Any]], ...] = ()
 
 
-class Operation(Struct, gc=False, array_like=True, omit_defaults=True):
+class Record(Struct, gc=False, array_like=True, omit_defaults=True):
     """One attempt at a read or a write. Rare fields come last, where they cost no space."""
 
     trace_id: str

@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, computed_field
 
-from agentidem_otel._canonical import digest
+from agentidem_otel.internal.canonical import digest
 
-from .volatile import steady
+from .volatile import without_volatile
 
 Safety = Literal["safe", "inconclusive", "unsafe"]
 Severity = Literal["ERROR", "WARNING", "INFO"]
@@ -94,7 +94,7 @@ class Finding(_Model):
         """The same for the same finding in any run: it leaves out span ids, times and lines."""
         subject = self.identity_hash or (None if self.operation else self.message)
         if self.run_id:  # a test run makes its ids afresh
-            subject = steady(self.identity) if self.identity else subject
+            subject = without_volatile(self.identity) if self.identity else subject
             subject = subject if self.operation else re.sub("[0-9a-f]{16,}", "", self.message)
         return fingerprint_of(self.code, self.operation, subject, self.cause, self.environment)
 

@@ -10,9 +10,9 @@ from opentelemetry.sdk.trace import ReadableSpan
 from agentidem_otel.faults.case import FaultCase
 from agentidem_otel.faults.processor import FaultInjectingSpanProcessor
 
+from .api import analyze
 from .checks.findings import finding
-from .engine.api import analyze
-from .render.terminal import as_text
+from .outputs.terminal import as_text
 from .report import Report, SuiteReport, safety_of
 from .suite.api import Options, test_agent, test_agent_async
 from .suite.background import context_carried, started_work

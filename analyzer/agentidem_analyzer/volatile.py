@@ -9,5 +9,5 @@ _ID_OR_TIME = re.compile(
 )
 
 
-def steady(text: str) -> str:
+def without_volatile(text: str) -> str:
     return _ID_OR_TIME.sub("<id>", text)

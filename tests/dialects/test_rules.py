@@ -3,7 +3,7 @@ import json
 import pytest
 
 from agentidem_analyzer import InputError, at_most_once
-from agentidem_analyzer.render.starter import guess_kind
+from agentidem_analyzer.outputs.starter import guess_kind
 from support import codes, judge, op, span
 
 

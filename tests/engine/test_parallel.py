@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 from agentidem_analyzer import AgentidemError, analyze, at_most_once, invariant
-from agentidem_analyzer.engine import dispatch, local, pool
+from agentidem_analyzer.engine import dispatch
+from agentidem_analyzer.engine.executors import local, pool
 from readers.conftest import exports, run  # noqa: F401
 from support import ROOT, batch, judge, lines, op, python, seal, span
 

@@ -15,10 +15,10 @@ import pytest
 from distributed import Client
 
 from agentidem_analyzer import analyze
-from agentidem_analyzer.engine import cluster as engine
 from agentidem_analyzer.engine.dispatch import INLINE_BYTES
+from agentidem_analyzer.engine.executors import dask as engine
 from agentidem_analyzer.errors import AgentidemError, InputError
-from agentidem_analyzer.readers.sources import Source
+from agentidem_analyzer.readers.sources.files import InputFile
 from benchmarks.generate import BATCH_SIZE, render_batch
 from benchmarks.shapes import generator_for
 from integration.servers import PATIENCE, free_addresses, wait_until
@@ -268,6 +268,6 @@ def test_a_scheduler_that_is_not_there_is_one_error(dense, tmp_path):
 
 
 def test_an_object_that_a_worker_finds_gone_is_an_input_error(cluster):
-    listed = Source("s3://spans/gone", "s3://spans/gone", 100)
+    listed = InputFile("s3://spans/gone", "s3://spans/gone", 100)
     with pytest.raises(InputError, match="s3://spans/gone: there is no such bucket or object"):
         analyze(listed, scheduler=cluster.address)

@@ -5,9 +5,6 @@ from contextlib import ExitStack
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
-
-from agentidem_analyzer.render.html import render
-from integration.binaries import require
 from render.test_html import (
     HOSTILE,
     SPELLED,
@@ -18,6 +15,9 @@ from render.test_html import (
     run,
     suite,
 )
+
+from agentidem_analyzer.outputs.html import render
+from integration.binaries import require
 
 QUIET = [
     "--disable-background-networking",

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from ... import attributes as attr
 from ..._context import is_adopted
-from ..._errors import SimulatedCrash
+from ...internal.errors import SimulatedCrash
 from ..scenario import Scenario
 
 if TYPE_CHECKING:

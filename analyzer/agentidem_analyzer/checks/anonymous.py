@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from ..model import Operation, Settings
+from ..model import Record, Settings
 from ..report import Finding
 from .duplicates import judge_effects
 from .effects import bounds_of, count_effects, in_order, is_live, scope_of
@@ -14,7 +14,7 @@ _CHECK_THE_RULE = "Name identity fields that every call has, and that no scrubbe
 Namesake = tuple[str, str, str, str, str]
 
 
-def namesake(operation: Operation, settings: Settings) -> Namesake:
+def namesake(operation: Record, settings: Settings) -> Namesake:
     """A logical write's key, less its identity."""
     trace = operation.trace_id if settings.per_trace else ""
     return (operation.run_id, operation.environment, operation.name, trace, scope_of(operation))
@@ -26,7 +26,7 @@ def probably_meant(name: str, write_names: frozenset[str]) -> str | None:
     return min(methods, default=None)
 
 
-def unmatched(records: list[Operation], meant: str | None = None) -> Finding:
+def unmatched(records: list[Record], meant: str | None = None) -> Finding:
     """Probes or approvals that cannot be told which write they are about."""
     first = records[0]
     why = (
@@ -44,11 +44,11 @@ class Namesakes:
     identified: int = 0
     anonymous: int = 0
     anonymous_effects: int = 0
-    examples: list[Operation] = field(default_factory=list)
+    examples: list[Record] = field(default_factory=list)
     if_alone: list[Finding] = field(default_factory=list)
 
     @classmethod
-    def of_anonymous(cls, records: list[Operation], settings: Settings) -> "Namesakes":
+    def of_anonymous(cls, records: list[Record], settings: Settings) -> "Namesakes":
         live = list(filter(is_live, records))
         effects = count_effects(live, settings.key_lifetime)
         alone = judge_effects(records, effects, bounds_of(effects)) if len(effects) == 1 else ()

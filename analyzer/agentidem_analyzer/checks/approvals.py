@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from agentidem_otel import attributes as attr
 
-from ..model import APPROVAL, PROBE, Operation, Settings
+from ..model import APPROVAL, PROBE, Record, Settings
 from ..report import Finding
 from .effects import by_scope, count_effects, is_live
 from .findings import finding, label
 
 
-def check_approvals(records: list[Operation], settings: Settings) -> Iterator[Finding]:
+def check_approvals(records: list[Record], settings: Settings) -> Iterator[Finding]:
     """Judge the ordered records of one name and identity."""
     if any(record.kind == APPROVAL for record in records):
         for group in by_scope(records):
@@ -18,7 +18,7 @@ def check_approvals(records: list[Operation], settings: Settings) -> Iterator[Fi
                 yield finding("denied_write_executed", message, group)
 
 
-def _violation(records: list[Operation], settings: Settings) -> str | None:
+def _violation(records: list[Record], settings: Settings) -> str | None:
     effects = count_effects(records, settings.key_lifetime)
     beginnings = {id(effect.attempts[0]) for effect in effects}
     denied = False

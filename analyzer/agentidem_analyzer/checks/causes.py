@@ -2,7 +2,7 @@
 
 from agentidem_otel import attributes as attr
 
-from ..model import Operation
+from ..model import Record
 
 _STABLE_KEY = "an idempotency key derived from the write's identity"
 
@@ -47,7 +47,7 @@ EXPLANATIONS = {
 }
 
 
-def cause_of(earlier: Operation, later: Operation) -> str:
+def cause_of(earlier: Record, later: Record) -> str:
     """Why `later` made an effect of its own after `earlier`."""
     if earlier.exact_hash != later.exact_hash:
         return "respelled"
@@ -64,7 +64,7 @@ def cause_of(earlier: Operation, later: Operation) -> str:
     return "redelivery" if redelivered else "repeated_call"
 
 
-def _is_redelivery(earlier: Operation, later: Operation) -> bool:
+def _is_redelivery(earlier: Record, later: Record) -> bool:
     if earlier.delivery_id and later.delivery_id and earlier.delivery_id != later.delivery_id:
         return False
     if earlier.invocation_id or later.invocation_id:

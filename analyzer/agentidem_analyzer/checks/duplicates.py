@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from agentidem_otel import attributes as attr
 
-from ..model import Operation, Settings
+from ..model import Record, Settings
 from ..report import Finding
 from .approvals import check_approvals
 from .causes import EXPLANATIONS, cause_of
@@ -13,7 +13,7 @@ from .findings import finding, label, plural
 from .probes import LogicalWrite, logical_writes
 
 
-def check_identity(records: list[Operation], settings: Settings) -> Iterator[Finding]:
+def check_identity(records: list[Record], settings: Settings) -> Iterator[Finding]:
     """Judge the ordered records of one name and identity."""
     if [record.status for record in records if record.status != attr.FAILED] in (
         [],
@@ -39,7 +39,7 @@ def _disagreements(write: LogicalWrite) -> Iterator[Finding]:
 
 
 def judge_effects(
-    records: list[Operation], effects: list[Effect], bounds: tuple[int, int]
+    records: list[Record], effects: list[Effect], bounds: tuple[int, int]
 ) -> Iterator[Finding]:
     least, most = bounds
     write = label(records[0])
@@ -70,7 +70,7 @@ def judge_effects(
 def duplicate(
     code: str,
     message: str,
-    records: list[Operation],
+    records: list[Record],
     effects: list[Effect],
     bounds: tuple[int, int],
     cause: str | None = None,

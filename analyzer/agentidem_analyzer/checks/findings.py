@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from agentidem_otel import attributes as attr
-from agentidem_otel._canonical import NoCanonicalForm, plain, without_surrogates
-from agentidem_otel._capture import mask
+from agentidem_otel.internal.canonical import NoCanonicalForm, plain, without_surrogates
+from agentidem_otel.internal.capture import mask
 
-from ..model import PROBE, Operation
+from ..model import PROBE, Record
 from ..report import Effects, Finding, OperationRecord, Severity, Source
 
 M = TypeVar("M", bound=BaseModel)
@@ -82,7 +82,7 @@ _DEFAULT_RULE_NOTE = (
 def finding(
     code: str,
     message: str,
-    operations: Sequence[Operation] = (),
+    operations: Sequence[Record] = (),
     *,
     bounds: tuple[int, int] | None = None,
     about_identity: bool = True,
@@ -126,11 +126,11 @@ def _all_fields(model: type[BaseModel]) -> set[str]:
     return set(model.model_fields)
 
 
-def has_default_identity(operation: Operation) -> bool:
+def has_default_identity(operation: Record) -> bool:
     return operation.identity is None and bool(operation.identity_hash)
 
 
-def record(operation: Operation) -> OperationRecord:
+def record(operation: Record) -> OperationRecord:
     made = OperationRecord(
         trace_id=operation.trace_id,
         span_id=operation.span_id,
@@ -169,7 +169,7 @@ def _shown(text: str | None) -> Any:
         return attr.TOO_LARGE
 
 
-def label(operation: Operation) -> str:
+def label(operation: Record) -> str:
     """How messages name a logical write."""
     identity = operation.identity
     if identity is None:

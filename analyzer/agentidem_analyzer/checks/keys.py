@@ -5,19 +5,19 @@ from collections.abc import Iterator
 from agentidem_otel import attributes as attr
 from agentidem_otel.tools.spelling import loose, merge_currencies
 
-from ..model import Operation, Settings
+from ..model import Record, Settings
 from ..report import Finding
-from ..volatile import steady
+from ..volatile import without_volatile
 from .effects import is_live
 from .findings import finding, label
 
 
-def check_key(records: list[Operation], settings: Settings) -> Iterator[Finding]:
+def check_key(records: list[Record], settings: Settings) -> Iterator[Finding]:
     """Judge the ordered writes of one name that carry one key."""
     uses = [r for r in records if is_live(r) and r.identity_hash]
-    first: Operation | None = None
+    first: Record | None = None
     effect_hash = ""
-    swallowed: list[Operation] = []
+    swallowed: list[Record] = []
     for use in uses:
         if first is None or use.start - first.start > settings.key_lifetime:
             if first and swallowed:
@@ -31,7 +31,7 @@ def check_key(records: list[Operation], settings: Settings) -> Iterator[Finding]
         yield _key_reused(first, swallowed)
 
 
-def _clearly_different(one: Operation, other: Operation) -> bool:
+def _clearly_different(one: Record, other: Record) -> bool:
     if merge_currencies(one.currency, other.currency) is None:
         return True
     if one.identity_hash == other.identity_hash or one.loose_hash == (other.loose_hash or None):
@@ -45,11 +45,15 @@ def _clearly_different(one: Operation, other: Operation) -> bool:
     meant_apart = one.observation == attr.RECEIVED and (one.invocation_id or one.trace_id) == (
         other.invocation_id or other.trace_id
     )
-    seen = one.arguments and other.arguments and steady(one.arguments) != steady(other.arguments)
+    seen = (
+        one.arguments
+        and other.arguments
+        and without_volatile(one.arguments) != without_volatile(other.arguments)
+    )
     return meant_apart and bool(seen)
 
 
-def _key_reused(first: Operation, swallowed: list[Operation]) -> Finding:
+def _key_reused(first: Record, swallowed: list[Record]) -> Finding:
     message = (
         f"{label(swallowed[0])} carried the idempotency key {first.key!r}, which an earlier "
         f"{label(first)} had used. A service that honours the key swallowed the later write."

@@ -6,16 +6,16 @@ from msgspec.structs import replace
 
 from agentidem_otel import attributes as attr
 
-from ..model import Operation
+from ..model import Record
 
 _LOOK_BACK = 32
 
 
-def without_outer_layers(records: list[Operation]) -> list[Operation]:
+def without_outer_layers(records: list[Record]) -> list[Record]:
     """The inner record knows the status, and the outer what the caller saw."""
     if not any(record.layer for record in records):
         return records
-    kept: dict[int, Operation] = {}
+    kept: dict[int, Record] = {}
     open_calls: defaultdict[tuple[str, str, str], list[int]] = defaultdict(list)
     for at, record in enumerate(records):
         if record.wraps_writes:
@@ -38,7 +38,7 @@ def without_outer_layers(records: list[Operation]) -> list[Operation]:
     return list(kept.values())
 
 
-def _encloses(outer: Operation, inner: Operation) -> bool:
+def _encloses(outer: Record, inner: Record) -> bool:
     beside = not inner.layer and inner.parent_id == outer.parent_id
     if outer.effect_hash and inner.effect_hash not in ("", outer.effect_hash):
         return False

@@ -6,21 +6,21 @@ from dataclasses import dataclass
 
 from agentidem_otel import attributes as attr
 
-from ..model import PROBE, Operation, Settings
+from ..model import PROBE, Record, Settings
 from .effects import Effect, bounds_of, by_currency, by_scope, count_effects, within_window
 
 
 @dataclass(slots=True)
 class LogicalWrite:
-    records: list[Operation]
+    records: list[Record]
     effects: list[Effect]
     bounds: tuple[int, int]
     # The first probe that found more, and the first that found fewer, with what the spans allow.
-    surplus: tuple[Operation, int] | None = None
-    shortfall: tuple[Operation, int] | None = None
+    surplus: tuple[Record, int] | None = None
+    shortfall: tuple[Record, int] | None = None
 
 
-def logical_writes(records: list[Operation], settings: Settings) -> Iterator[LogicalWrite]:
+def logical_writes(records: list[Record], settings: Settings) -> Iterator[LogicalWrite]:
     """Count the effects in the ordered records of one name and identity."""
     for scope in (each for some in by_scope(records) for each in by_currency(some)):
         earlier = 0
@@ -51,7 +51,7 @@ class _Timeline:
         return min(self.place[id(attempt)] for attempt in effect.attempts)
 
 
-def _may_join_unseen(attempt: Operation) -> bool:
+def _may_join_unseen(attempt: Record) -> bool:
     return bool(attempt.key_hash) or attempt.replayed or attempt.idempotent
 
 
@@ -75,11 +75,11 @@ def _apply_probes(write: LogicalWrite, earlier: int) -> None:
 
 
 def _lowered(
-    write: LogicalWrite, timeline: _Timeline, at: int, probe: Operation, earlier: int
+    write: LogicalWrite, timeline: _Timeline, at: int, probe: Record, earlier: int
 ) -> tuple[int, int]:
     """The bounds, given that nothing which had been sent by this probe can still land."""
 
-    def is_open(attempt: Operation) -> bool:
+    def is_open(attempt: Record) -> bool:
         in_flight = attempt.status == attr.SUCCESS and attempt.end > probe.start
         return timeline.place[id(attempt)] > at or in_flight
 

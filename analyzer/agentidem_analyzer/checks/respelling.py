@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ..model import Operation, Settings
+from ..model import Record, Settings
 from ..report import Finding
 from .duplicates import duplicate
 from .effects import count_effects, is_live
@@ -11,10 +11,10 @@ from .findings import label
 from .probes import logical_writes
 
 
-def check_spellings(records: list[Operation], settings: Settings) -> Iterator[Finding]:
+def check_spellings(records: list[Record], settings: Settings) -> Iterator[Finding]:
     """Judge the ordered writes of one name and one loose identity."""
     for write in logical_writes(records, settings):
-        spellings: defaultdict[str, list[Operation]] = defaultdict(list)
+        spellings: defaultdict[str, list[Record]] = defaultdict(list)
         for record in filter(is_live, write.records):
             spellings[record.identity_hash].append(record)
         alone = (len(count_effects(each, settings.key_lifetime)) for each in spellings.values())

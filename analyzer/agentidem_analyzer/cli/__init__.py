@@ -47,7 +47,7 @@ def main() -> None:
     except Exception as error:  # Python's own exit code for a crash, 1, would say "unsafe"
         if os.environ.get("AGENTIDEM_DEBUG"):
             raise
-        from ..render.text import visible
+        from ..outputs.text import visible
 
         print(f"error: {visible(_reason(error))}", file=sys.stderr)
         sys.exit(2)

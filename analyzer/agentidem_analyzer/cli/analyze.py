@@ -76,11 +76,11 @@ def analyze(
     """Find duplicate writes in exported spans."""
     from agentidem_otel.tools.config import find_config
 
-    from ..engine import api
-    from ..readers.jaeger_query import Jaeger
-    from ..readers.reading import Sieve
-    from ..readers.sources import opened
-    from ..readers.splits import read_all
+    from .. import api
+    from ..readers.framing.splits import read_all
+    from ..readers.read_state import Prefilter
+    from ..readers.sources.files import opened
+    from ..readers.sources.jaeger import Jaeger
     from ..suite.targets import load_invariants
     from .outputs import Outputs
     from .progress import progress_bar
@@ -124,7 +124,9 @@ def analyze(
                 scheduler=scheduler,
                 progress=progress,
             )
-        outputs.finish(report, read_all(sources, Sieve(None) if write or rules_file else Sieve()))
+        outputs.finish(
+            report, read_all(sources, Prefilter(None) if write or rules_file else Prefilter())
+        )
 
 
 def _headers(given: list[str]) -> dict[str, str]:

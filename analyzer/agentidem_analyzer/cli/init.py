@@ -21,10 +21,10 @@ def init(
     from ..engine.survey import TOOL_SPANS, survey
     from ..files import check_writable, replacing
     from ..model import Problem
-    from ..readers.sources import opened
-    from ..readers.splits import read_all
-    from ..render.starter import guess_kind, starter_config
-    from ..render.text import visible
+    from ..outputs.starter import guess_kind, starter_config
+    from ..outputs.text import visible
+    from ..readers.framing.splits import read_all
+    from ..readers.sources.files import opened
 
     if out.exists() and not force:
         raise InputError(f"{out} exists already; use --out FILE, or --force to replace it")

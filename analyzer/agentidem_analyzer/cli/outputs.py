@@ -9,12 +9,11 @@ from typing import NoReturn
 
 import typer
 
-from .. import acceptance
-from .. import bundle as bundles
 from ..errors import InputError
 from ..files import check_writable, replacing
 from ..model import Span
-from ..render import json
+from ..outputs import accepted, json
+from ..outputs import bundle as bundles
 from ..report import Report, SuiteReport
 from .options import Threshold
 
@@ -30,7 +29,7 @@ class Outputs:
     bundle: Path | None = None
     accept: Path | None = None
     update_accepted: bool = False
-    _accepted: acceptance.Entries = field(default_factory=dict)
+    _accepted: accepted.Entries = field(default_factory=dict)
 
     def prepare(self, *more: Path | None, inputs: Iterable[str] = ()) -> None:
         """Whatever can go wrong with the outputs should do so before the run."""
@@ -41,19 +40,19 @@ class Outputs:
         if self.update_accepted and not self.accept:
             raise InputError("--update-accepted needs --accept FILE")
         if self.accept and (self.accept.exists() or not self.update_accepted):
-            self._accepted = acceptance.read_accepted(self.accept)
+            self._accepted = accepted.read_accepted(self.accept)
         if self.accept and not self.update_accepted:
             inputs = [*inputs, str(self.accept)]
         check_writable([*paths, self.accept if self.update_accepted else None], inputs)
 
     def finish(self, report: Report | SuiteReport, spans: Iterable[Span] = ()) -> NoReturn:
         if self.accept and self.update_accepted:
-            entries = acceptance.update_accepted(self.accept, self._accepted, report)
+            entries = accepted.update_accepted(self.accept, self._accepted, report)
             added, gone = len(entries.keys() - self._accepted), len(self._accepted.keys() - entries)
             print(f"Accepted findings: {added:,} added, {gone:,} removed.", file=sys.stderr)
             self._accepted = entries
         if self.accept:
-            acceptance.mark_accepted(report, self._accepted)
+            accepted.mark_accepted(report, self._accepted)
         if self.bundle:
             bundles.write_bundle(self.bundle, report, spans)
         for path, pieces in self._files(report):
@@ -75,18 +74,18 @@ class Outputs:
         if self.out:
             yield self.out, json.pieces(report)
         if self.html:
-            from ..render import html
+            from ..outputs import html
 
             yield self.html, [html.render(report).encode()]
         if self.junit:
-            from ..render import junit
+            from ..outputs import junit
 
             yield (
                 self.junit,
                 [junit.render(report, inconclusive_fails=self.fail_on is Threshold.INCONCLUSIVE)],
             )
         if self.sarif:
-            from ..render import sarif
+            from ..outputs import sarif
 
             yield self.sarif, [sarif.render(report, Path.cwd())]
 
@@ -96,7 +95,7 @@ class Outputs:
             return
         from rich.console import Console
 
-        from ..render.terminal import as_text
+        from ..outputs.terminal import as_text
 
         wide = not sys.stdout.isatty() and "COLUMNS" not in os.environ
         sys.stdout.write(as_text(report, Console(highlight=False, width=110 if wide else None)))

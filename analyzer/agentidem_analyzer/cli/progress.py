@@ -14,7 +14,7 @@ def progress_bar() -> Iterator[Callable[[int, int, str], None] | None]:
     from rich import progress
     from rich.console import Console
 
-    from ..render.text import visible
+    from ..outputs.text import visible
 
     label = progress.TextColumn("{task.description}", markup=False)
     columns = (progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeElapsedColumn())

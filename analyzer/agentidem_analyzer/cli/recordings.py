@@ -19,7 +19,7 @@ def record(
     from ..checks.findings import plural
     from ..errors import AgentidemError
     from ..files import check_writable, replacing
-    from ..render.text import visible
+    from ..outputs.text import visible
     from ..suite.isolation import NamedSubject, run_isolated
     from ..suite.recording import labels_of
     from ..suite.trial import Trial
@@ -50,8 +50,8 @@ def replay(
     from agentidem_otel.attributes import MASKED
 
     from ..errors import InputError
-    from ..readers.sources import opened
-    from ..render.text import visible
+    from ..outputs.text import visible
+    from ..readers.sources.files import opened
     from ..suite.isolation import run_isolated
     from ..suite.recording import differences, read_recording
     from ..suite.trial import Trial

@@ -16,7 +16,7 @@ def report(
     fail_on: shared.FailOn = shared.Threshold.INCONCLUSIVE,
 ) -> None:
     """Verify a bundle, and render its report again."""
-    from ..bundle import MANIFEST, REPORT, SPANS, read_bundle
+    from ..outputs.bundle import MANIFEST, REPORT, SPANS, read_bundle
     from .outputs import Outputs
 
     outputs = Outputs(

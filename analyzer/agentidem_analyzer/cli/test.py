@@ -54,7 +54,7 @@ def test(
     from ..durations import microseconds
     from ..files import replacing
     from ..model import Settings
-    from ..readers.text import spans_in
+    from ..readers.framing.text import spans_in
     from ..suite.isolation import NamedSubject, run_isolated
     from ..suite.search import Search
     from .outputs import Outputs

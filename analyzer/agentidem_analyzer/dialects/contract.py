@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, ValidationError, convert, field
 
 from agentidem_otel import attributes as attr
-from agentidem_otel._canonical import DIGEST_LENGTH, digest
-from agentidem_otel._errors import SimulatedCrash
+from agentidem_otel.internal.canonical import DIGEST_LENGTH, digest
+from agentidem_otel.internal.errors import SimulatedCrash
 
-from ..model import APPROVAL, PROBE, Operation, Problem, Seal, Span
+from ..model import APPROVAL, PROBE, Problem, Record, Seal, Span
 
 _LARGEST_COUNT = 2**53
 _OBSERVATIONS = frozenset(attr.USUAL_OBSERVATION.values())
@@ -59,7 +59,7 @@ _RARE = frozenset(
 )
 
 
-def parse(span: Span, problems: list[Problem]) -> Operation | Seal | None:
+def parse(span: Span, problems: list[Problem]) -> Record | Seal | None:
     """The span's meaning, if it has one for us. What is wrong with it goes to `problems`."""
     attributes = span.attributes
     if attr.KIND in attributes:
@@ -73,7 +73,7 @@ def parse(span: Span, problems: list[Problem]) -> Operation | Seal | None:
     return None
 
 
-def _operation(span: Span, problems: list[Problem]) -> Operation | None:
+def _operation(span: Span, problems: list[Problem]) -> Record | None:
     try:
         usual = convert(span.attributes, _Usual, strict=False)
     except ValidationError:
@@ -111,7 +111,7 @@ def _tidied(span: Span) -> _Usual:
     )
 
 
-def _probe_or_approval(span: Span, problems: list[Problem]) -> Operation | None:
+def _probe_or_approval(span: Span, problems: list[Problem]) -> Record | None:
     get = span.attributes.get
     found, decision = count(get(attr.PROBE_COUNT)), text(get(attr.DECISION)).upper()
     if found is None and decision not in (attr.APPROVED, attr.DENIED):
@@ -125,7 +125,7 @@ def _probe_or_approval(span: Span, problems: list[Problem]) -> Operation | None:
     return record
 
 
-def _record(span: Span, usual: _Usual, problems: list[Problem]) -> Operation:
+def _record(span: Span, usual: _Usual, problems: list[Problem]) -> Record:
     if not span.span_id:
         _complain(problems, span, "it has no span id, so a resend cannot be told from a repeat")
     identity, identity_hash = usual.identity, usual.identity_hash
@@ -136,7 +136,7 @@ def _record(span: Span, usual: _Usual, problems: list[Problem]) -> Operation:
         cause = f"its identity hash is not {DIGEST_LENGTH} hex digits"
         _complain(problems, span, f"{cause}; a length limit or a scrubber has changed it")
         identity_hash = ""
-    return Operation(
+    return Record(
         span.trace_id,
         span.span_id,
         span.start,
@@ -159,7 +159,7 @@ def _record(span: Span, usual: _Usual, problems: list[Problem]) -> Operation:
     )
 
 
-def _add_rare(operation: Operation, span: Span) -> None:
+def _add_rare(operation: Record, span: Span) -> None:
     get = span.attributes.get
     operation.delivery_id = text(get(attr.DELIVERY_ID))
     operation.key, operation.key_hash = identifier(get(attr.KEY), get(attr.KEY_HASH))

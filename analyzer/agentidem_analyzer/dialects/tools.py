@@ -4,10 +4,10 @@ import json
 from typing import Any
 
 from agentidem_otel import attributes as attr
-from agentidem_otel._capture import MAX_CHARACTERS
+from agentidem_otel.internal.capture import MAX_CHARACTERS
 from agentidem_otel.tools.rules import ToolRule
 
-from ..model import Operation, Span, ToolCall
+from ..model import Record, Span, ToolCall
 from . import adk, contract, genai, mcp, openinference, strands, traceloop
 from .tool_span import ToolSpan, arguments_of, result_of
 
@@ -32,7 +32,7 @@ _TELLING = frozenset(
 )
 # Where its outputs are hidden it leaves a mark, so with none the tool did not finish.
 ALWAYS_RECORD_RESULTS = {"openinference"}
-NEEDLES = (b"tool", b"TOOL")
+MARKERS = (b"tool", b"TOOL")
 
 
 def recognise(span: Span) -> tuple[str, ToolSpan] | None:
@@ -82,7 +82,7 @@ def _json(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
-def as_operation(trace_id: str, call: ToolCall, observation: str, rule: ToolRule) -> Operation:
+def as_operation(trace_id: str, call: ToolCall, observation: str, rule: ToolRule) -> Record:
     attributes = {attr.KIND: rule.kind, attr.NAME: call.name, attr.HOOK: call.dialect}
     status = call.status
     if rule.kind == "write":
@@ -107,7 +107,7 @@ def as_operation(trace_id: str, call: ToolCall, observation: str, rule: ToolRule
         call.environment,
     )
     operation = contract.parse(span, [])
-    assert isinstance(operation, Operation)
+    assert isinstance(operation, Record)
     operation.error = call.error
     operation.arguments, operation.result = (
         _json(attr.TOO_LARGE) if text and len(text) > MAX_CHARACTERS else text

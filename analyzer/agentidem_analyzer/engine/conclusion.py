@@ -3,19 +3,19 @@
 from ..checks.catalogue import check_rules, weaken_partial_matches
 from ..checks.completeness import Edges
 from ..checks.findings import finding, in_report_order
-from ..checks.invariants import Tally
 from ..checks.ledger import check_ledger
 from ..dialects.tools import ALWAYS_RECORD_RESULTS, setting_for
+from ..invariants.evaluation import Tally
 from ..model import Problem
-from ..readers import account
-from ..readers.reading import MAX_FLAWS_KEPT
+from ..readers.problems import summarize
+from ..readers.read_state import MAX_FLAWS_KEPT
 from ..report import Counts, Evidence, Finding, Report, safety_of
 from .job import Job, Known, Overview, Summary
 
 
 def after_reading(job: Job, summary: Summary) -> Overview:
     """Account for the input as a whole. Raises if nothing in it was readable."""
-    spans, unreadable = account.settle(summary.readings)
+    spans, unreadable = summarize(summary.readings)
     summary.spans += spans
     summary.readings = []
     damaged = sorted({str(problem): problem for problem in summary.problems}.values())

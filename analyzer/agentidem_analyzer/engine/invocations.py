@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from agentidem_otel import attributes as attr
 
 from ..checks.completeness import FINISHED, Completeness, Members, check_invocation
-from ..model import Operation, Seal
+from ..model import Record, Seal
 from .job import HistoryRows, InvocationRows, Job, Outbox, Overview, Summary
 from .mapping import waits_for_seal
 from .traces import operations_in
@@ -48,10 +48,10 @@ def reduce_invocations(
 
 def _gather(
     parts: Iterable[InvocationRows],
-) -> tuple[dict[str, Members], dict[str, Seal], dict[str, list[Operation]]]:
+) -> tuple[dict[str, Members], dict[str, Seal], dict[str, list[Record]]]:
     members: dict[str, Members] = {}
     seals: dict[str, Seal] = {}
-    held: defaultdict[str, list[Operation]] = defaultdict(list)
+    held: defaultdict[str, list[Record]] = defaultdict(list)
     for part in parts:
         for some in part.members:
             known = members.setdefault(some.invocation_id or some.trace_id, some)
@@ -75,10 +75,10 @@ def _strictness(seal: Seal) -> tuple[int, int, str]:
 
 
 def _history_rows(
-    job: Job, members: Members, seal: Seal | None, state: Completeness, operations: list[Operation]
+    job: Job, members: Members, seal: Seal | None, state: Completeness, operations: list[Record]
 ) -> Iterator[HistoryRows]:
     for per in {rule.per for rule in job.invariants}:
-        groups: defaultdict[str, list[Operation]] = defaultdict(list)
+        groups: defaultdict[str, list[Record]] = defaultdict(list)
         if per == "invocation":
             kind = "invocation" if members.invocation_id else "trace"
             groups[f"{kind} {members.invocation_id or members.trace_id}"] = operations
@@ -100,6 +100,6 @@ def _run_key(run_id: str, trace_id: str) -> str:
     return f"run {run_id}" if run_id else f"trace {trace_id}"
 
 
-def _identity_key(job: Job, operation: Operation) -> str:
+def _identity_key(job: Job, operation: Record) -> str:
     trace = operation.trace_id if job.settings.per_trace else ""
     return "\0".join((operation.identity_hash, operation.run_id, operation.environment, trace))

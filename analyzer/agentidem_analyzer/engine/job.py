@@ -13,12 +13,12 @@ from agentidem_otel.tools.rules import ToolRule
 from ..checks.anonymous import Namesake, Namesakes
 from ..checks.catalogue import ToolSeen
 from ..checks.completeness import Edges, Members
-from ..checks.invariants import Invariant, Tally
 from ..checks.ledger import Stretch
 from ..dialects.nesting import Trace
-from ..model import Operation, Problem, Seal, Settings
-from ..readers.reading import Reading, Sieve
-from ..readers.sources import Source
+from ..invariants.evaluation import Invariant, Tally
+from ..model import Problem, Record, Seal, Settings
+from ..readers.read_state import Prefilter, ReadState
+from ..readers.sources.files import InputFile
 from ..report import Finding
 
 _CERTAIN = (attr.SUCCESS, attr.FAILED)
@@ -32,16 +32,16 @@ class Job:
     partitions: int = 1
 
     @property
-    def sieve(self) -> Sieve:
+    def prefilter(self) -> Prefilter:
         # An export's edges are those of all its spans, and any span can link two tool spans.
-        return Sieve(None) if self.settings.grace or self.rules else Sieve()
+        return Prefilter(None) if self.settings.grace or self.rules else Prefilter()
 
 
 class InvocationRows(Struct, gc=False, array_like=True):
     members: list[Members] = []
     seals: list[Seal] = []
     # Operations that cannot be judged before their invocation has been.
-    held: list[Operation] = []
+    held: list[Record] = []
     traces: list[Trace] = []
 
 
@@ -50,19 +50,19 @@ class HistoryRows(Struct, gc=False, array_like=True):
 
     per: str
     key: str
-    operations: list[Operation]
+    operations: list[Record]
     outcome: str | None
     sealed: bool
     has_gaps: bool
 
 
 class WriteRows(Struct, gc=False, array_like=True):
-    writes: list[Operation] = []
+    writes: list[Record] = []
     # Writes that matter only if their identity turns up again. Until then they stay encoded.
     quiet_hashes: list[str] = []
-    quiet: list[Any] = []  # each an `Operation`, or one still encoded
-    keyed: list[Operation] = []
-    spelled: list[Operation] = []
+    quiet: list[Any] = []  # each an `Record`, or one still encoded
+    keyed: list[Record] = []
+    spelled: list[Record] = []
     histories: list[HistoryRows] = []
 
 
@@ -84,7 +84,7 @@ class Outbox:
     def for_writes(self, key: str) -> WriteRows:
         return self.writes[crc32(key.encode()) % self._count]
 
-    def send_writes(self, operations: Iterable[Operation]) -> None:
+    def send_writes(self, operations: Iterable[Record]) -> None:
         partitions, count = self.writes, self._count
         for each in operations:
             identity = each.identity_hash
@@ -104,7 +104,7 @@ class Outbox:
 class Summary:
     """The small results of a task. Summaries merge to the same whole in any order."""
 
-    readings: list[tuple[Source, int, Reading]] = field(default_factory=list)
+    readings: list[tuple[InputFile, int, ReadState]] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     spans: int = 0
@@ -126,7 +126,7 @@ class Summary:
     namesakes: dict[Namesake, Namesakes] = field(default_factory=dict)
     tallies: dict[int, Tally] = field(default_factory=dict)
 
-    def note_writes(self, writes: list[Operation]) -> None:
+    def note_writes(self, writes: list[Record]) -> None:
         self.write_names |= {write.name for write in writes}
         writes = [write for write in writes if write.identity is None or not write.identity_hash]
         self.unnameable |= {

@@ -8,19 +8,19 @@ from agentidem_otel import attributes as attr
 from ..checks.completeness import FINISHED, NOT_AN_OPERATION, PENDING, Members
 from ..checks.ledger import stretches
 from ..dialects import contract
-from ..model import Operation, Seal, Span
-from ..readers import splits
-from ..readers.reading import Reading
-from ..readers.splits import Split
+from ..model import Record, Seal, Span
+from ..readers.framing import splits
+from ..readers.framing.splits import Split
+from ..readers.read_state import ReadState
 from .job import Job, Outbox, Summary
 from .traces import ToolMapper
 
 
 def map_splits(job: Job, task: list[Split]) -> tuple[Summary, Outbox]:
     mapper = Mapper(job)
-    reading = Reading(job.sieve)
+    reading = ReadState(job.prefilter)
     for split in task:
-        reading = Reading(job.sieve, dense=reading.dense)
+        reading = ReadState(job.prefilter, dense=reading.dense)
         for spans in splits.read(split, reading):
             mapper.add(spans)
         mapper.summary.readings.append((split.source, split.order, reading))
@@ -34,7 +34,7 @@ def map_spans(job: Job, spans: list[Span]) -> tuple[Summary, Outbox]:
     return mapper.finish()
 
 
-def waits_for_seal(operation: Operation) -> bool:
+def waits_for_seal(operation: Record) -> bool:
     """Its scope is the delivery, whose id may be on the invocation's span alone."""
     return operation.per_invocation and not operation.delivery_id
 
@@ -54,7 +54,7 @@ class Mapper:
         if self._needs_extent and (ends := [span.end for span in spans if span.end]):
             self.summary.merge(Summary(extent=[min(ends), max(ends)]))
         rows = list(map(contract.parse, spans, repeat(self.summary.problems)))
-        operations = [row for row in rows if isinstance(row, Operation)]
+        operations = [row for row in rows if isinstance(row, Record)]
         self._add_marks(operations)
         self._add_writes([each for each in operations if each.kind != attr.READ])
         for seal in (row for row in rows if isinstance(row, Seal)):
@@ -63,7 +63,7 @@ class Mapper:
             self._hold(operation)
         if self._tools:
             for span, row in zip(spans, rows, strict=True):
-                self._tools.add(span, row if isinstance(row, Operation) else None)
+                self._tools.add(span, row if isinstance(row, Record) else None)
 
     def finish(self) -> tuple[Summary, Outbox]:
         self.summary.ledgers = {k: stretches(v) for k, v in self.summary.ledgers.items() if v}
@@ -72,7 +72,7 @@ class Mapper:
     def _add_seal(self, seal: Seal) -> None:
         self.outbox.for_invocation(seal.invocation_id).seals.append(seal)
 
-    def _add_marks(self, operations: list[Operation]) -> None:
+    def _add_marks(self, operations: list[Record]) -> None:
         for o in operations:
             members = self._members_of(o.invocation_id, o.trace_id, o.run_id)
             state = PENDING if o.pending else FINISHED
@@ -90,7 +90,7 @@ class Mapper:
             members.trace_id = trace_id
         return members
 
-    def _add_writes(self, records: list[Operation]) -> None:
+    def _add_writes(self, records: list[Record]) -> None:
         """Probes and approvals go where their writes do."""
         if not records:
             return
@@ -108,7 +108,7 @@ class Mapper:
         for operation in () if self._keeps_histories else waiting:
             self._hold(operation)
 
-    def _hold(self, operation: Operation) -> None:
+    def _hold(self, operation: Record) -> None:
         self.outbox.for_invocation(operation.invocation_id or operation.trace_id).held.append(
             operation
         )

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from msgspec import msgpack
 
 from ..errors import InputError
-from ..readers.splits import Split
+from ..readers.framing.splits import Split
 from .invocations import reduce_invocations
 from .job import InvocationRows, Job, Known, Outbox, Overview, ReceivedWriteRows, Summary, WriteRows
 from .mapping import map_splits

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from ..checks.catalogue import ToolSeen
 from ..dialects import tools
 from ..model import Span
-from ..readers.reading import Sieve
+from ..readers.read_state import Prefilter
 from .traces import note_paths
 
-TOOL_SPANS = Sieve(tools.NEEDLES)
+TOOL_SPANS = Prefilter(tools.MARKERS)
 
 
 def survey(spans: Iterable[Span]) -> dict[str, ToolSeen]:

@@ -10,7 +10,7 @@ from agentidem_otel.tools.rules import ABSENT, find, paths_in
 from ..checks.catalogue import ToolSeen
 from ..dialects import tools
 from ..dialects.nesting import Ours, Trace, fold, related
-from ..model import Operation, Span, ToolCall
+from ..model import Record, Span, ToolCall
 from .job import Job, Outbox, Summary
 
 
@@ -21,7 +21,7 @@ class ToolMapper:
         self._traces: dict[str, Trace] = {}
         self._matters = cache(lambda name: any(related(name, rule) for rule in job.rules))
 
-    def add(self, span: Span, ours: Operation | None) -> None:
+    def add(self, span: Span, ours: Record | None) -> None:
         trace = self._traces.get(span.trace_id)
         if trace is None:
             trace = self._traces[span.trace_id] = Trace(span.trace_id)
@@ -57,7 +57,7 @@ def _seen(summary: Summary, name: str) -> ToolSeen:
 
 def operations_in(
     job: Job, records_results: frozenset[str], parts: Iterable[Trace], summary: Summary
-) -> Iterator[Operation]:
+) -> Iterator[Record]:
     traces: dict[str, Trace] = {}
     for part in parts:
         known = traces.setdefault(part.trace_id, part)

@@ -12,15 +12,15 @@ from agentidem_otel import attributes as attr
 from ..checks.anonymous import Namesake, Namesakes, namesake, probably_meant, unmatched
 from ..checks.duplicates import check_identity
 from ..checks.effects import in_order, is_live
-from ..checks.history import History
-from ..checks.invariants import Tally, evaluate
 from ..checks.keys import check_key
 from ..checks.layers import without_outer_layers
 from ..checks.respelling import check_spellings
-from ..model import Operation, Settings
+from ..invariants.evaluation import Tally, evaluate
+from ..invariants.history import History
+from ..model import Record, Settings
 from .job import HistoryRows, Job, Known, Summary, WriteRows
 
-_decode = msgpack.Decoder(Operation).decode
+_decode = msgpack.Decoder(Record).decode
 
 
 def reduce_writes(job: Job, known: Known, parts: Iterable[WriteRows]) -> Summary:
@@ -38,7 +38,7 @@ def reduce_writes(job: Job, known: Known, parts: Iterable[WriteRows]) -> Summary
     repeated = _repeated(chain(rows.quiet_hashes, (each.identity_hash for each in rows.writes)))
     wanted = map(repeated.__contains__, rows.quiet_hashes)
     chosen = rows.quiet if known.anonymous_names else compress(rows.quiet, wanted)
-    woken = [each if isinstance(each, Operation) else _decode(each) for each in chosen]
+    woken = [each if isinstance(each, Record) else _decode(each) for each in chosen]
     summary.writes = len(rows.quiet) - len(woken)
     for records in _groups(rows.writes + woken, "identity_hash", settings):
         _check_write(records, settings, known, summary)
@@ -64,19 +64,15 @@ def _repeated(values: Iterable[str]) -> set[str]:
     return {value for value, times in Counter(values).items() if times > 1}
 
 
-def _groups(
-    records: Iterable[Operation], field: str, settings: Settings
-) -> Iterable[list[Operation]]:
+def _groups(records: Iterable[Record], field: str, settings: Settings) -> Iterable[list[Record]]:
     shared = attrgetter(field, "name", "run_id", "environment", *["trace_id"] * settings.per_trace)
-    groups: defaultdict[tuple[str, ...], list[Operation]] = defaultdict(list)
+    groups: defaultdict[tuple[str, ...], list[Record]] = defaultdict(list)
     for record in records:
         groups[shared(record)].append(record)
     return groups.values()
 
 
-def _check_write(
-    records: list[Operation], settings: Settings, known: Known, summary: Summary
-) -> None:
+def _check_write(records: list[Record], settings: Settings, known: Known, summary: Summary) -> None:
     first, distinct = records[0], in_order(records)
     records = without_outer_layers(distinct)
     looks = [record for record in records if record.kind != attr.WRITE]
@@ -93,12 +89,12 @@ def _check_write(
         _count_namesakes(records, settings, summary)
 
 
-def _attempts(records: Iterable[Operation]) -> list[Operation]:
+def _attempts(records: Iterable[Record]) -> list[Record]:
     return without_outer_layers(in_order(records))
 
 
-def _count_namesakes(records: list[Operation], settings: Settings, summary: Summary) -> None:
-    groups: defaultdict[Namesake, list[Operation]] = defaultdict(list)
+def _count_namesakes(records: list[Record], settings: Settings, summary: Summary) -> None:
+    groups: defaultdict[Namesake, list[Record]] = defaultdict(list)
     for record in records:
         if record.kind == attr.WRITE:
             groups[namesake(record, settings)].append(record)

@@ -11,9 +11,9 @@ from typing import Any, TypedDict, Unpack
 from agentidem_otel._operation import ErrorSource
 from agentidem_otel.faults.case import FaultCase
 
-from ..checks.invariants import Check, Invariant, as_invariants
 from ..errors import InputError
 from ..files import replacing
+from ..invariants.evaluation import Check, Invariant, as_invariants
 from ..report import SuiteReport
 from .loops import CallersLoop, Loop, OwnLoop
 from .running import run_trial

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from typing import Any
 
-from agentidem_otel._errors import SimulatedCrash
+from agentidem_otel.internal.errors import SimulatedCrash
 
 Work = threading.Thread | Future[Any]
 

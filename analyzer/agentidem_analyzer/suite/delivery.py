@@ -8,10 +8,10 @@ from typing import Any
 from weakref import WeakSet
 
 from agentidem_otel._context import Run
-from agentidem_otel._errors import SimulatedCrash
 from agentidem_otel._invocation import Invocation, OpenInvocation
 from agentidem_otel._owned import is_done
 from agentidem_otel._steps import Step, WaitUntil, due, postponed
+from agentidem_otel.internal.errors import SimulatedCrash
 
 from ..errors import AgentidemError
 from .background import Work, started_work

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 
 from agentidem_otel import attributes as attr
-from agentidem_otel._errors import describe
 from agentidem_otel.faults.plan import FaultPlan
+from agentidem_otel.internal.errors import describe
 
 from ..checks.effects import is_live
-from ..model import Operation, Span
+from ..model import Record, Span
 from .deliveries import Deliveries
 
 # Not a lock's complaint, though: there the lock has done its job.
@@ -18,7 +18,7 @@ _TIED_TO_A_THREAD = re.compile(
 
 
 def doubts(
-    plan: FaultPlan, deliveries: Deliveries, spans: list[Span], operations: list[Operation]
+    plan: FaultPlan, deliveries: Deliveries, spans: list[Span], operations: list[Record]
 ) -> Iterator[str]:
     for fault in plan.faults:
         if not fault.fired:
@@ -39,7 +39,7 @@ def doubts(
         )
 
 
-def _spared_a_repeat(scenario: str, operations: list[Operation]) -> bool:
+def _spared_a_repeat(scenario: str, operations: list[Record]) -> bool:
     failed = (o for o in operations if o.fault == scenario and o.status == attr.FAILED)
     return any(
         (other.name, other.identity_hash) == (write.name, write.identity_hash)

@@ -9,22 +9,22 @@ from typing import NoReturn
 from opentelemetry.sdk.trace import ReadableSpan
 
 import agentidem_otel
-from agentidem_otel._errors import SimulatedCrash, describe
 from agentidem_otel._outcome import NEVER_RAN, chain
 from agentidem_otel.faults.errors import imported_client_timeouts
 from agentidem_otel.faults.plan import FaultPlan
+from agentidem_otel.internal.errors import SimulatedCrash, describe
 
 from ..checks.effects import count_effects, in_order, is_live
 from ..checks.findings import finding, has_default_identity, plural, record
-from ..checks.history import History, Inconclusive
 from ..checks.layers import without_outer_layers
 from ..dialects import contract
-from ..engine.inline import run_inline
+from ..engine.executors.inline import run_inline
 from ..engine.job import Job
 from ..engine.mapping import map_spans
-from ..model import Operation, Span
-from ..readers.sdk import from_sdk
-from ..readers.text import spans_in
+from ..invariants.history import History, Inconclusive
+from ..model import Record, Span
+from ..readers.framing.text import spans_in
+from ..readers.sources.sdk import from_sdk
 from ..report import CaseResult, Finding, safety_of, worst
 from .deliveries import Deliveries
 from .delivery import LINGER
@@ -127,9 +127,9 @@ def judge_remains(trial: Trial, journal: bytes, reason: str) -> TrialResult:
     return TrialResult(result, spans=journal)
 
 
-def _operations(spans: list[Span]) -> list[Operation]:
+def _operations(spans: list[Span]) -> list[Record]:
     rows = (contract.parse(span, []) for span in spans)
-    return in_order(row for row in rows if isinstance(row, Operation))
+    return in_order(row for row in rows if isinstance(row, Record))
 
 
 def _cut_short(_history: History) -> NoReturn:
@@ -151,7 +151,7 @@ def explain(error: BaseException) -> str:
     return describe(error) + (f" ({theirs[-1].filename}:{theirs[-1].lineno})" if theirs else "")
 
 
-def _ignored(errors: list[BaseException], operations: list[Operation]) -> bool:
+def _ignored(errors: list[BaseException], operations: list[Record]) -> bool:
     """The injected error escaped, or was swallowed with no retry by some catch-all."""
     if any(hasattr(link, NEVER_RAN) for error in errors for link in chain(error, None)):
         return True
@@ -159,8 +159,8 @@ def _ignored(errors: list[BaseException], operations: list[Operation]) -> bool:
     return any(operation.fault and operation.error for operation in last.values())
 
 
-def _default_effects(operations: list[Operation], subject: Subject) -> dict[str, int]:
-    by_name: defaultdict[str, list[Operation]] = defaultdict(list)
+def _default_effects(operations: list[Record], subject: Subject) -> dict[str, int]:
+    by_name: defaultdict[str, list[Record]] = defaultdict(list)
     for operation in without_outer_layers(operations):
         if has_default_identity(operation):
             by_name[operation.name].append(operation)

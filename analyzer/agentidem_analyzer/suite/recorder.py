@@ -12,7 +12,7 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 from agentidem_otel import attributes as attr
 from agentidem_otel._context import Run
 from agentidem_otel._ledger import new_id
-from agentidem_otel._otlp_json import encode_line
+from agentidem_otel.internal.otlp_json import encode_line
 
 
 class _UnseededIds(IdGenerator):

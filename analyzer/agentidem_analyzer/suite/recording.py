@@ -5,19 +5,19 @@ from dataclasses import dataclass
 from difflib import ndiff
 
 from agentidem_otel import attributes as attr
-from agentidem_otel._canonical import to_json
-from agentidem_otel._capture import mask
+from agentidem_otel.internal.canonical import to_json
+from agentidem_otel.internal.capture import mask
 
 from ..checks.effects import in_order
 from ..checks.findings import record
 from ..dialects import contract
 from ..errors import InputError
-from ..model import Operation, Problem, Seal
-from ..readers.reading import Sieve
-from ..readers.sources import Source
-from ..readers.splits import read_all
+from ..model import Problem, Record, Seal
+from ..readers.framing.splits import read_all
+from ..readers.read_state import Prefilter
+from ..readers.sources.files import InputFile
 from ..report import OperationRecord
-from ..volatile import steady
+from ..volatile import without_volatile
 from .isolation import NamedSubject
 
 
@@ -39,9 +39,9 @@ def labels_of(subject: NamedSubject) -> dict[str, str]:
     return {attr.RECORDING: json.dumps(call)}
 
 
-def read_recording(sources: list[Source]) -> Recording:
+def read_recording(sources: list[InputFile]) -> Recording:
     problems: list[Problem] = []
-    spans = list(read_all(sources, Sieve(), problems))
+    spans = list(read_all(sources, Prefilter(), problems))
     rows = [contract.parse(span, problems) for span in spans]
     if problems:
         raise InputError(str(problems[0]))
@@ -56,7 +56,7 @@ def read_recording(sources: list[Source]) -> Recording:
     succeeded = any(isinstance(row, Seal) and row.outcome == "succeeded" for row in rows)
     return Recording(
         NamedSubject(target=str(target), args=args, reset=reset),
-        [record(each) for each in in_order(row for row in rows if isinstance(row, Operation))],
+        [record(each) for each in in_order(row for row in rows if isinstance(row, Record))],
         "succeeded" if succeeded else "failed",
     )
 
@@ -83,11 +83,11 @@ def _outline(operations: list[OperationRecord]) -> list[str]:
         return "<id>" if isinstance(value, str) and value in made else value
 
     def line(o: OperationRecord) -> str:
-        given = "" if o.arguments is None else steady(to_json(masked(o.arguments)))
+        given = "" if o.arguments is None else without_volatile(to_json(masked(o.arguments)))
         found = "" if o.count is None else f"found {o.count}"
         parts = (
             o.kind,
-            f"{o.name}({steady(o.identity or '')})",
+            f"{o.name}({without_volatile(o.identity or '')})",
             given,
             found,
             o.status,

@@ -3,10 +3,10 @@
 import inspect
 from collections.abc import Awaitable
 
-from agentidem_otel._errors import describe
-from agentidem_otel._journal import Journal
+from agentidem_otel._export.journal import Journal
 from agentidem_otel.faults.plan import FaultPlan
 from agentidem_otel.faults.processor import processor_for
+from agentidem_otel.internal.errors import describe
 
 from ..errors import AgentidemError
 from .background import context_carried

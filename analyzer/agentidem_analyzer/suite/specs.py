@@ -8,7 +8,7 @@ from urllib.parse import quote, unquote
 from agentidem_otel.faults.case import FaultCase
 
 from ..errors import InputError
-from ..model import Operation
+from ..model import Record
 from ..report import Case, Fault
 from .trial import Trial
 
@@ -53,7 +53,7 @@ def _parse_fault(part: str, spec: str) -> FaultCase:
         raise InputError(f"the case {spec!r}: {error}") from None
 
 
-def case_of(trial: Trial, operations: Iterable[Operation] = ()) -> Case:
+def case_of(trial: Trial, operations: Iterable[Record] = ()) -> Case:
     faults = [Fault(**asdict(fault)) for fault in trial.faults]
     hit = next((o for o in operations if faults and o.fault == faults[0].scenario), None)
     if hit and faults[0].operation_index is None:  # it was aimed by name alone

@@ -9,10 +9,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from agentidem_otel._errors import describe
+from agentidem_otel.internal.errors import describe
 
-from ..checks.invariants import Invariant
 from ..errors import InputError
+from ..invariants.evaluation import Invariant
 
 
 def load_module(name: str) -> ModuleType:

@@ -7,8 +7,8 @@ from pathlib import Path
 from agentidem_otel._operation import ErrorSource
 from agentidem_otel.faults.case import FaultCase
 
-from ..checks.invariants import Invariant
 from ..errors import InputError
+from ..invariants.evaluation import Invariant
 from ..model import Settings
 from ..report import CaseResult
 

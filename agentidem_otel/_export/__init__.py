@@ -1,0 +1,1 @@
+"""Getting spans out of the process: `configure`, the journal and the sampler."""

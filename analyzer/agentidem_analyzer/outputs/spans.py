@@ -1,0 +1,38 @@
+"""Spans from any format, written back as OTLP JSON lines."""
+
+import json
+
+from agentidem_otel import attributes as attr
+from agentidem_otel.internal.otlp_json import encode_attributes
+
+from ..dialects.contract import count
+from ..model import Span
+
+# Readers leave numbers as text where the format had them so.
+_NUMBERS = (
+    attr.INDEX,
+    attr.OPERATION_COUNT,
+    attr.UNSETTLED_COUNT,
+    attr.LEDGER_SEQUENCE,
+    attr.PROBE_COUNT,
+    attr.CODE_LINE,
+)
+
+
+def encode_span(span: Span) -> bytes:
+    numbers = {name: count(span.attributes.get(name)) for name in _NUMBERS}
+    attributes = span.attributes | {k: v for k, v in numbers.items() if v is not None}
+    record = {
+        "traceId": span.trace_id,
+        "spanId": span.span_id,
+        "parentSpanId": span.parent_id,
+        "name": span.name,
+        "startTimeUnixNano": str(span.start * 1000),
+        "endTimeUnixNano": str(span.end * 1000),
+        "attributes": encode_attributes(attributes),
+        "events": [{"name": name, "attributes": encode_attributes(a)} for name, a in span.events],
+        "status": {"code": 2, "message": span.message} if span.failed else {},
+    }
+    resource = encode_attributes({attr.ENVIRONMENT: span.environment} if span.environment else {})
+    batch = {"resource": {"attributes": resource}, "scopeSpans": [{"spans": [record]}]}
+    return json.dumps({"resourceSpans": [batch]}, separators=(",", ":")).encode() + b"\n"

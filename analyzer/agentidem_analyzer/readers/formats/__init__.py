@@ -1,0 +1,1 @@
+"""From one document to spans, with a file for each format."""

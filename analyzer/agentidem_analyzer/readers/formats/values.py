@@ -1,0 +1,69 @@
+"""Ids, times and text, as loosely as real exports write them."""
+
+import json
+import re
+from base64 import b64decode
+from decimal import Decimal, InvalidOperation
+from typing import Any, TypeVar
+
+import msgspec
+
+from agentidem_otel.internal.canonical import without_surrogates
+
+from ..read_state import TOO_DEEP, BadRecord
+
+T = TypeVar("T")
+
+_HEX = re.compile(r"[0-9a-f]*")
+_BASE64_LENGTH = {32: 24, 16: 12}
+_LAST_MICROSECOND = 2**62
+
+
+def hex_id(value: object, length: int) -> str:
+    """Lower-case hex of the full length, from hex of any case and length, or from base64."""
+    if value is None or value == "":
+        return ""
+    if not isinstance(value, str):
+        raise BadRecord(f"the id {str(value)[:40]} is not text")
+    if len(value) == _BASE64_LENGTH[length] and value.endswith("="):
+        try:
+            return b64decode(value, altchars=b"-_").hex()
+        except ValueError:
+            pass
+    digits = value.lower().removeprefix("0x")
+    if len(digits) > length or not _HEX.fullmatch(digits):
+        raise BadRecord(f"the id {value[:40]!r} is neither hex nor base64")
+    return digits.zfill(length) if digits.strip("0") else ""
+
+
+def microseconds(value: object, per_microsecond: int = 1) -> int:
+    try:
+        whole = value if type(value) is int else Decimal(str(value or 0))
+        if 0 <= whole < _LAST_MICROSECOND * per_microsecond:
+            return int(whole) // per_microsecond
+    except InvalidOperation:
+        pass
+    raise BadRecord(f"the time {str(value)[:40]!r} is not a time")
+
+
+def load_json(data: bytes) -> Any:
+    """The standard library's reading, which allows the NaN and lone surrogates of real exports."""
+    try:
+        value = json.loads(data.decode())
+        return without_surrogates(value) if re.search(rb"\\u[dD][89a-fA-F]", data) else value
+    except UnicodeDecodeError as error:
+        raise BadRecord(f"it is not UTF-8 text ({error.reason})") from None
+    except ValueError as error:
+        raise BadRecord(f"it is not valid JSON ({error})") from None
+    except RecursionError:
+        raise BadRecord(TOO_DEEP) from None
+
+
+def typed(data: bytes, shape: type[T]) -> T:
+    try:
+        try:
+            return msgspec.json.decode(data, type=shape, strict=False)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            return msgspec.convert(load_json(data), shape, strict=False)
+    except msgspec.ValidationError as error:
+        raise BadRecord(str(error)) from None

@@ -1,0 +1,1 @@
+"""From a stream of bytes to single documents: compression, frames, lines and splits."""

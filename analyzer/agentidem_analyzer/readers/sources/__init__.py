@@ -1,0 +1,1 @@
+"""Where the bytes come from: files, object stores, Jaeger, or the SDK itself."""

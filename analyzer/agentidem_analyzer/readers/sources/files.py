@@ -1,0 +1,122 @@
+"""What the user named, as files to read: files, folders, globs, URLs and standard input."""
+
+import glob
+import io
+import os
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Protocol
+
+from ...errors import InputError
+from ..read_state import MIB
+from . import object_stores
+
+_URL = re.compile(r"[a-z][a-z0-9+]+://")
+_LITTER = ("Thumbs.db", "desktop.ini", "__MACOSX")
+
+
+@dataclass(frozen=True)
+class InputFile:
+    name: str
+    location: str
+    size: int
+    # Known to be missing from it, such as the rest of a query that was cut off.
+    lacks: tuple[str, ...] = ()
+    # A copy of standard input or of a query, which only this machine has.
+    is_temporary: bool = False
+
+    @property
+    def is_remote(self) -> bool:
+        return _URL.match(self.location) is not None
+
+    @contextmanager
+    def open(self, buffer: int = MIB) -> Iterator[IO[bytes]]:
+        try:
+            if self.is_remote:
+                with object_stores.open_object(self.location) as file:
+                    yield io.BufferedReader(file, buffer) if buffer else file  # type: ignore[type-var]
+            else:
+                with Path(self.location).open("rb", buffering=min(buffer, self.size + 2)) as file:
+                    yield file
+        except OSError as error:
+            raise InputError(f"{self.name}: {error.strerror or error}") from None
+
+
+class Query(Protocol):
+    def fetch(self, into: Path) -> InputFile: ...
+
+
+@contextmanager
+def opened(inputs: Iterable[str | InputFile | Query]) -> Iterator[list[InputFile]]:
+    """The sources, each once. What can be read only once is kept in a temporary file meanwhile."""
+    with ExitStack() as cleanup:
+
+        def scratch() -> Path:
+            folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="agentidem-"))
+            return Path(folder, "input")
+
+        found: dict[str, InputFile] = {}
+        for each in inputs:
+            try:
+                if isinstance(each, InputFile):
+                    sources: Iterable[InputFile] = [each]
+                elif not isinstance(each, str):
+                    sources = [each.fetch(scratch())]
+                elif _URL.match(each):
+                    sources = [
+                        InputFile(url, url, size) for url, size in object_stores.list_objects(each)
+                    ]
+                elif each == "-" or Path(each).is_fifo() or Path(each).is_char_device():
+                    sources = [_spool(each, scratch())]
+                else:
+                    sources = _expand(each)
+                for source in sources:
+                    found.setdefault(source.location, source)
+            except OSError as error:
+                raise InputError(f"{error.filename or each}: {error.strerror}") from None
+        yield list(found.values())
+
+
+def _spool(name: str, into: Path) -> InputFile:
+    with ExitStack() as files:
+        stream = sys.stdin.buffer if name == "-" else files.enter_context(Path(name).open("rb"))
+        if stream.isatty():
+            raise InputError(f"{name}: a terminal, where spans were to be piped in")
+        shutil.copyfileobj(stream, files.enter_context(into.open("wb")), MIB)
+    return InputFile(
+        "standard input" if name == "-" else name, str(into), into.stat().st_size, is_temporary=True
+    )
+
+
+def _expand(name: str) -> list[InputFile]:
+    if not name:
+        raise InputError("an input's name is empty")
+    paths = [name]
+    if not os.path.lexists(name):
+        paths = [pattern := os.path.expanduser(name)]  # noqa: PTH111
+        if any(sign in name for sign in "*?["):
+            paths = sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
+    seen: set[Path] = set()
+    sources = [source for path in paths for source in _walk(Path(path), seen)]
+    if not sources:
+        raise InputError(f"{name}: no files {'in this folder' if Path(name).is_dir() else 'match'}")
+    return sources
+
+
+def _walk(path: Path, seen: set[Path]) -> Iterator[InputFile]:
+    real = path.resolve()
+    if not real.is_dir():
+        shown = os.fsencode(path).decode(errors="backslashreplace")
+        yield InputFile(shown, str(real), path.stat().st_size)
+    elif real not in seen:
+        seen.add(real)
+        for child in sorted(path.iterdir()):
+            hidden = child.name.startswith(".") or child.name in _LITTER
+            if not hidden and not child.is_fifo() and not child.is_socket():
+                yield from _walk(child, seen)

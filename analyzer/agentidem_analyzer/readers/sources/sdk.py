@@ -1,0 +1,36 @@
+"""Finished spans straight from the Python SDK."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from agentidem_otel.internal.canonical import encodable
+
+from ...model import Span
+from ..read_state import environment_of
+
+
+def from_sdk(span: Any) -> Span:
+    ids = span.get_span_context()
+    return Span(
+        f"{ids.trace_id:032x}",
+        f"{ids.span_id:016x}",
+        f"{span.parent.span_id:016x}" if span.parent else "",
+        encodable(span.name),
+        (span.start_time or 0) // 1000,
+        (span.end_time or span.start_time or 0) // 1000,
+        _plain(span.attributes or {}),
+        environment_of(dict(span.resource.attributes)),
+        span.status.status_code.name == "ERROR",
+        encodable(span.status.description or ""),
+        tuple((event.name, _plain(event.attributes or {})) for event in span.events),
+    )
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return [_plain(item) for item in value]
+    if isinstance(value, bytes):
+        return value.hex()
+    return encodable(value) if isinstance(value, str) else value
