@@ -1,6 +1,7 @@
 """Findings and reports: what users read, store and program against."""
 
 import re
+from abc import abstractmethod
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -117,7 +118,19 @@ class Counts(_Model):
 
 
 class _Verdict(_Model):
-    safety: Safety
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def safety(self) -> Safety:
+        """Derived from the rest of the report, so the two can never disagree."""
+        return self._judge(count_accepted=True)
+
+    @property
+    def new_safety(self) -> Safety:
+        """The verdict on what has not been accepted, which decides the exit code."""
+        return self._judge(count_accepted=False)
+
+    @abstractmethod
+    def _judge(self, *, count_accepted: bool) -> Safety: ...
 
     @property
     def safe(self) -> bool:
@@ -140,10 +153,8 @@ class Report(_Verdict, _Versioned):
     invariants: list[InvariantResult]
     notes: list[str] = []
 
-    @property
-    def new_safety(self) -> Safety:
-        """The verdict on what has not been accepted, which decides the exit code."""
-        return _new_safety(self.findings, self.invariants) if self.accepted else self.safety
+    def _judge(self, *, count_accepted: bool) -> Safety:
+        return safety_of(self.findings, self.invariants, count_accepted)
 
 
 class Fault(_Model):
@@ -180,12 +191,10 @@ class CaseResult(_Verdict):
     strayed: bool = False
     second_delivery: Literal["finished", "blocked"] | None = None
 
-    @property
-    def new_safety(self) -> Safety:
+    def _judge(self, *, count_accepted: bool) -> Safety:
+        found = safety_of(self.findings, self.invariants, count_accepted)
         untested = self.case.faults and not self.fired
-        return worst(
-            [_new_safety(self.findings, self.invariants), "inconclusive" if untested else "safe"]
-        )
+        return worst([found, "inconclusive"]) if untested else found
 
 
 class Coverage(_Model):
@@ -216,12 +225,10 @@ class SuiteReport(_Verdict, _Versioned):
     def runs(self) -> list[CaseResult]:
         return [self.baseline, *self.results]
 
-    @property
-    def new_safety(self) -> Safety:
-        """The verdict on what has not been accepted, which decides the exit code."""
-        return worst(
-            [*(run.new_safety for run in self.runs), "inconclusive" if self.notes else "safe"]
-        )
+    def _judge(self, *, count_accepted: bool) -> Safety:
+        found = worst(run._judge(count_accepted=count_accepted) for run in self.runs)
+        untested = self.notes or not self.results
+        return worst([found, "inconclusive"]) if untested else found
 
     @property
     def findings(self) -> list[Finding]:
@@ -236,17 +243,14 @@ def worst(verdicts: Iterable[Safety]) -> Safety:
     return min(verdicts, key=_WORST_FIRST.index, default="safe")
 
 
-def safety_of(findings: Iterable[Finding], invariants: Iterable[InvariantResult]) -> Safety:
-    signs = {finding.severity for finding in findings} | {each.outcome for each in invariants}
+def safety_of(
+    findings: list[Finding], invariants: list[InvariantResult], count_accepted: bool = True
+) -> Safety:
+    signs: set[str] = {each.severity for each in findings if count_accepted or not each.accepted}
+    signs |= {each.outcome for each in invariants if count_accepted or not each.accepted}
     if signs & {"ERROR", "failed"}:
         return "unsafe"
     return "inconclusive" if signs & {"WARNING", "inconclusive"} else "safe"
-
-
-def _new_safety(findings: list[Finding], invariants: list[InvariantResult]) -> Safety:
-    return safety_of(
-        (f for f in findings if not f.accepted), (i for i in invariants if not i.accepted)
-    )
 
 
 def fingerprint_of(*parts: str | None) -> str:

@@ -13,7 +13,7 @@ from agentidem_otel.faults.processor import FaultInjectingSpanProcessor
 from .api import analyze
 from .checks.findings import finding
 from .outputs.terminal import as_text
-from .report import Report, SuiteReport, safety_of
+from .report import Report, SuiteReport
 from .suite.api import Options, test_agent, test_agent_async
 from .suite.background import context_carried, started_work
 from .suite.recorder import Recorder
@@ -51,7 +51,6 @@ class RecordedSpans:
             report.findings.append(
                 finding("incomplete_evidence", "An injected fault never fired.", fix=fix)
             )
-            report.safety = safety_of(report.findings, report.invariants)
         return report
 
     def assert_safe(self, **options: Any) -> Report:

@@ -21,8 +21,6 @@ from agentidem_analyzer.report import (
     Report,
     Source,
     SuiteReport,
-    safety_of,
-    worst,
 )
 
 HOSTILE = "</script><img src=x onerror=alert(1)>\"'\x1b[31m\u202e\x00"
@@ -43,7 +41,6 @@ def finding(message="refund(p1) took effect 2 times.", **fields):
 
 def analysis(*findings, invariants=(), **fields):
     return Report(
-        safety=safety_of(findings, invariants),
         evidence="complete",
         counts=Counts(spans=3, operations=2, writes=2),
         findings=findings,
@@ -56,7 +53,6 @@ def run(*scenarios, at="refund", findings=(), **fields):
     faults = [Fault(scenario=each, operation_name=at) for each in scenarios]
     first = dict(faults[0]) if faults else {"scenario": "baseline"}
     return CaseResult(
-        safety=safety_of(findings, []),
         case=Case(**first, faults=faults, spec="+".join(f"{each}@{at}" for each in scenarios)),
         fired=True,
         execution="succeeded",
@@ -70,7 +66,6 @@ def run(*scenarios, at="refund", findings=(), **fields):
 
 def suite(*results, target="shop:agent", **coverage):
     return SuiteReport(
-        safety=worst(each.safety for each in results),
         target=target,
         baseline=run(),
         results=results,

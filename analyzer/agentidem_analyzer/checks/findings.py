@@ -95,7 +95,7 @@ def finding(
         first = next((each for each in operations if each.kind == attr.WRITE), operations[0])
         given |= {
             "operation": first.name,
-            "operations": [record(each) for each in operations[:MAX_ATTEMPTS_LISTED]],
+            "operations": [report_record(each) for each in operations[:MAX_ATTEMPTS_LISTED]],
             "source": Source(file=first.file, line=first.line) if first.file else None,
             "run_id": first.run_id or None,
             "environment": first.environment or None,
@@ -130,7 +130,7 @@ def has_default_identity(operation: Record) -> bool:
     return operation.identity is None and bool(operation.identity_hash)
 
 
-def record(operation: Record) -> OperationRecord:
+def report_record(operation: Record) -> OperationRecord:
     made = OperationRecord(
         trace_id=operation.trace_id,
         span_id=operation.span_id,

@@ -9,7 +9,7 @@ from ..invariants.evaluation import Tally
 from ..model import Problem
 from ..readers.problems import summarize
 from ..readers.read_state import MAX_FLAWS_KEPT
-from ..report import Counts, Evidence, Finding, Report, safety_of
+from ..report import Counts, Evidence, Finding, Report
 from .job import Job, Known, Overview, Summary
 
 
@@ -73,7 +73,6 @@ def conclude(job: Job, summary: Summary) -> Report:
         for at, rule in enumerate(job.invariants)
     ]
     return Report(
-        safety=safety_of(findings, invariants),
         evidence="incomplete" if lost else evidence,
         counts=Counts(spans=summary.spans, operations=summary.operations, writes=summary.writes),
         findings=in_report_order(findings),

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 from urllib.parse import quote
 
-from ..report import Finding, Source, Report, SuiteReport
+from ..report import Finding, Report, Source, SuiteReport
 from .text import title_of, visible
 
 _LEVELS = {"ERROR": "error", "WARNING": "warning", "INFO": "note"}

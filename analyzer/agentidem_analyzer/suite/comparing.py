@@ -3,7 +3,7 @@
 from itertools import zip_longest
 
 from ..checks.findings import DEFAULT_IDENTITY_NOTE, MAX_ATTEMPTS_LISTED
-from ..report import CaseResult, Effects, Finding, worst
+from ..report import CaseResult, Effects, Finding
 from .cases import steps_of, undisturbed
 from .trial import Trial, TrialResult
 
@@ -38,7 +38,6 @@ def compare_with_baseline(run: TrialResult, baseline: TrialResult) -> None:
                     operations=attempts[:MAX_ATTEMPTS_LISTED],
                 )
             )
-            result.safety = worst([result.safety, "inconclusive"])
 
 
 def note_straying(trial: Trial, result: CaseResult, parent: CaseResult) -> None:

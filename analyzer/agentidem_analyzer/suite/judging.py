@@ -15,7 +15,7 @@ from agentidem_otel.faults.plan import FaultPlan
 from agentidem_otel.internal.errors import SimulatedCrash, describe
 
 from ..checks.effects import count_effects, in_order, is_live
-from ..checks.findings import finding, has_default_identity, plural, record
+from ..checks.findings import finding, has_default_identity, plural, report_record
 from ..checks.layers import without_outer_layers
 from ..dialects import contract
 from ..engine.executors.inline import run_inline
@@ -25,7 +25,7 @@ from ..invariants.history import History, Inconclusive
 from ..model import Record, Span
 from ..readers.framing.text import spans_in
 from ..readers.sources.sdk import from_sdk
-from ..report import CaseResult, Finding, safety_of, worst
+from ..report import CaseResult, Finding
 from .deliveries import Deliveries
 from .delivery import LINGER
 from .doubts import doubts
@@ -85,11 +85,10 @@ def judge(
         case=case_of(trial, operations),
         fired=fired and bool(plan.faults),
         execution="failed" if errors or hung else "succeeded",
-        safety=worst([safety_of(findings, report.invariants), "safe" if fired else "inconclusive"]),
         evidence="incomplete" if hung else report.evidence,
         findings=findings,
         invariants=report.invariants,
-        operations=[record(operation) for operation in operations],
+        operations=[report_record(operation) for operation in operations],
         error=explain(errors[0]) if errors and not hung else None,
         notes=notes,
         second_delivery=race.outcome if race else None,
@@ -117,11 +116,10 @@ def judge_remains(trial: Trial, journal: bytes, reason: str) -> TrialResult:
         case=case_of(trial),
         fired=any(operation.fault for operation in operations),
         execution="failed",
-        safety=safety_of(findings, []),
         evidence="incomplete",
         findings=findings,
         invariants=[],
-        operations=[record(operation) for operation in operations],
+        operations=[report_record(operation) for operation in operations],
         error=reason,
     )
     return TrialResult(result, spans=journal)

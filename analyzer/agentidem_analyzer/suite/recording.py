@@ -9,7 +9,7 @@ from agentidem_otel.internal.canonical import to_json
 from agentidem_otel.internal.capture import mask
 
 from ..checks.effects import in_order
-from ..checks.findings import record
+from ..checks.findings import report_record
 from ..dialects import contract
 from ..errors import InputError
 from ..model import Problem, Record, Seal
@@ -56,7 +56,7 @@ def read_recording(sources: list[InputFile]) -> Recording:
     succeeded = any(isinstance(row, Seal) and row.outcome == "succeeded" for row in rows)
     return Recording(
         NamedSubject(target=str(target), args=args, reset=reset),
-        [record(each) for each in in_order(row for row in rows if isinstance(row, Record))],
+        [report_record(each) for each in in_order(row for row in rows if isinstance(row, Record))],
         "succeeded" if succeeded else "failed",
     )
 

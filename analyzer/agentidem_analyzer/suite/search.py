@@ -10,7 +10,7 @@ from agentidem_otel.faults.case import FaultCase
 
 from ..engine.progress import Progress
 from ..errors import BaselineError, InputError
-from ..report import CaseResult, Coverage, Safety, SuiteReport, worst
+from ..report import CaseResult, Coverage, SuiteReport, worst
 from .cases import extensions, steps_of
 from .comparing import compare_with_baseline, note_straying
 from .specs import parse_spec, spec_of
@@ -155,10 +155,8 @@ class Search:
                 f"The cap of {self._max_runs:,} runs left out {coverage.left_out:,} cases, such as "
                 f"{coverage.left_out_cases[0]}. Raise --max-runs, or choose fewer scenarios."
             )
-        verdicts: list[Safety] = [result.safety for result in self._kept]
         return SuiteReport(
             target=target,
-            safety=worst([*verdicts, "inconclusive" if notes else "safe"]),
             baseline=baseline,
             results=results,
             coverage=coverage,
