@@ -43,7 +43,7 @@ def load_rules(
             raise ConfigError(f"the write {spec!r} is not of the form TOOL or TOOL:FIELD,FIELD")
         known = rules.get(name, ToolRule())
         rules[name] = replace(
-            known, kind="write", identity=identity or known.identity, insisted=True
+            known, kind="write", identity=identity or known.identity, from_command_line=True
         )
     return {name: _without_key(rule) for name, rule in rules.items()}
 

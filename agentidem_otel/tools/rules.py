@@ -23,7 +23,7 @@ class ToolRule:
     match: str = "exact"
     idempotent: bool = False
     # Named on the command line, so surely expected in this very input.
-    insisted: bool = False
+    from_command_line: bool = False
 
     def attributes_for(self, arguments: Any) -> dict[str, Any]:
         """The contract's attributes for a write with these arguments (None: not recorded)."""

@@ -38,7 +38,7 @@ def check_rules(rules: Mapping[str, ToolRule], tools: Mapping[str, ToolSeen]) ->
             yield from _check_paths(name, rule, tools[name])
             continue
         # A config lists every tool, and not each is called in every export.
-        suspect = rule.insisted or _is_slip(name, tools.keys() - rules.keys())
+        suspect = rule.from_command_line or _is_slip(name, tools.keys() - rules.keys())
         message = f"No span is of a tool named {name!r}; the nearest are: {nearest(name, tools)}."
         yield _unmatched(name, message, suspect=suspect and rule.kind == "write")
 

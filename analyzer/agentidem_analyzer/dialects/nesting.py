@@ -67,7 +67,11 @@ def fold(
         ruled = [each.name for each in chain if each.name in rules]
         name = max(
             ruled,
-            key=lambda n: (rules[n].insisted, rules[n].kind == "write", bool(rules[n].identity)),
+            key=lambda n: (
+                rules[n].from_command_line,
+                rules[n].kind == "write",
+                bool(rules[n].identity),
+            ),
             default=None,
         )
         if name is None or covered(chain):

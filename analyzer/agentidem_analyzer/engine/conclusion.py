@@ -8,7 +8,7 @@ from ..dialects.tools import ALWAYS_RECORD_RESULTS, setting_for
 from ..invariants.evaluation import Tally
 from ..model import Problem
 from ..readers.problems import summarize
-from ..readers.read_state import MAX_FLAWS_KEPT
+from ..readers.read_state import MAX_PROBLEMS_KEPT
 from ..report import Counts, Evidence, Finding, Report
 from .job import Job, Known, Overview, Summary
 
@@ -19,8 +19,8 @@ def after_reading(job: Job, summary: Summary) -> Overview:
     summary.spans += spans
     summary.readings = []
     damaged = sorted({str(problem): problem for problem in summary.problems}.values())
-    if (more := len(damaged) - MAX_FLAWS_KEPT) > 0:
-        damaged[MAX_FLAWS_KEPT:] = [Problem("the input", "", f"{more:,} more spans are damaged")]
+    if (more := len(damaged) - MAX_PROBLEMS_KEPT) > 0:
+        damaged[MAX_PROBLEMS_KEPT:] = [Problem("the input", "", f"{more:,} more spans are damaged")]
     summary.problems = unreadable + damaged
     fix = "Repair or export again what could not be read. The rest has been analyzed."
     summary.findings += [finding("incomplete_evidence", f"{p}.", fix=fix) for p in summary.problems]

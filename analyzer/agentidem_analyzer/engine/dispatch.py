@@ -51,7 +51,9 @@ def run(
         from .executors.dask import run_on_cluster
 
         size = min(CLUSTER_TASK_BYTES, max(tasks.SPLIT_BYTES, total // 16))
-        return run_on_cluster(job, tasks.tasks(weights, size, far=True), mapped, scheduler, meter)
+        return run_on_cluster(
+            job, tasks.tasks(weights, size, for_cluster=True), mapped, scheduler, meter
+        )
     from .executors.local import run_local
 
     size = min(TASK_BYTES, max(tasks.SPLIT_BYTES // 2, total // (16 * jobs)))

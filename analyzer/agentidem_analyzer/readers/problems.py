@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from ..errors import InputError
 from ..model import Problem
-from .read_state import MAX_FLAWS_KEPT, ReadState
+from .read_state import MAX_PROBLEMS_KEPT, ReadState
 from .sources.files import InputFile
 
 FORMATS = "OTLP (JSON or protobuf), Jaeger, Zipkin or console exporter output"
@@ -47,7 +47,7 @@ def _problems(source: InputFile, parts: list[ReadState]) -> list[Problem]:
         ]
         before["line"] += part.lines
         before["byte"] += part.bytes
-    shown = MAX_FLAWS_KEPT if readable else 1
+    shown = MAX_PROBLEMS_KEPT if readable else 1
     if total > shown > 1:
         rest = Problem(source.name, "", f"{total - shown:,} more records cannot be read")
         return [*problems[:shown], rest]

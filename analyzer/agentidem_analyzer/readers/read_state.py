@@ -9,7 +9,7 @@ from agentidem_otel import attributes as attr
 MIB = 1 << 20
 MAX_RECORD_BYTES = 256 * MIB
 MAX_VALUE_DEPTH = 64
-MAX_FLAWS_KEPT = 20
+MAX_PROBLEMS_KEPT = 20
 
 TOO_LARGE = f"a record is larger than the limit of {MAX_RECORD_BYTES // MIB} MiB"
 TOO_DEEP = f"a record is nested too deeply (the limit for a value is {MAX_VALUE_DEPTH} levels)"
@@ -75,7 +75,7 @@ class ReadState:
 
     def flaw(self, unit: str, position: int, cause: str, *, is_noise: bool = False) -> None:
         self.flaw_counts[is_noise] += 1
-        if self.flaw_counts[is_noise] <= MAX_FLAWS_KEPT:
+        if self.flaw_counts[is_noise] <= MAX_PROBLEMS_KEPT:
             self.flaws.append(Flaw(unit, position, cause, is_noise))
 
 

@@ -29,13 +29,15 @@ def weight_of(source: InputFile) -> int:
 
 
 def tasks(
-    weights: dict[InputFile, int], task_bytes: int, *, far: bool = False
+    weights: dict[InputFile, int], task_bytes: int, *, for_cluster: bool = False
 ) -> Iterator[list[Split]]:
-    """`far` is for readers on other machines, to which content is sent only if it must be."""
+    """With `for_cluster`, a split carries content only if no other machine could open its file."""
     task: list[Split] = []
     size = 0
     for source, weight in weights.items():
-        for split in _splits(source, weight, task_bytes if far else SPLIT_BYTES, far):
+        for split in _splits(
+            source, weight, task_bytes if for_cluster else SPLIT_BYTES, for_cluster
+        ):
             task.append(split)
             size += split.weight
             if size >= task_bytes or split.data is not None:
@@ -45,8 +47,8 @@ def tasks(
         yield task
 
 
-def _splits(source: InputFile, weight: int, step: int, far: bool) -> Iterator[Split]:
-    must_send = far and source.is_temporary
+def _splits(source: InputFile, weight: int, step: int, for_cluster: bool) -> Iterator[Split]:
+    must_send = for_cluster and source.is_temporary
     if weight <= step and not must_send:
         yield Split(source, weight=weight)
         return
@@ -54,7 +56,7 @@ def _splits(source: InputFile, weight: int, step: int, far: bool) -> Iterator[Sp
     with unwrapped(source, flaws.append) as (stream, layout):
         if stream.seekable() and not flaws and not must_send:
             yield from _ranges(Split(source, layout=layout), stream, weight, step)
-        elif far and not must_send:
+        elif for_cluster and not must_send:
             yield Split(source, weight=weight)
         else:
             # One compressed stream can only be unpacked from its start, so that happens here.
