@@ -14,6 +14,7 @@ from opentelemetry import trace
 
 from .. import attributes as attr
 from .._context import log
+from ..internal import sdk_internals
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
@@ -105,9 +106,7 @@ def _exporter_names(*, default_to_otlp: bool) -> set[str]:
 
 def _may_export_otlp(provider: Any) -> bool:
     """Whether the environment's address may be served already: a second exporter doubles all."""
-    processors = getattr(
-        getattr(provider, "_active_span_processor", None), "_span_processors", None
-    )
+    processors = sdk_internals.processors_of(provider)
     return processors is None or any(
         "OTLP" in type(getattr(processor, "span_exporter", None)).__name__
         for processor in processors

@@ -1,7 +1,6 @@
 """A private provider for one run, so that the app's sampler and back end have no say in it."""
 
 import os
-from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.sdk.resources import Resource
@@ -12,6 +11,7 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 from agentidem_otel import attributes as attr
 from agentidem_otel._context import Run
 from agentidem_otel._ledger import new_id
+from agentidem_otel.internal import sdk_internals
 from agentidem_otel.internal.otlp_json import encode_line
 
 
@@ -44,22 +44,16 @@ class Recorder(SpanProcessor):
                 max_span_attribute_length=SpanLimits.UNSET,
             ),
         )
-        provider._disabled = False  # OTEL_SDK_DISABLED is about the app's telemetry, not a test's
+        sdk_internals.enable(provider)  # OTEL_SDK_DISABLED is for the app's telemetry, not a test's
         for processor in (*processors, self):
             provider.add_span_processor(processor)
         self.run = Run(provider.get_tracer(attr.TRACER_NAME), labels or {})
 
     def on_end(self, span: ReadableSpan) -> None:
         self.spans.append(span)
-        if self._export and (processors := _app_processors()):
-            processors.on_end(span)
+        if self._export:
+            sdk_internals.export_through(trace.get_tracer_provider(), span)
 
 
 def as_json_lines(spans: list[ReadableSpan]) -> bytes:
     return b"".join(map(encode_line, spans))
-
-
-def _app_processors() -> Any:
-    # The SDK has no public way to hand a provider a span that it did not start.
-    provider = trace.get_tracer_provider()
-    return getattr(getattr(provider, "provider", provider), "_active_span_processor", None)
