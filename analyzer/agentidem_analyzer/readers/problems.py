@@ -1,54 +1,78 @@
-"""Putting the readings of all splits together: what was read, and what could not be."""
+"""Putting the states of all splits together: what was read, and what could not be."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from ..errors import InputError
 from ..model import Problem
+from .formats.registry import FORMAT_NAMES
 from .read_state import MAX_PROBLEMS_KEPT, ReadState
 from .sources.files import InputFile
 
-FORMATS = "OTLP (JSON or protobuf), Jaeger, Zipkin or console exporter output"
+
+def summarize(splits: Iterable[tuple[InputFile, int, ReadState]]) -> tuple[int, list[Problem]]:
+    """The number of spans and the problems, from each split's file, `order` and state.
+
+    Raises:
+        InputError: There are files, and nothing in any of them was readable.
+    """
+    by_file: defaultdict[InputFile, list[ReadState]] = defaultdict(list)
+    for file, _, state in sorted(splits, key=_place_in_input):
+        by_file[file].append(state)
+    problems = [each for file, states in by_file.items() for each in _problems_of(file, states)]
+    all_states = [state for states in by_file.values() for state in states]
+    if by_file and not any(state.documents for state in all_states):
+        raise InputError(_why_nothing_was_read(list(by_file), problems))
+    return sum(state.spans for state in all_states), problems
 
 
-def summarize(readings: Iterable[tuple[InputFile, int, ReadState]]) -> tuple[int, list[Problem]]:
-    """The number of spans and the problems. Raises if nothing at all was readable."""
-    by_source: defaultdict[InputFile, list[ReadState]] = defaultdict(list)
-    for source, _, reading in sorted(readings, key=lambda each: (each[0].name, each[1])):
-        by_source[source].append(reading)
-    problems = [problem for item in by_source.items() for problem in _problems(*item)]
-    parts = [reading for each in by_source.values() for reading in each]
-    if by_source and not any(reading.records for reading in parts):
-        first = next(iter(by_source))
-        cause = "no spans in it" if first.size else "the file is empty"
-        others = f" No spans in the {len(by_source) - 1} other files either." * (len(by_source) > 1)
-        reason = problems[0] if problems else Problem(first.name, "", cause)
-        raise InputError(f"{reason}.{others} Expected {FORMATS}.")
-    return sum(reading.spans for reading in parts), problems
+def _place_in_input(split: tuple[InputFile, int, ReadState]) -> tuple[str, int]:
+    file, order, _ = split
+    return file.name, order
 
 
-def _problems(source: InputFile, parts: list[ReadState]) -> list[Problem]:
-    tolerant = any(part.among_other_output for part in parts)
-    total = sum(part.flaw_counts[0] + part.flaw_counts[1] * (not tolerant) for part in parts)
-    problems = [Problem(source.name, "", cause) for cause in source.lacks]
-    readable = any(part.records for part in parts)
-    if not readable and not total and any(part.foreign for part in parts):
-        return [Problem(source.name, "", "it is JSON, but holds no spans")]
-    before = {"line": 0, "byte": 0, "": 0}
-    for part in parts:
-        problems += [
-            Problem(
-                source.name,
-                flaw.unit and f"{flaw.unit} {before[flaw.unit] + flaw.position}",
-                flaw.cause,
-            )
-            for flaw in part.flaws
-            if not (flaw.is_noise and tolerant)
-        ]
-        before["line"] += part.lines
-        before["byte"] += part.bytes
-    shown = MAX_PROBLEMS_KEPT if readable else 1
-    if total > shown > 1:
-        rest = Problem(source.name, "", f"{total - shown:,} more records cannot be read")
-        return [*problems[:shown], rest]
-    return problems[:shown]
+def _why_nothing_was_read(files: list[InputFile], problems: list[Problem]) -> str:
+    first, *others = files
+    if problems:
+        reason = f"{problems[0]}."
+    else:
+        reason = f"{first.name}: {'no spans in it' if first.size else 'the file is empty'}."
+    if others:
+        reason += f" No spans in the {len(others)} other files either."
+    return f"{reason} Expected {FORMAT_NAMES}."
+
+
+def _problems_of(file: InputFile, states: list[ReadState]) -> list[Problem]:
+    """The first few problems of one file, given the states of its splits in order."""
+    expects_noise = any(state.among_other_output for state in states)
+    total = sum(state.damage_count if expects_noise else state.problem_count for state in states)
+    problems = [_of_whole_file(file, message) for message in file.problems]
+    problems += _placed_in_file(file, states, expects_noise=expects_noise)
+    if not any(state.documents for state in states):
+        if not total and any(state.unknown_documents for state in states):
+            return [_of_whole_file(file, "it is JSON, but holds no spans")]
+        return problems[:1]  # it is probably no export at all, and one example shows that
+    problems = problems[:MAX_PROBLEMS_KEPT]
+    if total > MAX_PROBLEMS_KEPT:
+        more = total - MAX_PROBLEMS_KEPT
+        problems.append(_of_whole_file(file, f"{more:,} more records cannot be read"))
+    return problems
+
+
+def _placed_in_file(
+    file: InputFile, states: list[ReadState], *, expects_noise: bool
+) -> Iterator[Problem]:
+    """Each split's problems, with their positions counted from the start of the file."""
+    before = {"line": 0, "byte": 0}
+    for state in states:
+        for each in state.problems:
+            if each.is_noise and expects_noise:
+                continue
+            place = f"{each.unit} {before[each.unit] + each.position}" if each.unit else ""
+            yield Problem(source=file.name, place=place, cause=each.message)
+        before["line"] += state.lines
+        before["byte"] += state.bytes
+
+
+def _of_whole_file(file: InputFile, message: str) -> Problem:
+    return Problem(source=file.name, place="", cause=message)

@@ -1,8 +1,8 @@
-"""What every reader shares: the limits, and the account of one pass over some input."""
+"""What every reader shares: the limits, and the counts and problems of one split."""
 
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from agentidem_otel import attributes as attr
 
@@ -14,17 +14,21 @@ MAX_PROBLEMS_KEPT = 20
 TOO_LARGE = f"a record is larger than the limit of {MAX_RECORD_BYTES // MIB} MiB"
 TOO_DEEP = f"a record is nested too deeply (the limit for a value is {MAX_VALUE_DEPTH} levels)"
 
-_CLUSTER_BYTES = 1536
+# A `\u00XX` escape of a letter, a dot or a slash, and how far past a backslash to look for one.
+_ESCAPE_WINDOW = 1536
 _ESCAPED_NAME = re.compile(rb"\\u00(?:2[eEfF]|[4-7])")
 
 
-class BadRecord(Exception):
-    """A record that cannot be read. The reading goes on with the next."""
+class ProblemError(Exception):
+    """A record cannot be read. Whoever catches this notes the problem and reads the next."""
 
 
 @dataclass(frozen=True)
 class Prefilter:
-    """Which spans matter. A reader may pass over a span that holds none of the markers."""
+    """Which spans are worth decoding: those whose bytes hold a marker, or all if there is None.
+
+    It only saves time. A reader may return spans that hold no marker.
+    """
 
     markers: tuple[bytes, ...] | None = (attr.PREFIX.encode(),)
 
@@ -36,47 +40,72 @@ class Prefilter:
 
 
 def may_hide_markers(json: bytes) -> bool:
-    """Whether a letter, a dot or a slash is written as an escape."""
+    """Whether a letter, dot or slash is escaped, so that a search for a marker could miss it."""
     at = 0
-    # A single byte is found many times faster, and backslashes come in clusters.
+    # `find` is many times faster than the pattern, so try the pattern only near a backslash.
     while (at := json.find(b"\\", at)) >= 0:
-        if _ESCAPED_NAME.search(json, at, at + _CLUSTER_BYTES + 5):
+        if _ESCAPED_NAME.search(json, at, at + _ESCAPE_WINDOW + 5):
             return True
-        at += _CLUSTER_BYTES
+        at += _ESCAPE_WINDOW
     return False
 
 
-@dataclass(slots=True)
-class Flaw:
-    """An unreadable place, counted from the start of the split that it was found in."""
+# What a problem's position counts; nothing, for a problem with the file as a whole.
+Unit = Literal["line", "byte", ""]
 
-    unit: str
+
+@dataclass(slots=True, kw_only=True)
+class SplitProblem:
+    """A problem whose position is counted from the start of its split, and not of its file."""
+
+    message: str
+    unit: Unit
     position: int
-    cause: str
-    # Plain text, which is no flaw in a format that is printed among other output.
-    is_noise: bool = False
+    # Noise is text that shows no sign of being part of a span. It is a problem only in a file that
+    # should hold nothing but spans: see `ReadState.among_other_output`.
+    is_noise: bool
 
 
 @dataclass
 class ReadState:
+    """What has been read of one split. Readers update it as they go."""
+
     prefilter: Prefilter
+    # Every span seen, whether or not the prefilter wanted it.
     spans: int = 0
-    records: int = 0
-    # JSON documents that are neither spans nor another OpenTelemetry signal.
-    foreign: int = 0
+    # Documents that were read as one of the known formats.
+    documents: int = 0
+    # JSON documents that are neither spans nor OpenTelemetry's logs or metrics.
+    unknown_documents: int = 0
+    # How long the split is. A framing counts the one in which it gives positions.
     lines: int = 0
     bytes: int = 0
+    # The format is one that an app prints among its other output, so noise is to be expected.
     among_other_output: bool = False
-    # Whether a batch was mostly wanted spans, so that sifting the next would not pay.
+    # Most spans of the last document were wanted, so the next is likely to be the same.
     dense: bool = False
-    flaws: list[Flaw] = field(default_factory=list)
-    # By `is_noise`: exact, where `flaws` keeps only the first few of each.
-    flaw_counts: list[int] = field(default_factory=lambda: [0, 0])
+    # Only the first few problems of each kind are kept, but the two counts are exact.
+    problems: list[SplitProblem] = field(default_factory=list)
+    damage_count: int = 0
+    noise_count: int = 0
 
-    def flaw(self, unit: str, position: int, cause: str, *, is_noise: bool = False) -> None:
-        self.flaw_counts[is_noise] += 1
-        if self.flaw_counts[is_noise] <= MAX_PROBLEMS_KEPT:
-            self.flaws.append(Flaw(unit, position, cause, is_noise))
+    @property
+    def problem_count(self) -> int:
+        return self.damage_count + self.noise_count
+
+    def add_problem(
+        self, message: str, *, unit: Unit = "", position: int = 0, is_noise: bool = False
+    ) -> None:
+        if is_noise:
+            self.noise_count += 1
+            of_this_kind = self.noise_count
+        else:
+            self.damage_count += 1
+            of_this_kind = self.damage_count
+        if of_this_kind <= MAX_PROBLEMS_KEPT:
+            self.problems.append(
+                SplitProblem(message=message, unit=unit, position=position, is_noise=is_noise)
+            )
 
 
 def environment_of(resource: dict[str, Any]) -> str:

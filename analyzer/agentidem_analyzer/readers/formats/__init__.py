@@ -1,1 +1,1 @@
-"""From one document to spans, with a file for each format."""
+"""From one document to spans: a file for each format, all listed in `registry`."""

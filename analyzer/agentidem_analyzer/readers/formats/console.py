@@ -1,13 +1,14 @@
 """The Python SDK's console exporter: indented JSON objects, among whatever else was printed."""
 
+from collections.abc import Collection
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from msgspec import Raw, Struct, field
+from msgspec import Struct, field
 
 from ...model import Span
-from ..read_state import BadRecord, ReadState, environment_of
-from .values import hex_id, typed
+from ..read_state import ProblemError, ReadState, environment_of
+from .values import SPAN_ID_DIGITS, TRACE_ID_DIGITS, hex_id, typed
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
@@ -23,6 +24,8 @@ class _Status(Struct):
 
 
 class _Named(Struct):
+    """The fields that a span, an event and a resource have in common."""
+
     name: str = ""
     attributes: dict[str, Any] | None = None
 
@@ -37,28 +40,28 @@ class _Span(_Named, kw_only=True):
     resource: _Named = field(default_factory=_Named)
 
 
-def matches(keys: dict[str, Raw]) -> bool:
-    return "context" in keys and "start_time" in keys and "name" in keys
+def matches(fields: Collection[str]) -> bool:
+    return "context" in fields and "start_time" in fields and "name" in fields
 
 
-def read(document: bytes, reading: ReadState, causes: list[str]) -> list[Span]:
-    reading.spans += 1
-    reading.among_other_output = True
-    if not reading.prefilter.wants_json(document):
+def read(document: bytes, state: ReadState, problems: list[str]) -> list[Span]:
+    state.spans += 1
+    state.among_other_output = True
+    if not state.prefilter.wants_json(document):
         return []
-    wire = typed(document, _Span)
+    decoded = typed(document, _Span)
     span = Span(
-        hex_id(wire.context.trace_id, 32),
-        hex_id(wire.context.span_id, 16),
-        hex_id(wire.parent_id, 16),
-        wire.name,
-        _time(wire.start_time),
-        _time(wire.end_time or wire.start_time),
-        wire.attributes or {},
-        environment_of(wire.resource.attributes or {}),
-        wire.status.status_code == "ERROR",
-        wire.status.description or "",
-        tuple((event.name, event.attributes or {}) for event in wire.events or ()),
+        trace_id=hex_id(decoded.context.trace_id, TRACE_ID_DIGITS),
+        span_id=hex_id(decoded.context.span_id, SPAN_ID_DIGITS),
+        parent_id=hex_id(decoded.parent_id, SPAN_ID_DIGITS),
+        name=decoded.name,
+        start=_time(decoded.start_time),
+        end=_time(decoded.end_time or decoded.start_time),
+        attributes=decoded.attributes or {},
+        environment=environment_of(decoded.resource.attributes or {}),
+        failed=decoded.status.status_code == "ERROR",
+        message=decoded.status.description or "",
+        events=tuple((event.name, event.attributes or {}) for event in decoded.events or ()),
     )
     return [span]
 
@@ -68,5 +71,5 @@ def _time(text: str | None) -> int:
         moment = datetime.fromisoformat(text) if text else _EPOCH
         since = moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH
     except (ValueError, OverflowError):
-        raise BadRecord(f"the time {str(text)[:40]!r} is not a time") from None
+        raise ProblemError(f"the time {str(text)[:40]!r} is not a time") from None
     return max(0, since // timedelta(microseconds=1))

@@ -1,19 +1,19 @@
-"""One JSON document: which format is it, by its shape?"""
+"""Reading one document: unwrapping and repairing it, and handing it to its format."""
 
 import json
 import re
-from types import ModuleType
 
 import msgspec
 from msgspec import Raw
 
 from ...model import Span
-from ..read_state import TOO_DEEP, BadRecord, ReadState
-from . import console, jaeger_json, otlp_json, zipkin
-from .values import load_json
+from ..read_state import TOO_DEEP, ProblemError, ReadState
+from . import otlp_json
+from .otlp_protobuf import OtherSignalError
+from .registry import Format, format_of
+from .values import InvalidJsonError, load_json
 
-_FORMATS = (otlp_json, console, zipkin, jaeger_json)
-# Jaeger's /api/v3, Tempo's v2 API, and Jaeger's older API.
+# The key that holds the answer in Jaeger's /api/v3, Tempo's v2 API, and Jaeger's older API.
 _WRAPPERS = ("result", "trace", "data")
 _MAX_WRAPPING = 6
 _OTHER_SIGNALS = ("resourceLogs", "resourceMetrics", "resource_logs", "resource_metrics")
@@ -23,90 +23,97 @@ _SPAN_MARKS = re.compile(
     rb'|"(agentidem\.operation\.kind|gen_ai\.tool\.name|resourceSpans)\\"'  # inside a string
 )
 
+# An outline is the top level of a document, with everything below it left as bytes.
 _decode_outline = msgspec.json.Decoder(dict[str, Raw] | list[Raw]).decode
-
-
-class NotJson(Exception):
-    """The bytes are not exactly one JSON document."""
 
 
 def looks_like_spans(data: bytes) -> bool:
     return _SPAN_MARKS.search(data) is not None
 
 
-def read(document: bytes, reading: ReadState, causes: list[str]) -> list[Span]:
-    """The wanted spans in a document. Why any part of it was unreadable goes to `causes`."""
+def read_protobuf(document: bytes, state: ReadState, problems: list[str]) -> list[Span]:
+    """The wanted spans in a protobuf message. Raises `ProblemError` if it is corrupt."""
+    span_format = format_of("protobuf")
+    if span_format is None:
+        raise ProblemError(_UNKNOWN_FORMAT)
     try:
-        return _read_or_repair(document, reading, causes)
-    except BadRecord as error:
-        causes.append(str(error))
+        spans = span_format.read(document, state, problems)
+    except OtherSignalError:
+        return []
+    state.documents += 1
+    return spans
+
+
+def read_json(document: bytes, state: ReadState, problems: list[str]) -> list[Span]:
+    """The wanted spans in a JSON document. Why any part of it was unreadable goes to `problems`.
+
+    Raises:
+        InvalidJsonError: It is not exactly one document, so the framing has more to do.
+    """
+    try:
+        return _read_or_repair(document, state, problems)
+    except InvalidJsonError:
+        raise
+    except ProblemError as error:
+        problems.append(str(error))
     except RecursionError:
-        causes.append(TOO_DEEP)
+        problems.append(TOO_DEEP)
     return []
 
 
-def _read_or_repair(document: bytes, reading: ReadState, causes: list[str]) -> list[Span]:
-    counted = (reading.spans, len(causes))
+def _read_or_repair(document: bytes, state: ReadState, problems: list[str]) -> list[Span]:
+    spans_before, problems_before = state.spans, len(problems)
     try:
-        return _read(document, reading, causes, 0)
+        return _read(document, state, problems, depth=0)
     except (msgspec.DecodeError, UnicodeDecodeError):
-        reading.spans = counted[0]
-        del causes[counted[1] :]
-    try:
-        value = load_json(document)
-    except BadRecord as error:
-        if "valid JSON" in str(error):
-            raise NotJson from None
-        raise
+        state.spans = spans_before
+        del problems[problems_before:]
     # msgspec is stricter than exporters are: write NaN and the like as text, and try again.
-    repaired = json.loads(json.dumps(value), parse_constant=str)
+    repaired = json.loads(json.dumps(load_json(document)), parse_constant=str)
     try:
-        return _read(json.dumps(repaired).encode(), reading, causes, 0)
+        return _read(json.dumps(repaired).encode(), state, problems, depth=0)
     except msgspec.DecodeError as error:
-        raise BadRecord(f"it is not laid out as spans are: {error}") from None
+        raise ProblemError(f"it is not laid out as spans are: {error}") from None
 
 
-def _read(document: bytes, reading: ReadState, causes: list[str], depth: int) -> list[Span]:
-    if document.startswith(b'{"resourceSpans"'):
-        return _read_as(otlp_json, document, reading, causes)
+def _read(document: bytes, state: ReadState, problems: list[str], depth: int) -> list[Span]:
+    if document.startswith(b'{"resourceSpans"'):  # the commonest, so it is spared the outline
+        return _read_as(otlp_json, document, state, problems)
     if not document.startswith((b"{", b"[")):
         return []
     outline = _decode_outline(document) if depth <= _MAX_WRAPPING else {}
     if isinstance(outline, list):
-        return [s for item in outline for s in _read(bytes(item), reading, causes, depth + 1)]
-    for reader in _FORMATS:
-        if reader.matches(outline):
-            return _read_as(reader, document, reading, causes)
+        return [s for item in outline for s in _read(bytes(item), state, problems, depth + 1)]
+    if span_format := format_of("json", outline):
+        return _read_as(span_format, document, state, problems)
     if any(key in outline for key in _OTHER_SIGNALS):
         return []
-    before = reading.records
+    before = state.documents
     wrapped = (bytes(outline[key]) for key in _WRAPPERS if key in outline)
-    spans = [span for inner in wrapped for span in _read(inner, reading, causes, depth + 1)]
-    if complaint := _complaint(outline, holds_spans=reading.records > before):
-        causes.append(
-            f"the server that gave it reported {complaint[:200].decode(errors='replace')}"
-        )
-    elif reading.records == before:
-        reading.foreign += 1
-        if _UNKNOWN_FORMAT not in causes and looks_like_spans(document):
-            causes.append(_UNKNOWN_FORMAT)
+    spans = [span for inner in wrapped for span in _read(inner, state, problems, depth + 1)]
+    if error := _server_error(outline, holds_spans=state.documents > before):
+        problems.append(f"the server that gave it reported {error[:200].decode(errors='replace')}")
+    elif state.documents == before:
+        state.unknown_documents += 1
+        if _UNKNOWN_FORMAT not in problems and looks_like_spans(document):
+            problems.append(_UNKNOWN_FORMAT)
     return spans
 
 
 def _read_as(
-    reader: ModuleType, document: bytes, reading: ReadState, causes: list[str]
+    span_format: Format, document: bytes, state: ReadState, problems: list[str]
 ) -> list[Span]:
     try:
-        spans: list[Span] = reader.read(document, reading, causes)
-    except (msgspec.ValidationError, BadRecord) as error:
-        causes.append(f"it is not laid out as spans are: {error}")
+        spans = span_format.read(document, state, problems)
+    except (msgspec.ValidationError, ProblemError) as error:
+        problems.append(f"it is not laid out as spans are: {error}")
         return []
-    reading.records += 1
+    state.documents += 1
     return spans
 
 
-def _complaint(outline: dict[str, Raw], *, holds_spans: bool) -> bytes | None:
-    """A saved reply may say that it is not the whole answer."""
+def _server_error(outline: dict[str, Raw], *, holds_spans: bool) -> bytes | None:
+    """The part of a saved reply in which Jaeger or Tempo says that it is not the whole answer."""
     error, errors, status = (bytes(outline.get(key, b"")) for key in ("error", "errors", "status"))
     if b'"httpCode"' in error or b'"grpcCode"' in error:
         return error

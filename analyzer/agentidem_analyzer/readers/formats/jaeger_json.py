@@ -1,14 +1,15 @@
 """Jaeger's JSON, as its UI downloads it and its older HTTP API serves it."""
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct, field
 
 from ...model import Span
-from ..read_state import BadRecord, ReadState, environment_of
-from .values import hex_id, microseconds, typed
+from ..read_state import ProblemError, ReadState, environment_of
+from .values import SPAN_ID_DIGITS, TRACE_ID_DIGITS, hex_id, microseconds, typed
 
 _CUT_OFF = re.compile(r"truncat|more than \d+ spans|incomplete", re.IGNORECASE)
 
@@ -52,50 +53,50 @@ class _Trace(Struct):
     warnings: list[str] | None = None
 
 
-def matches(keys: dict[str, Raw]) -> bool:
-    return "spans" in keys and ("traceID" in keys or "processes" in keys)
+def matches(fields: Collection[str]) -> bool:
+    return "spans" in fields and ("traceID" in fields or "processes" in fields)
 
 
-def read(document: bytes, reading: ReadState, causes: list[str]) -> list[Span]:
+def read(document: bytes, state: ReadState, problems: list[str]) -> list[Span]:
     trace = msgspec.json.decode(document, type=_Trace)
     warnings = list(trace.warnings or ())
     spans = []
     for data in map(bytes, trace.spans or ()):
-        if (
-            reading.prefilter.wants_json(data)
-            or b'"warnings":[' in data
-            or b'"warnings": [' in data
-        ):
+        # Jaeger may note on any span that it cut the trace off.
+        has_warnings = b'"warnings":[' in data or b'"warnings": [' in data
+        if has_warnings or state.prefilter.wants_json(data):
             try:
-                wire = typed(data, _Span)
-                warnings += wire.warnings or ()
-                process = wire.process or (trace.processes or {}).get(wire.process_id)
-                spans.append(_convert(wire, environment_of(_tags(process and process.tags))))
-            except BadRecord as error:
-                causes.append(f"a span cannot be read: {error}")
-    causes += [f"Jaeger cut a trace off: {each}" for each in warnings if _CUT_OFF.search(each)][:1]
-    reading.spans += len(trace.spans or ())
+                decoded = typed(data, _Span)
+                warnings += decoded.warnings or ()
+                process = decoded.process or (trace.processes or {}).get(decoded.process_id)
+                resource = _tags(process.tags) if process else {}
+                spans.append(_convert(decoded, environment_of(resource)))
+            except ProblemError as error:
+                problems.append(f"a span cannot be read: {error}")
+    if cut_off := next(filter(_CUT_OFF.search, warnings), None):
+        problems.append(f"Jaeger cut a trace off: {cut_off}")
+    state.spans += len(trace.spans or ())
     return spans
 
 
-def _tags(tags: Any) -> dict[str, Any]:
+def _tags(tags: list[_Tag] | None) -> dict[str, Any]:
     return {tag.key: tag.value for tag in tags or ()}
 
 
-def _convert(wire: _Span, environment: str) -> Span:
-    tags, start = _tags(wire.tags), microseconds(wire.start)
-    parents = [each.span_id for each in wire.references or () if each.kind == "CHILD_OF"]
-    logs = (_tags(log.fields) for log in wire.logs or ())
+def _convert(decoded: _Span, environment: str) -> Span:
+    tags, start = _tags(decoded.tags), microseconds(decoded.start)
+    parents = [each.span_id for each in decoded.references or () if each.kind == "CHILD_OF"]
+    logs = (_tags(log.fields) for log in decoded.logs or ())
     return Span(
-        hex_id(wire.trace_id, 32),
-        hex_id(wire.span_id, 16),
-        hex_id(parents[0] if parents else wire.parent_id, 16),
-        wire.name,
-        start,
-        start + microseconds(max(0, wire.duration)),
-        tags,
-        environment,
-        tags.get("error") in (True, "true") or tags.get("otel.status_code") == "ERROR",
-        str(tags.get("otel.status_description") or ""),
-        tuple((str(fields.get("event", "")), fields) for fields in logs),
+        trace_id=hex_id(decoded.trace_id, TRACE_ID_DIGITS),
+        span_id=hex_id(decoded.span_id, SPAN_ID_DIGITS),
+        parent_id=hex_id(parents[0] if parents else decoded.parent_id, SPAN_ID_DIGITS),
+        name=decoded.name,
+        start=start,
+        end=start + microseconds(max(0, decoded.duration)),
+        attributes=tags,
+        environment=environment,
+        failed=tags.get("error") in (True, "true") or tags.get("otel.status_code") == "ERROR",
+        message=str(tags.get("otel.status_description") or ""),
+        events=tuple((str(fields.get("event", "")), fields) for fields in logs),
     )

@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from itertools import accumulate, count
@@ -13,9 +13,9 @@ import msgspec
 from msgspec import Meta, Raw, Struct, field
 
 from ...model import Span
-from ..read_state import BadRecord, ReadState, environment_of, may_hide_markers
+from ..read_state import ProblemError, ReadState, environment_of, may_hide_markers
 from . import otlp_variants
-from .values import load_json
+from .values import OTLP_STATUS_ERROR, load_json
 
 
 class _Value(Struct, gc=False, forbid_unknown_fields=True):
@@ -76,71 +76,84 @@ class _Request(Struct, gc=False):
 
 _decode_outline = msgspec.json.Decoder(_Request).decode
 _decode_span = msgspec.json.Decoder(_Span, strict=False).decode
-_UNUSUAL = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, BadRecord)
+_NOT_STANDARD = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, ProblemError)
+# How far into a document `_with_markers` looks for the first span, and for how few it does not.
 _HEAD_BYTES = 4096
+_FEW_SPANS = 8
+# Signs of a span, and of an attribute that matters, wherever in a document they are.
 _SPAN_MARK = re.compile(rb'"(?:startTimeUnixNano|start_time_unix_nano)"')
-_VALUE_MARK = re.compile(rb'"(?:agentidem\.\w+\.\w+|gen_ai\.tool\.name)"')
+_ATTRIBUTE_MARK = re.compile(rb'"(?:agentidem\.\w+\.\w+|gen_ai\.tool\.name)"')
 
 
-def matches(keys: dict[str, Raw]) -> bool:
-    return "resourceSpans" in keys or "resource_spans" in keys or "batches" in keys
+def matches(fields: Collection[str]) -> bool:
+    return "resourceSpans" in fields or "resource_spans" in fields or "batches" in fields
 
 
-def read(document: bytes, reading: ReadState, causes: list[str]) -> list[Span]:
-    """The wanted spans of one export request. Why any span was unreadable goes to `causes`."""
-    prefilter = reading.prefilter
-    sifts = prefilter.markers is not None and not reading.dense and not may_hide_markers(document)
+def read(document: bytes, state: ReadState, problems: list[str]) -> list[Span]:
+    """The wanted spans of one export request. Each span stays raw bytes until it is wanted."""
+    prefilter = state.prefilter
+    # Searching the whole document at once pays only when few of its spans are wanted.
+    search_whole = (
+        prefilter.markers is not None and not state.dense and not may_hide_markers(document)
+    )
     request = _decode_outline(document)
     scopes, total = list(_scopes(request)), 0
     spans: list[Span] = []
     for environment, raws in scopes:
         total += len(raws)
-        rest = list(_holding(prefilter.markers or (), raws, document)) if sifts else raws
-        if not sifts and prefilter.markers is not None:
-            rest = [raw for raw in rest if prefilter.wants_json(bytes(raw))]
+        if prefilter.markers is None:
+            wanted = raws
+        elif search_whole:
+            wanted = list(_with_markers(prefilter.markers, raws, document))
+        else:
+            wanted = [raw for raw in raws if prefilter.wants_json(bytes(raw))]
         try:
-            spans += _convert(map(_decode_usual, rest), environment)
-        except _UNUSUAL:
-            spans += [span for raw in rest for span in read_span(bytes(raw), environment, causes)]
-    hollow = len(scopes) < len(request.resources or ()) or not all(raws for _, raws in scopes)
-    if hollow and len(_SPAN_MARK.findall(document)) > total:
-        causes.append("it holds spans, but under a name that is not OTLP's")
-    reading.spans += total
-    reading.dense = 2 * len(spans) > total
+            spans += _convert(map(_decode_standard, wanted), environment)
+        except _NOT_STANDARD:
+            for raw in wanted:
+                spans += _read_span(bytes(raw), environment, problems)
+    # A misspelled key, such as "spanz", leaves a resource or a scope looking empty.
+    looks_empty = len(scopes) < len(request.resources or ()) or not all(raws for _, raws in scopes)
+    if looks_empty and len(_SPAN_MARK.findall(document)) > total:
+        problems.append("it holds spans, but under a name that is not OTLP's")
+    state.spans += total
+    state.dense = 2 * len(spans) > total
     return spans
 
 
-def _decode_usual(data: Raw | bytes) -> _Span:
-    wire = _decode_span(data)
-    if not wire.attributes and _VALUE_MARK.search(data):
-        raise BadRecord("it needs a closer look")
-    return wire
+def _decode_standard(data: Raw | bytes) -> _Span:
+    """A span spelled as the specification says. Any other raises one of `_NOT_STANDARD`."""
+    decoded = _decode_span(data)
+    if not decoded.attributes and _ATTRIBUTE_MARK.search(data):
+        raise ProblemError("its attributes may be under another name")
+    return decoded
 
 
-def read_span(data: bytes, environment: str, causes: list[str]) -> list[Span]:
-    """One span, however it is spelled; or none, and the cause."""
-    with suppress(*_UNUSUAL):
-        return _convert([_decode_usual(data)], environment)
+def _read_span(data: bytes, environment: str, problems: list[str]) -> list[Span]:
+    """One span, however it is spelled; or none, with the reason added to `problems`."""
+    with suppress(*_NOT_STANDARD):
+        return _convert([_decode_standard(data)], environment)
     try:
         span = otlp_variants.read_span(data, environment)
-        if not span.attributes and _VALUE_MARK.search(data) and not span.events:
-            raise BadRecord("it holds attributes, but not under that name")
+        if not span.attributes and _ATTRIBUTE_MARK.search(data) and not span.events:
+            raise ProblemError("it holds attributes, but not under that name")
         return [span]
-    except BadRecord as error:
-        causes.append(f"a span cannot be read: {error}")
+    except ProblemError as error:
+        problems.append(f"a span cannot be read: {error}")
         return []
 
 
-def _holding(markers: tuple[bytes, ...], raws: list[Raw], document: bytes) -> Iterator[Raw]:
-    """One search of the whole document is several times faster than one of each span."""
+def _with_markers(markers: tuple[bytes, ...], raws: list[Raw], document: bytes) -> Iterator[Raw]:
+    """The spans that hold a marker.
+
+    One search of the document is several times faster than a search of each span. It needs to know
+    where each span lies, which follows from their lengths if only a comma is between any two.
+    """
+    # Where each span ends, counted from the start of the first: their lengths, plus the commas.
     ends = list(map(add, accumulate(map(len, raws)), count()))
-    first = document.find(raws[0], 0, _HEAD_BYTES + ends[0]) if len(raws) > 8 else -1
-    # The offsets hold only where nothing but commas lies between the spans.
-    if (
-        len(markers) > 1
-        or first < 0
-        or not document.startswith(raws[-1], first + ends[-1] - len(raws[-1]))
-    ):
+    first = document.find(raws[0], 0, _HEAD_BYTES + ends[0]) if len(raws) > _FEW_SPANS else -1
+    located = first >= 0 and document.startswith(raws[-1], first + ends[-1] - len(raws[-1]))
+    if len(markers) > 1 or not located:
         yield from (raw for raw in raws if any(map(bytes(raw).__contains__, markers)))
         return
     at, last = first, first + ends[-1]
@@ -151,6 +164,7 @@ def _holding(markers: tuple[bytes, ...], raws: list[Raw], document: bytes) -> It
 
 
 def _scopes(request: _Request) -> Iterator[tuple[str, list[Raw]]]:
+    """Each instrumentation scope's environment and spans, under any version's names."""
     for each in request.resources or request.resource_spans or request.batches or ():
         scopes = each.scopes or each.scope_spans or each.libraries
         for scope in scopes or each.instrumentation_library_spans or ():
@@ -162,30 +176,34 @@ def _environment(resource: bytes) -> str:
     return environment_of(otlp_variants.attributes_of(load_json(resource)))
 
 
-def _convert(wires: Iterable[_Span], environment: str) -> list[Span]:
+def _convert(decoded_spans: Iterable[_Span], environment: str) -> list[Span]:
     return [
         Span(
-            wire.trace_id.lower(),
-            wire.span_id.lower(),
-            wire.parent_span_id.lower(),
-            wire.name,
-            wire.start_time_unix_nano // 1000,
-            wire.end_time_unix_nano // 1000,
-            {a.key: a.value.text or a.value.integer or _other(a.value) for a in wire.attributes},
-            environment,
-            wire.status.code == 2,
-            wire.status.message,
-            tuple(map(_event, wire.events)) if wire.events else (),
+            trace_id=decoded.trace_id.lower(),
+            span_id=decoded.span_id.lower(),
+            parent_id=decoded.parent_span_id.lower(),
+            name=decoded.name,
+            start=decoded.start_time_unix_nano // 1000,
+            end=decoded.end_time_unix_nano // 1000,
+            attributes={
+                a.key: a.value.text or a.value.integer or _plain(a.value)
+                for a in decoded.attributes
+            },
+            environment=environment,
+            failed=decoded.status.code == OTLP_STATUS_ERROR,
+            message=decoded.status.message,
+            events=tuple(map(_event, decoded.events)) if decoded.events else (),
         )
-        for wire in wires
+        for decoded in decoded_spans
     ]
 
 
 def _event(event: _Event) -> tuple[str, dict[str, Any]]:
-    return event.name, {a.key: a.value.text or _other(a.value) for a in event.attributes}
+    return event.name, {a.key: a.value.text or _plain(a.value) for a in event.attributes}
 
 
-def _other(value: _Value) -> Any:
+def _plain(value: _Value) -> Any:
+    """Any value. Callers try the commonest kinds first, which spares them this call."""
     if value.boolean is not None:
         return value.boolean
     if value.array is not None:

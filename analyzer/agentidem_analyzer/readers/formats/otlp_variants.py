@@ -3,8 +3,17 @@
 from typing import Any
 
 from ...model import Span
-from ..read_state import MAX_VALUE_DEPTH, TOO_DEEP, BadRecord
-from .values import hex_id, load_json, microseconds
+from ..read_state import MAX_VALUE_DEPTH, TOO_DEEP, ProblemError
+from .values import (
+    OTLP_STATUS_ERROR,
+    SPAN_ID_DIGITS,
+    TRACE_ID_DIGITS,
+    hex_id,
+    load_json,
+    microseconds,
+)
+
+_ERROR_CODES = (OTLP_STATUS_ERROR, str(OTLP_STATUS_ERROR), "STATUS_CODE_ERROR", "ERROR")
 
 
 def _fields(value: object, what: str) -> dict[str, Any]:
@@ -12,13 +21,13 @@ def _fields(value: object, what: str) -> dict[str, Any]:
     if value is None:
         return {}
     if not isinstance(value, dict):
-        raise BadRecord(f"{what} is not an object")
+        raise ProblemError(f"{what} is not an object")
     return {name.replace("_", "").lower(): item for name, item in value.items()}
 
 
 def _items(value: object, what: str) -> list[Any]:
     if value is not None and not isinstance(value, list):
-        raise BadRecord(f"{what} are not a list")
+        raise ProblemError(f"{what} are not a list")
     return value or []
 
 
@@ -28,18 +37,22 @@ def read_span(data: bytes, environment: str) -> Span:
     status = _fields(get("status"), "its status")
     events = _items(get("events"), "its events")
     return Span(
-        hex_id(get("traceid"), 32),
-        hex_id(get("spanid"), 16),
-        hex_id(get("parentspanid"), 16),
-        str(get("name") or ""),
-        microseconds(get("starttimeunixnano"), 1000),
-        microseconds(get("endtimeunixnano"), 1000),
-        attributes_of(record),
-        environment,
-        status.get("code") in (2, "2", "STATUS_CODE_ERROR", "ERROR"),
-        str(status.get("message") or ""),
-        tuple((str(_fields(e, "an event").get("name", "")), attributes_of(e)) for e in events),
+        trace_id=hex_id(get("traceid"), TRACE_ID_DIGITS),
+        span_id=hex_id(get("spanid"), SPAN_ID_DIGITS),
+        parent_id=hex_id(get("parentspanid"), SPAN_ID_DIGITS),
+        name=str(get("name") or ""),
+        start=microseconds(get("starttimeunixnano"), per_microsecond=1000),
+        end=microseconds(get("endtimeunixnano"), per_microsecond=1000),
+        attributes=attributes_of(record),
+        environment=environment,
+        failed=status.get("code") in _ERROR_CODES,
+        message=str(status.get("message") or ""),
+        events=tuple(map(_event, events)),
     )
+
+
+def _event(event: object) -> tuple[str, dict[str, Any]]:
+    return str(_fields(event, "an event").get("name", "")), attributes_of(event)
 
 
 def attributes_of(owner: object) -> dict[str, Any]:
@@ -53,7 +66,7 @@ def _pairs(pairs: object, depth: int) -> dict[str, Any]:
 
 def value_of(value: object, depth: int = 0) -> Any:
     if depth > MAX_VALUE_DEPTH:
-        raise BadRecord(TOO_DEEP)
+        raise ProblemError(TOO_DEEP)
     for kind, inner in _fields(value, "an attribute's value").items():
         if inner is None:
             continue

@@ -10,13 +10,21 @@ import msgspec
 
 from agentidem_otel.internal.canonical import without_surrogates
 
-from ..read_state import TOO_DEEP, BadRecord
+from ..read_state import TOO_DEEP, ProblemError
 
 T = TypeVar("T")
 
+TRACE_ID_DIGITS = 32
+SPAN_ID_DIGITS = 16
+OTLP_STATUS_ERROR = 2
+
 _HEX = re.compile(r"[0-9a-f]*")
-_BASE64_LENGTH = {32: 24, 16: 12}
+_BASE64_LENGTH = {TRACE_ID_DIGITS: 24, SPAN_ID_DIGITS: 12}
 _LAST_MICROSECOND = 2**62
+
+
+class InvalidJsonError(ProblemError):
+    """The bytes are text, but not exactly one JSON value."""
 
 
 def hex_id(value: object, length: int) -> str:
@@ -24,7 +32,7 @@ def hex_id(value: object, length: int) -> str:
     if value is None or value == "":
         return ""
     if not isinstance(value, str):
-        raise BadRecord(f"the id {str(value)[:40]} is not text")
+        raise ProblemError(f"the id {str(value)[:40]} is not text")
     if len(value) == _BASE64_LENGTH[length] and value.endswith("="):
         try:
             return b64decode(value, altchars=b"-_").hex()
@@ -32,18 +40,19 @@ def hex_id(value: object, length: int) -> str:
             pass
     digits = value.lower().removeprefix("0x")
     if len(digits) > length or not _HEX.fullmatch(digits):
-        raise BadRecord(f"the id {value[:40]!r} is neither hex nor base64")
+        raise ProblemError(f"the id {value[:40]!r} is neither hex nor base64")
     return digits.zfill(length) if digits.strip("0") else ""
 
 
 def microseconds(value: object, per_microsecond: int = 1) -> int:
+    """A time given as a number or as text, in a unit of which `per_microsecond` make one."""
     try:
         whole = value if type(value) is int else Decimal(str(value or 0))
         if 0 <= whole < _LAST_MICROSECOND * per_microsecond:
             return int(whole) // per_microsecond
     except InvalidOperation:
         pass
-    raise BadRecord(f"the time {str(value)[:40]!r} is not a time")
+    raise ProblemError(f"the time {str(value)[:40]!r} is not a time")
 
 
 def load_json(data: bytes) -> Any:
@@ -52,18 +61,19 @@ def load_json(data: bytes) -> Any:
         value = json.loads(data.decode())
         return without_surrogates(value) if re.search(rb"\\u[dD][89a-fA-F]", data) else value
     except UnicodeDecodeError as error:
-        raise BadRecord(f"it is not UTF-8 text ({error.reason})") from None
+        raise ProblemError(f"it is not UTF-8 text ({error.reason})") from None
     except ValueError as error:
-        raise BadRecord(f"it is not valid JSON ({error})") from None
+        raise InvalidJsonError(f"it is not valid JSON ({error})") from None
     except RecursionError:
-        raise BadRecord(TOO_DEEP) from None
+        raise ProblemError(TOO_DEEP) from None
 
 
 def typed(data: bytes, shape: type[T]) -> T:
+    """JSON as a struct, through `load_json` where msgspec is too strict for it."""
     try:
         try:
             return msgspec.json.decode(data, type=shape, strict=False)
         except (msgspec.DecodeError, UnicodeDecodeError):
             return msgspec.convert(load_json(data), shape, strict=False)
     except msgspec.ValidationError as error:
-        raise BadRecord(str(error)) from None
+        raise ProblemError(str(error)) from None

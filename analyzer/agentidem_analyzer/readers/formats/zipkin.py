@@ -2,15 +2,17 @@
 
 import json
 import re
+from collections.abc import Collection
 from typing import Any
 
-from msgspec import Raw, Struct
+from msgspec import Struct
 
 from ...model import Span
 from ..read_state import ReadState, environment_of
-from .values import hex_id, microseconds, typed
+from .values import SPAN_ID_DIGITS, TRACE_ID_DIGITS, hex_id, microseconds, typed
 
-_TELLING_KEYS = ("localEndpoint", "remoteEndpoint", "tags", "annotations", "duration")
+# A trace id and an id are too common to go by, so a span must have one of these as well.
+_ZIPKIN_KEYS = ("localEndpoint", "remoteEndpoint", "tags", "annotations", "duration")
 # Exporters fold an event into one string: {"name": {...}}, "name":{...} or name|{...}|0.
 _EVENT = re.compile(r'\{?"?([^"|]+)"?\s*[:|]\s*(?=\{)')
 
@@ -30,28 +32,28 @@ class _Span(Struct, rename="camel"):
     annotations: list[_Annotation] | None = None
 
 
-def matches(keys: dict[str, Raw]) -> bool:
-    return "traceId" in keys and "id" in keys and any(key in keys for key in _TELLING_KEYS)
+def matches(fields: Collection[str]) -> bool:
+    return "traceId" in fields and "id" in fields and any(key in fields for key in _ZIPKIN_KEYS)
 
 
-def read(document: bytes, reading: ReadState, causes: list[str]) -> list[Span]:
-    reading.spans += 1
-    if not reading.prefilter.wants_json(document):
+def read(document: bytes, state: ReadState, problems: list[str]) -> list[Span]:
+    state.spans += 1
+    if not state.prefilter.wants_json(document):
         return []
-    wire = typed(document, _Span)
-    tags, start = wire.tags or {}, microseconds(wire.timestamp)
+    decoded = typed(document, _Span)
+    tags, start = decoded.tags or {}, microseconds(decoded.timestamp)
     span = Span(
-        hex_id(wire.trace_id, 32),
-        hex_id(wire.id, 16),
-        hex_id(wire.parent_id, 16),
-        wire.name or "",
-        start,
-        start + microseconds(wire.duration),
-        tags,
-        environment_of(tags),
-        "error" in tags or tags.get("otel.status_code") == "ERROR",
-        str(tags.get("error") or ""),
-        tuple(_event(annotation.value) for annotation in wire.annotations or ()),
+        trace_id=hex_id(decoded.trace_id, TRACE_ID_DIGITS),
+        span_id=hex_id(decoded.id, SPAN_ID_DIGITS),
+        parent_id=hex_id(decoded.parent_id, SPAN_ID_DIGITS),
+        name=decoded.name or "",
+        start=start,
+        end=start + microseconds(decoded.duration),
+        attributes=tags,
+        environment=environment_of(tags),
+        failed="error" in tags or tags.get("otel.status_code") == "ERROR",
+        message=str(tags.get("error") or ""),
+        events=tuple(_event(annotation.value) for annotation in decoded.annotations or ()),
     )
     return [span]
 

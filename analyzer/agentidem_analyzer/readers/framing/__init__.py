@@ -1,1 +1,1 @@
-"""From a stream of bytes to single documents: compression, frames, lines and splits."""
+"""From a file to single documents: compression, the framings in `registry`, and splits."""

@@ -4,43 +4,48 @@ import codecs
 import io
 import zlib
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
-from ..read_state import MAX_RECORD_BYTES, MIB, BadRecord
+from ..read_state import MAX_RECORD_BYTES, MIB, ProblemError
 
 GZIP, ZSTD = b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd"
+_ZSTD_SKIPPABLE = b"\x2a\x4d\x18"  # bytes 1 to 3 of a frame that holds only metadata
 MAX_EXPANSION = 500
 _ALWAYS_ALLOWED = 32 * MIB
 # Small, because zstd gives all the output of its input at once.
 _INPUT_BYTES = 4096
 
-Complain = Callable[[str], None]
+# Told of each problem. Unless it raises, unpacking goes on as far as it can.
+OnProblem = Callable[[str], None]
 
 
-def allowance(compressed_size: int) -> int:
+def unpacked_limit(compressed_size: int) -> int:
+    """The most that this much may unpack to, before it is taken for a decompression bomb."""
     return max(_ALWAYS_ALLOWED, MAX_EXPANSION * compressed_size)
 
 
 def decoded(
-    stream: IO[bytes], head: bytes, limit: int, complain: Complain
+    stream: IO[bytes], head: bytes, limit: int, on_problem: OnProblem
 ) -> io.BufferedReader | None:
     """The stream with one layer taken off, or None if `head` shows no such layer."""
     if head.startswith(GZIP):
-        chunks = _members(stream, GZIP, complain)
-    elif head.startswith(ZSTD) or head[1:4] == b"\x2a\x4d\x18":  # or a frame to skip
-        chunks = _members(stream, ZSTD, complain)
+        chunks = _members(stream, GZIP, on_problem)
+    elif head.startswith(ZSTD) or head[1:4] == _ZSTD_SKIPPABLE:
+        chunks = _members(stream, ZSTD, on_problem)
     elif encoding := _wide_encoding(head):
-        chunks = _transcoded(stream, encoding, complain)
+        chunks = _transcoded(stream, encoding, on_problem)
     else:
         return None
-    return io.BufferedReader(Chunks(_limited(chunks, limit, complain)), MIB)
+    return io.BufferedReader(Chunks(_limited(chunks, limit, on_problem)), MIB)
 
 
 def unpack_message(data: bytes) -> bytes:
-    def refuse(cause: str) -> None:
-        raise BadRecord(cause)
+    """The content of one zstd message. Any damage raises `ProblemError`."""
 
-    limit = min(MAX_RECORD_BYTES, allowance(len(data)))
+    def refuse(problem: str) -> None:
+        raise ProblemError(problem)
+
+    limit = min(MAX_RECORD_BYTES, unpacked_limit(len(data)))
     return b"".join(_limited(_members(io.BytesIO(data), ZSTD, refuse), limit, refuse))
 
 
@@ -49,64 +54,80 @@ def _wide_encoding(head: bytes) -> str | None:
         return "utf-32"
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
+    # With no byte order mark, ASCII in UTF-16 shows as a zero in every other byte.
     even, odd = head[0:16:2], head[1:16:2]
     if odd and all(even) and not any(odd):
         return "utf-16-le"
     return "utf-16-be" if odd and all(odd) and not any(even) else None
 
 
-def _transcoded(stream: IO[bytes], encoding: str, complain: Complain) -> Iterator[bytes]:
+def _transcoded(stream: IO[bytes], encoding: str, on_problem: OnProblem) -> Iterator[bytes]:
     decoder = codecs.getincrementaldecoder(encoding)("surrogatepass")
     try:
         while data := stream.read(MIB):
             yield decoder.decode(data).encode("utf-8", "surrogatepass")
         decoder.decode(b"", final=True)
     except UnicodeError as error:
-        complain(f"its {encoding.upper()} text is damaged ({getattr(error, 'reason', error)})")
+        on_problem(f"its {encoding.upper()} text is damaged ({getattr(error, 'reason', error)})")
 
 
-def _members(stream: IO[bytes], magic: bytes, complain: Complain) -> Iterator[bytes]:
+class _Codec(NamedTuple):
+    name: str
+    new_decompressor: Callable[[], Any]
+    error: type[Exception]
+
+
+def _codec(magic: bytes) -> _Codec:
+    if magic == GZIP:
+        with_gzip_header = 16 + zlib.MAX_WBITS
+        return _Codec("gzip", lambda: zlib.decompressobj(with_gzip_header), zlib.error)
+    import zstandard
+
+    return _Codec("zstd", zstandard.ZstdDecompressor().decompressobj, zstandard.ZstdError)
+
+
+def _members(stream: IO[bytes], magic: bytes, on_problem: OnProblem) -> Iterator[bytes]:
     """The content of each gzip member or zstd frame. After damage, it looks for the next."""
-    name, begin, failure = _codec(magic)
-    member, data, offset, lost = None, b"", 0, False
+    codec = _codec(magic)
+    decompressor = None  # None between two members
+    data, offset = b"", 0  # what is read and not yet unpacked, and where in the stream it starts
+    after_damage = False  # until content comes again, so that one damaged stretch is one problem
     while data := data or stream.read(_INPUT_BYTES):
-        if member is None and (lost or not data[0]):  # gzip allows zeros after a member
-            at = data.find(magic) if lost else len(data) - len(data.lstrip(b"\0"))
-            skipped = len(data) if at < 0 else at
+        if decompressor is None:
+            if after_damage:
+                at = data.find(magic)
+                skipped = len(data) if at < 0 else at
+            else:  # gzip allows zeros after a member
+                skipped = len(data) - len(data.lstrip(b"\0"))
             data, offset = data[skipped:], offset + skipped
             if not data:
                 continue
-        member = member or begin()
+            decompressor = codec.new_decompressor()
         try:
-            content = member.decompress(data)
-        except failure as error:
-            if not lost:
-                complain(f"its {name} data is corrupt near byte {offset} ({error})")
-            member, data, offset, lost = None, data[1:], offset + 1, True
+            content = decompressor.decompress(data)
+        except codec.error as error:
+            if not after_damage:
+                on_problem(f"its {codec.name} data is corrupt near byte {offset} ({error})")
+            decompressor, after_damage = None, True
+            data, offset = data[1:], offset + 1
             continue
-        rest = member.unused_data if member.eof else b""
-        offset += len(data) - len(rest)
-        data, lost = rest, lost and not content
-        member = None if member.eof else member
+        rest = b""
+        if decompressor.eof:
+            rest, decompressor = decompressor.unused_data, None
+        data, offset = rest, offset + len(data) - len(rest)
+        if content:
+            after_damage = False
         yield content
-    if member is not None and not lost:
-        complain(f"its {name} data is cut short at byte {offset}")
+    if decompressor is not None and not after_damage:
+        on_problem(f"its {codec.name} data is cut short at byte {offset}")
 
 
-def _codec(magic: bytes) -> tuple[str, Callable[[], Any], type[Exception]]:
-    if magic == GZIP:
-        return "gzip", lambda: zlib.decompressobj(31), zlib.error
-    import zstandard
-
-    return "zstd", zstandard.ZstdDecompressor().decompressobj, zstandard.ZstdError
-
-
-def _limited(chunks: Iterator[bytes], limit: int, complain: Complain) -> Iterator[bytes]:
+def _limited(chunks: Iterator[bytes], limit: int, on_problem: OnProblem) -> Iterator[bytes]:
     total = 0
     for chunk in chunks:
         total += len(chunk)
         if total > limit:
-            complain(
+            on_problem(
                 f"it unpacks to more than the limit of {limit // MIB:,} MiB "
                 f"({MAX_EXPANSION} times its size); if that is real, unpack it first"
             )

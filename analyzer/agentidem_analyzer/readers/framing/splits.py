@@ -1,78 +1,89 @@
-"""ReadState one split of the input, whatever it is packed in."""
+"""Reading one split of the input, whatever it is packed in."""
 
 import io
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import IO
 
 from ...errors import InputError
 from ...model import Problem, Span
-from ..formats import otlp_protobuf
 from ..problems import summarize
 from ..read_state import MIB, Prefilter, ReadState
 from ..sources.files import InputFile
-from . import compression, frames, text
+from . import compression
+from .registry import FRAMINGS, framing_of
 
-LAYOUTS = {"text": text, "frames": frames, "protobuf": otlp_protobuf}
-_MAX_LAYERS = 3
+_MAX_LAYERS = 3  # of compression and text encoding, one inside another
 _HEAD_BYTES = 1024
 _BLOCK_BYTES = 12 * MIB
+_TAR_MAGIC_OFFSET = 257
 _ARCHIVES = {b"PK\x03\x04": "zip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"7z\xbc\xaf": "7z"}
 
 
 @dataclass(frozen=True)
 class Split:
-    """With no layout, a whole source. Else a range of its bytes, or `data` unpacked from it."""
+    """A part of a file that one worker can read alone. It is one of three things.
+
+    - The whole file, if `framing` is empty.
+    - The bytes from `start` to `end` of a file that needs no unpacking.
+    - `data`, a block that has been unpacked from the file already.
+    """
 
     source: InputFile
+    # Its place among the splits of its file.
     order: int = 0
-    layout: str = ""
+    # A key of `FRAMINGS`.
+    framing: str = ""
     start: int = 0
     end: int | None = None
     data: bytes | None = None
-    flaws: tuple[str, ...] = ()
+    # Met while the file was unpacked.
+    problems: tuple[str, ...] = ()
+    # About how many bytes there are to read, once unpacked.
     weight: int = 0
 
 
 @contextmanager
-def unwrapped(source: InputFile, complain: compression.Complain) -> Iterator[tuple[IO[bytes], str]]:
-    """A source's content, and how its records are laid out."""
-    with source.open() as stream:
+def unwrapped(
+    file: InputFile, on_problem: compression.OnProblem
+) -> Iterator[tuple[IO[bytes], str]]:
+    """A file's content with its compression and UTF-16 undone, and the name of its framing."""
+    limit = compression.unpacked_limit(file.size)
+    with file.open() as stream:
         head = stream.read(_HEAD_BYTES)
         stream.seek(0)
         for _ in range(_MAX_LAYERS):
-            inner = compression.decoded(stream, head, compression.allowance(source.size), complain)
+            inner = compression.decoded(stream, head, limit, on_problem)
             if inner is None:
                 break
             stream, head = inner, inner.peek(_HEAD_BYTES)[:_HEAD_BYTES]
-        archive = next((name for sign, name in _ARCHIVES.items() if head.startswith(sign)), None)
-        if archive or head[257:262] == b"ustar":
-            complain(f"it is a {archive or 'tar'} archive; unpack it first")
+        if archive := _archive_kind(head):
+            on_problem(f"it is a {archive} archive; unpack it first")
             stream = io.BytesIO()
-        yield stream, _layout_of(head)
+        yield stream, framing_of(head)
 
 
-def _layout_of(head: bytes) -> str:
-    if otlp_protobuf.starts_request(head):
-        return "protobuf"
-    return "frames" if frames.starts_frame(head) else "text"
+def _archive_kind(head: bytes) -> str | None:
+    for magic, name in _ARCHIVES.items():
+        if head.startswith(magic):
+            return name
+    return "tar" if head.startswith(b"ustar", _TAR_MAGIC_OFFSET) else None
 
 
-def read(split: Split, reading: ReadState) -> Iterator[list[Span]]:
-    complain = partial(reading.flaw, "", 0)
-    if not split.layout:
-        with unwrapped(split.source, complain) as (stream, layout):
-            yield from LAYOUTS[layout].read(stream, reading)
+def read(split: Split, state: ReadState) -> Iterator[list[Span]]:
+    """The wanted spans of each document in a split. Counts and problems are added to `state`."""
+    if not split.framing:
+        with unwrapped(split.source, state.add_problem) as (stream, framing):
+            yield from FRAMINGS[framing].read(stream, state)
     elif split.data is not None:
-        yield from LAYOUTS[split.layout].read(io.BytesIO(split.data), reading)
-        for cause in split.flaws:
-            complain(cause)
+        yield from FRAMINGS[split.framing].read(io.BytesIO(split.data), state)
+        for problem in split.problems:
+            state.add_problem(problem)
     else:
         with split.source.open(buffer=0) as file:
-            yield from LAYOUTS[split.layout].read(_range_of(file, split), reading)
+            yield from FRAMINGS[split.framing].read(_range_of(file, split), state)
 
 
 def _range_of(file: IO[bytes], split: Split) -> IO[bytes]:
@@ -91,12 +102,13 @@ def _range_of(file: IO[bytes], split: Split) -> IO[bytes]:
 
 
 def read_all(
-    sources: list[InputFile], prefilter: Prefilter, problems: list[Problem] | None = None
+    files: list[InputFile], prefilter: Prefilter, problems: list[Problem] | None = None
 ) -> Iterator[Span]:
-    """Every wanted span in turn. With `problems`, it also accounts for what was unreadable."""
-    readings = [(source, 0, ReadState(prefilter)) for source in sources]
-    for source, _, reading in readings:
-        for spans in read(Split(source), reading):
+    """Every wanted span in turn. Given `problems`, it ends by adding what was unreadable to it."""
+    states = [(file, 0, ReadState(prefilter)) for file in files]
+    for file, _, state in states:
+        for spans in read(Split(file), state):
             yield from spans
     if problems is not None:
-        problems += summarize(readings)[1]
+        _, found = summarize(states)
+        problems += found

@@ -9,35 +9,38 @@ from typing import IO
 from ..read_state import MAX_RECORD_BYTES, MIB
 from ..sources.files import InputFile
 from .compression import GZIP, ZSTD
-from .splits import LAYOUTS, Split, unwrapped
+from .registry import FRAMINGS
+from .splits import Split, unwrapped
 
 SPLIT_BYTES = 8 * MIB
 
-_USUAL_EXPANSION = 10
-_FILE_OVERHEAD = 16 * 1024
+_USUAL_EXPANSION = 10  # of compressed spans
+_FILE_OVERHEAD = 16 * 1024  # opening a file costs about as much as reading this many bytes
 
 
-def weight_of(source: InputFile) -> int:
+def weight_of(input_file: InputFile) -> int:
     """A guess at how much there is to read, which only decides how the work is divided."""
-    if source.is_remote:  # a look at each of many objects would take longer than reading them
-        packed = source.name.endswith((".gz", ".zst", ".zstd"))
+    if input_file.is_remote:  # a look at each of many objects would take longer than reading them
+        packed = input_file.name.endswith((".gz", ".zst", ".zstd"))
     else:
-        with source.open(buffer=0) as file:
+        with input_file.open(buffer=0) as file:
             head = file.read(8)
         packed = head.startswith((GZIP, ZSTD)) or head[4:] == ZSTD
-    return source.size * (_USUAL_EXPANSION if packed else 1) + _FILE_OVERHEAD
+    return input_file.size * (_USUAL_EXPANSION if packed else 1) + _FILE_OVERHEAD
 
 
 def tasks(
     weights: dict[InputFile, int], task_bytes: int, *, for_cluster: bool = False
 ) -> Iterator[list[Split]]:
-    """With `for_cluster`, a split carries content only if no other machine could open its file."""
+    """Lists of splits, each with a weight of about `task_bytes`.
+
+    With `for_cluster`, a split carries content only if no other machine could open its file.
+    """
     task: list[Split] = []
     size = 0
-    for source, weight in weights.items():
-        for split in _splits(
-            source, weight, task_bytes if for_cluster else SPLIT_BYTES, for_cluster
-        ):
+    step = task_bytes if for_cluster else SPLIT_BYTES
+    for input_file, weight in weights.items():
+        for split in _splits(input_file, weight, step, for_cluster=for_cluster):
             task.append(split)
             size += split.weight
             if size >= task_bytes or split.data is not None:
@@ -47,23 +50,26 @@ def tasks(
         yield task
 
 
-def _splits(source: InputFile, weight: int, step: int, for_cluster: bool) -> Iterator[Split]:
-    must_send = for_cluster and source.is_temporary
+def _splits(input_file: InputFile, weight: int, step: int, *, for_cluster: bool) -> Iterator[Split]:
+    """The splits of one file, each with a weight of about `step`."""
+    must_send = for_cluster and input_file.is_temporary
     if weight <= step and not must_send:
-        yield Split(source, weight=weight)
+        yield Split(input_file, weight=weight)
         return
-    flaws: list[str] = []
-    with unwrapped(source, flaws.append) as (stream, layout):
-        if stream.seekable() and not flaws and not must_send:
-            yield from _ranges(Split(source, layout=layout), stream, weight, step)
+    problems: list[str] = []
+    with unwrapped(input_file, problems.append) as (stream, framing):
+        if stream.seekable() and not problems and not must_send:
+            yield from _ranges(Split(input_file, framing=framing), stream, weight, step)
         elif for_cluster and not must_send:
-            yield Split(source, weight=weight)
+            yield Split(input_file, weight=weight)
         else:
             # One compressed stream can only be unpacked from its start, so that happens here.
             order = 0
-            for order, block in enumerate(_blocks(stream, layout, step)):
-                yield Split(source, order, layout, data=block, weight=len(block))
-            yield Split(source, order + 1, layout, data=b"", flaws=tuple(flaws))
+            for order, block in enumerate(_blocks(stream, framing, step)):
+                yield Split(input_file, order=order, framing=framing, data=block, weight=len(block))
+            yield Split(
+                input_file, order=order + 1, framing=framing, data=b"", problems=tuple(problems)
+            )
 
 
 def _ranges(whole: Split, file: IO[bytes], weight: int, step: int) -> Iterator[Split]:
@@ -71,7 +77,7 @@ def _ranges(whole: Split, file: IO[bytes], weight: int, step: int) -> Iterator[S
     expansion = max(1, weight // size)
     for order in count():
         at_least = start + max(1, step // expansion)
-        cut = LAYOUTS[whole.layout].next_cut(file, start, at_least) if at_least < size else None
+        cut = FRAMINGS[whole.framing].next_cut(file, start, at_least) if at_least < size else None
         # The last has no end: a live file may have grown, and is then read to a record's end.
         yield replace(
             whole, order=order, start=start, end=cut, weight=((cut or size) - start) * expansion
@@ -81,13 +87,15 @@ def _ranges(whole: Split, file: IO[bytes], weight: int, step: int) -> Iterator[S
         start = cut
 
 
-def _blocks(stream: IO[bytes], layout: str, step: int) -> Iterator[bytes]:
+def _blocks(stream: IO[bytes], framing: str, step: int) -> Iterator[bytes]:
+    """A stream that cannot seek, in blocks of about `step` bytes that end between documents."""
     data = b""
     while more := stream.read(max(step, len(data))):
         data += more
-        cut = LAYOUTS[layout].next_cut(io.BytesIO(data), 0, len(data) - max(1, step // 8))
+        # Cut near the end if there is a place, and else anywhere that leaves a fair block.
+        cut = FRAMINGS[framing].next_cut(io.BytesIO(data), 0, len(data) - max(1, step // 8))
         if cut is None and len(data) > 2 * step:
-            cut = LAYOUTS[layout].next_cut(io.BytesIO(data), 0, step // 2)
+            cut = FRAMINGS[framing].next_cut(io.BytesIO(data), 0, step // 2)
         if cut is None and len(data) > MAX_RECORD_BYTES:
             cut = len(data)  # no record is this long, and the reader will say so
         if cut:

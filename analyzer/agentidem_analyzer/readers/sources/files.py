@@ -18,16 +18,20 @@ from ..read_state import MIB
 from . import object_stores
 
 _URL = re.compile(r"[a-z][a-z0-9+]+://")
-_LITTER = ("Thumbs.db", "desktop.ini", "__MACOSX")
+_SYSTEM_FILES = ("Thumbs.db", "desktop.ini", "__MACOSX")
 
 
 @dataclass(frozen=True)
 class InputFile:
+    """One file to read, on this machine or in an object store."""
+
+    # What messages call it.
     name: str
+    # Its absolute path or its URL.
     location: str
     size: int
-    # Known to be missing from it, such as the rest of a query that was cut off.
-    lacks: tuple[str, ...] = ()
+    # Known before it is read, such as that the query which made it was cut off.
+    problems: tuple[str, ...] = ()
     # A copy of standard input or of a query, which only this machine has.
     is_temporary: bool = False
 
@@ -49,12 +53,15 @@ class InputFile:
 
 
 class Query(Protocol):
-    def fetch(self, into: Path) -> InputFile: ...
+    """A back end that is asked for spans."""
+
+    def fetch(self, into: Path) -> InputFile:
+        """Save the answer at `into`, in any format that the readers know."""
 
 
 @contextmanager
 def opened(inputs: Iterable[str | InputFile | Query]) -> Iterator[list[InputFile]]:
-    """The sources, each once. What can be read only once is kept in a temporary file meanwhile."""
+    """The files, each once. What can be read only once is kept in a temporary file meanwhile."""
     with ExitStack() as cleanup:
 
         def scratch() -> Path:
@@ -65,32 +72,37 @@ def opened(inputs: Iterable[str | InputFile | Query]) -> Iterator[list[InputFile
         for each in inputs:
             try:
                 if isinstance(each, InputFile):
-                    sources: Iterable[InputFile] = [each]
+                    files: Iterable[InputFile] = [each]
                 elif not isinstance(each, str):
-                    sources = [each.fetch(scratch())]
+                    files = [each.fetch(scratch())]
                 elif _URL.match(each):
-                    sources = [
-                        InputFile(url, url, size) for url, size in object_stores.list_objects(each)
+                    files = [
+                        InputFile(name=url, location=url, size=size)
+                        for url, size in object_stores.list_objects(each)
                     ]
                 elif each == "-" or Path(each).is_fifo() or Path(each).is_char_device():
-                    sources = [_spool(each, scratch())]
+                    files = [_spool(each, scratch())]
                 else:
-                    sources = _expand(each)
-                for source in sources:
-                    found.setdefault(source.location, source)
+                    files = _expand(each)
+                for input_file in files:
+                    found.setdefault(input_file.location, input_file)
             except OSError as error:
                 raise InputError(f"{error.filename or each}: {error.strerror}") from None
         yield list(found.values())
 
 
 def _spool(name: str, into: Path) -> InputFile:
+    """Copy a pipe to a file, which can be read more than once and in parts."""
     with ExitStack() as files:
         stream = sys.stdin.buffer if name == "-" else files.enter_context(Path(name).open("rb"))
         if stream.isatty():
             raise InputError(f"{name}: a terminal, where spans were to be piped in")
         shutil.copyfileobj(stream, files.enter_context(into.open("wb")), MIB)
     return InputFile(
-        "standard input" if name == "-" else name, str(into), into.stat().st_size, is_temporary=True
+        name="standard input" if name == "-" else name,
+        location=str(into),
+        size=into.stat().st_size,
+        is_temporary=True,
     )
 
 
@@ -99,24 +111,25 @@ def _expand(name: str) -> list[InputFile]:
         raise InputError("an input's name is empty")
     paths = [name]
     if not os.path.lexists(name):
-        paths = [pattern := os.path.expanduser(name)]  # noqa: PTH111
+        pattern = os.path.expanduser(name)  # noqa: PTH111
+        paths = [pattern]
         if any(sign in name for sign in "*?["):
             paths = sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
     seen: set[Path] = set()
-    sources = [source for path in paths for source in _walk(Path(path), seen)]
-    if not sources:
+    files = [input_file for path in paths for input_file in _walk(Path(path), seen)]
+    if not files:
         raise InputError(f"{name}: no files {'in this folder' if Path(name).is_dir() else 'match'}")
-    return sources
+    return files
 
 
 def _walk(path: Path, seen: set[Path]) -> Iterator[InputFile]:
     real = path.resolve()
     if not real.is_dir():
         shown = os.fsencode(path).decode(errors="backslashreplace")
-        yield InputFile(shown, str(real), path.stat().st_size)
+        yield InputFile(name=shown, location=str(real), size=path.stat().st_size)
     elif real not in seen:
         seen.add(real)
         for child in sorted(path.iterdir()):
-            hidden = child.name.startswith(".") or child.name in _LITTER
+            hidden = child.name.startswith(".") or child.name in _SYSTEM_FILES
             if not hidden and not child.is_fifo() and not child.is_socket():
                 yield from _walk(child, seen)

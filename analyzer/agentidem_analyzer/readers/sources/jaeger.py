@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 from difflib import get_close_matches
 from io import BytesIO
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, NamedTuple
 from urllib.parse import urlsplit
 
 from ...durations import Duration, microseconds
@@ -21,7 +21,7 @@ from .files import InputFile
 if TYPE_CHECKING:
     import httpx
 
-_CLOCK_SKEW = 60_000_000
+_CLOCK_SKEW = 60_000_000  # how many microseconds an agent's clock may be ahead of ours
 _DEEPEST_SEARCH = 10_000  # some back ends refuse more
 _TRANSIENT = (408, 429, 500, 502, 503, 504)
 
@@ -53,7 +53,9 @@ class Jaeger:
 
         name = public_address(self.url)
         now = time.time_ns() // 1000
-        window = (max(0, now - microseconds(self.since, "since")), now + _CLOCK_SKEW)
+        window = _Window(
+            first=max(0, now - microseconds(self.since, "since")), last=now + _CLOCK_SKEW
+        )
         try:
             client = httpx.Client(
                 base_url=self.url.rstrip("/").removesuffix("/api/v3"),
@@ -69,12 +71,12 @@ class Jaeger:
             except _Failed as error:
                 if not search.found:
                     raise InputError(f"Jaeger at {name}: {error}") from None
-                search.lacks.append(f"the query broke off: {error}")
+                search.problems.append(f"the query broke off: {error}")
         return InputFile(
-            f"Jaeger at {name}",
-            str(into),
-            into.stat().st_size,
-            tuple(search.lacks),
+            name=f"Jaeger at {name}",
+            location=str(into),
+            size=into.stat().st_size,
+            problems=tuple(search.problems),
             is_temporary=True,
         )
 
@@ -92,83 +94,111 @@ def public_address(url: str) -> str:
 
 
 class _Failed(Exception):
-    pass
+    """A request gave no usable answer."""
 
 
 class _TooLarge(_Failed):
-    pass
+    """A reply is over the size limit. One for a shorter window may not be."""
+
+
+class _Window(NamedTuple):
+    """A stretch of time in which traces start, in microseconds since the epoch."""
+
+    first: int
+    last: int
+
+    @property
+    def can_be_halved(self) -> bool:
+        return self.last - self.first >= 2
+
+    def split_at(self, middle: int) -> tuple[_Window, _Window]:
+        """Both parts include `middle`, so that no trace falls between them."""
+        return _Window(self.first, middle), _Window(middle, self.last)
+
+
+class _Reply(NamedTuple):
+    body: bytes
+    # When each of its traces starts, by trace id.
+    starts: dict[str, int]
 
 
 class _Search:
+    """Fetches all of a window's traces, by halving the window until no reply is full."""
+
     def __init__(self, query: Jaeger, client: httpx.Client, file: IO[bytes]) -> None:
         self._query = query
         self._client = client
         self._file = file
-        self._full = self._depth = max(2, query.page_size)
+        self._page_size = max(2, query.page_size)
+        # A reply with this many traces may have been cut off.
+        self._full_at = self._page_size
         self.found = False
-        self.lacks: list[str] = []
+        self.problems: list[str] = []
 
-    def run(self, whole: tuple[int, int]) -> None:
+    def run(self, whole: _Window) -> None:
         windows = [whole]
         while windows:
-            first, last = window = windows.pop()
+            window = windows.pop()
             try:
-                body, starts = self._ask(window, self._depth)
+                reply = self._ask(window, self._page_size)
             except _TooLarge:
-                if last - first < 2:
+                if not window.can_be_halved:
                     raise
             else:
-                if window == whole and 1 < len(starts) < self._full:
-                    self._notice_a_lower_cap(window, starts)
-                if len(starts) < self._full:
-                    self._keep(body)
+                if window == whole and 1 < len(reply.starts) < self._full_at:
+                    self._detect_lower_limit(window, reply)
+                if len(reply.starts) < self._full_at:
+                    self._keep(reply)
                     continue
-                if last - first < 2:
-                    self._take_an_instant(window, body, len(starts))
+                if not window.can_be_halved:
+                    self._ask_for_more(window, reply)
                     continue
-            middle = (first + last) // 2
-            windows += [(middle, last), (first, middle)]  # overlapping, so that none falls between
+            earlier, later = window.split_at((window.first + window.last) // 2)
+            windows += [later, earlier]
         if not self.found:
             raise _Failed(self._why_nothing())
 
-    def _notice_a_lower_cap(self, window: tuple[int, int], starts: dict[str, int]) -> None:
-        """A server or a proxy may allow fewer than was asked for. Then the halves hold more."""
-        middle = min(max(sorted(starts.values())[len(starts) // 2], window[0] + 1), window[1] - 1)
-        for half in ((window[0], middle), (middle, window[1])):
-            if self._ask(half, self._depth)[1].keys() - starts.keys():
-                self._full = len(starts)
+    def _detect_lower_limit(self, window: _Window, reply: _Reply) -> None:
+        """A server or a proxy may allow fewer traces than were asked for.
 
-    def _take_an_instant(self, window: tuple[int, int], body: bytes, count: int) -> None:
-        """A window that cannot be split. All that is left is to ask for more."""
+        It has, if either half of the window gives a trace that the whole did not.
+        """
+        median = sorted(reply.starts.values())[len(reply.starts) // 2]
+        for half in window.split_at(min(max(median, window.first + 1), window.last - 1)):
+            if self._ask(half, self._page_size).starts.keys() - reply.starts.keys():
+                self._full_at = len(reply.starts)
+
+    def _ask_for_more(self, window: _Window, full: _Reply) -> None:
+        """For a full reply whose window cannot be halved, all that is left is a higher limit."""
         try:
-            deeper, starts = self._ask(window, _DEEPEST_SEARCH)
+            reply = self._ask(window, _DEEPEST_SEARCH)
         except _Failed:
-            deeper, starts = body, {}
-        self._keep(deeper)
-        if not count < len(starts) < _DEEPEST_SEARCH:
-            self.lacks.append(f"the reply for {_timestamp(window[0])} is full, and may be cut off")
+            reply = full
+        self._keep(reply)
+        if not len(full.starts) < len(reply.starts) < _DEEPEST_SEARCH:
+            moment = _timestamp(window.first)
+            self.problems.append(f"the reply for {moment} is full, and may be cut off")
 
-    def _keep(self, body: bytes) -> None:
-        if body:
+    def _keep(self, reply: _Reply) -> None:
+        if reply.starts:
             self.found = True
-            self._file.write(body.rstrip() + b"\n")
+            self._file.write(reply.body.rstrip() + b"\n")
 
-    def _ask(self, window: tuple[int, int], depth: int) -> tuple[bytes, dict[str, int]]:
-        """A reply, and when each of its traces starts."""
+    def _ask(self, window: _Window, depth: int) -> _Reply:
         # Both names of the limit, in the snake_case that every version reads.
         parameters = {
             "query.service_name": self._query.service,
-            "query.start_time_min": _timestamp(window[0]),
-            "query.start_time_max": _timestamp(window[1]),
+            "query.start_time_min": _timestamp(window.first),
+            "query.start_time_max": _timestamp(window.last),
             "query.num_traces": str(depth),
             "query.search_depth": str(depth),
         }
         body = self._get("/api/v3/traces", parameters)
-        reading = ReadState(Prefilter(None))
-        starts = {s.trace_id: s.start for spans in text.read(BytesIO(body), reading) for s in spans}
-        if reading.flaws and not starts:
+        state = ReadState(Prefilter(None))
+        starts = {s.trace_id: s.start for spans in text.read(BytesIO(body), state) for s in spans}
+        if state.problems and not starts:
             raise _Failed(f"its reply is not spans: {body[:120].decode(errors='replace')}")
-        return body if starts else b"", starts
+        return _Reply(body, starts)
 
     def _get(self, path: str, parameters: dict[str, str]) -> bytes:
         """The body of the reply; nothing for a 404, which is how Jaeger says "no match"."""

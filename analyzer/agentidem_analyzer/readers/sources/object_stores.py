@@ -9,7 +9,7 @@ from ..read_state import MIB
 
 
 @contextmanager
-def reaching(url: str) -> Iterator[tuple[Any, str]]:
+def _store_at(url: str) -> Iterator[tuple[Any, str]]:
     """The file system and the path. Each store's client has errors of its own; they become ours."""
     try:
         import fsspec
@@ -26,12 +26,12 @@ def reaching(url: str) -> Iterator[tuple[Any, str]]:
 
 
 def list_objects(url: str) -> list[tuple[str, int]]:
-    with reaching(url) as (store, path):
+    """The URL and size of each object that a URL names, as a file, a folder or a glob."""
+    with _store_at(url) as (store, path):
         store.invalidate_cache()  # or a second run in this process would miss what is new
         if url.startswith("http") or not any(sign in path for sign in "*?["):
-            found = (
-                {path: store.info(path)} if store.isfile(path) else store.find(path, detail=True)
-            )
+            is_file = store.isfile(path)
+            found = {path: store.info(path)} if is_file else store.find(path, detail=True)
         else:
             found = {}
             for name, info in store.glob(path, detail=True).items():
@@ -51,5 +51,5 @@ def list_objects(url: str) -> list[tuple[str, int]]:
 
 @contextmanager
 def open_object(url: str) -> Iterator[IO[bytes]]:
-    with reaching(url) as (store, path), store.open(path, "rb", block_size=MIB) as file:
+    with _store_at(url) as (store, path), store.open(path, "rb", block_size=MIB) as file:
         yield file

@@ -12,17 +12,17 @@ from ..read_state import environment_of
 def from_sdk(span: Any) -> Span:
     ids = span.get_span_context()
     return Span(
-        f"{ids.trace_id:032x}",
-        f"{ids.span_id:016x}",
-        f"{span.parent.span_id:016x}" if span.parent else "",
-        encodable(span.name),
-        (span.start_time or 0) // 1000,
-        (span.end_time or span.start_time or 0) // 1000,
-        _plain(span.attributes or {}),
-        environment_of(dict(span.resource.attributes)),
-        span.status.status_code.name == "ERROR",
-        encodable(span.status.description or ""),
-        tuple((event.name, _plain(event.attributes or {})) for event in span.events),
+        trace_id=f"{ids.trace_id:032x}",
+        span_id=f"{ids.span_id:016x}",
+        parent_id=f"{span.parent.span_id:016x}" if span.parent else "",
+        name=encodable(span.name),
+        start=(span.start_time or 0) // 1000,
+        end=(span.end_time or span.start_time or 0) // 1000,
+        attributes=_plain(span.attributes or {}),
+        environment=environment_of(dict(span.resource.attributes)),
+        failed=span.status.status_code.name == "ERROR",
+        message=encodable(span.status.description or ""),
+        events=tuple((event.name, _plain(event.attributes or {})) for event in span.events),
     )
 
 

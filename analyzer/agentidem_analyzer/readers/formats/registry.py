@@ -1,0 +1,41 @@
+"""What a format must provide, and the list of all formats."""
+
+from collections.abc import Collection
+from typing import Protocol
+
+from ...model import Span
+from ..read_state import ReadState
+from . import console, jaeger_json, otlp_json, otlp_protobuf, zipkin
+
+
+class Format(Protocol):
+    """A way of writing spans down. A module that has these two functions is one.
+
+    A *document* is a piece of the input that can be read alone: one JSON value or one protobuf
+    message. For a table it would be a block of rows with their header.
+    """
+
+    def matches(self, fields: Collection[str]) -> bool:
+        """Whether a document with these top-level keys, or columns, is in this format."""
+
+    def read(self, document: bytes, state: ReadState, problems: list[str]) -> list[Span]:
+        """The spans that `state.prefilter` wants. All of its spans are added to `state.spans`.
+
+        Why a part of the document is unreadable is appended to `problems`. If the whole is, this
+        raises `ProblemError`.
+        """
+
+
+# By the encoding that the framing has found. The first that matches a document reads it.
+FORMATS: dict[str, tuple[Format, ...]] = {
+    "json": (otlp_json, console, zipkin, jaeger_json),
+    "protobuf": (otlp_protobuf,),
+}
+FORMAT_NAMES = "OTLP (JSON or protobuf), Jaeger, Zipkin or console exporter output"
+
+
+def format_of(encoding: str, fields: Collection[str] = ()) -> Format | None:
+    for candidate in FORMATS[encoding]:
+        if candidate.matches(fields):
+            return candidate
+    return None
