@@ -3,15 +3,21 @@
 import inspect
 from collections.abc import Callable
 from inspect import Parameter
-from typing import Any
+from typing import Any, NamedTuple
 
 Arguments = dict[str, Any]
 Selector = Callable[[Arguments], Any]
 
 RECEIVERS = ("self", "cls")
+# What people call the first parameter of a lambda that is given `self`.
 _RECEIVER_ALIASES = (*RECEIVERS, "_", "s", "_self", "this")
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+
+class _Argument(NamedTuple):
+    name: str
+    value: Any
 
 
 def _parameters(function: Callable[..., Any]) -> list[Parameter]:
@@ -55,6 +61,11 @@ class Signature:
         return lambda bound: self._call(chooser, wanted, bound)
 
     def _call(self, chooser: Callable[..., Any], wanted: list[Parameter], bound: Arguments) -> Any:
+        """Call a chooser whose parameters are not simply some of the function's.
+
+        Each parameter gets the argument of its own name. If a required one has no such argument,
+        those left over are filled by position, from the arguments that no parameter names.
+        """
         named = [p for p in wanted if p.kind not in _VARIADIC]
         slots = [p for p in named if p.kind in _POSITIONAL]
         by_position = any(p.name not in bound and p.default is p.empty for p in slots)
@@ -66,19 +77,19 @@ class Signature:
             if slot.name in bound:
                 args.append(bound[slot.name])
                 continue
-            free = [pair for pair in offered[position:] + offered if pair[0] not in asked]
+            free = [each for each in offered[position:] + offered if each.name not in asked]
             if by_position and free:
-                asked.add(free[0][0])
-                args.append(free[0][1])
+                asked.add(free[0].name)
+                args.append(free[0].value)
             elif slot.default is not slot.empty:
                 args.append(slot.default)
             else:
                 raise TypeError(f"it asks for {slot.name!r}, which the call does not have")
         if takes_rest:
             keyword_only = set(bound) - set(self._positional)
-            rest = [pair for pair in offered if pair[0] not in asked | keyword_only]
-            args += [value for _, value in rest]
-            asked.update(name for name, _ in rest)
+            rest = [each for each in offered if each.name not in asked | keyword_only]
+            args += [each.value for each in rest]
+            asked.update(each.name for each in rest)
         kwargs = {p.name: bound[p.name] for p in named if p not in slots and p.name in bound}
         if any(p.kind is p.VAR_KEYWORD for p in wanted):
             kwargs |= {k: v for k, v in bound.items() if k not in asked and k != self._rest}
@@ -86,12 +97,14 @@ class Signature:
 
     def _in_order(
         self, bound: Arguments, slots: list[Parameter], takes_rest: bool
-    ) -> list[tuple[str, Any]]:
+    ) -> list[_Argument]:
         """The arguments in the function's order, with `self` only if the chooser has room."""
-        pairs = [(name, bound[name]) for name in self._positional if name in bound]
-        pairs += [(f"*{n}", value) for n, value in enumerate(bound.get(self._rest, ()))]
-        pairs += [(n, bound[n]) for n in self._named[len(self._positional) :] if n in bound]
-        wants_receiver = (
-            len(slots) >= len(pairs) or slots[0].name in _RECEIVER_ALIASES if slots else takes_rest
-        )
-        return pairs[1:] if self.is_method and not wants_receiver else pairs
+        given = [_Argument(name, bound[name]) for name in self._positional if name in bound]
+        given += [_Argument(f"*{n}", value) for n, value in enumerate(bound.get(self._rest, ()))]
+        keyword_only = self._named[len(self._positional) :]
+        given += [_Argument(name, bound[name]) for name in keyword_only if name in bound]
+        if slots:
+            wants_receiver = len(slots) >= len(given) or slots[0].name in _RECEIVER_ALIASES
+        else:
+            wants_receiver = takes_rest
+        return given[1:] if self.is_method and not wants_receiver else given

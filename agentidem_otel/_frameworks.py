@@ -28,7 +28,11 @@ def is_pause(error: BaseException) -> bool:
 
 
 def framework_context() -> Context | None:
-    """OpenInference does not make LangChain's spans current, so ask it for the innermost."""
+    """The parent for a new span, where that is not OpenTelemetry's current span.
+
+    OpenInference does not make its LangChain spans current. If its innermost span started later
+    than the current one, it is the nearer parent.
+    """
     module: Any = sys.modules.get("openinference.instrumentation.langchain")
     span = module and module.get_current_span()
     if span is None:

@@ -19,6 +19,8 @@ ErrorSource = type[BaseException] | BaseException | Callable[[], BaseException]
 
 @dataclass(slots=True, kw_only=True)
 class Operation:
+    """The declaration of a read or a write. Each call of it is an attempt."""
+
     kind: str
     name: str
     attributes: Attributes = field(default_factory=dict)
@@ -29,6 +31,7 @@ class Operation:
     failed_on: ExceptionTypes = ()
     capture: bool | None = None
     fault_error: ErrorSource | None = None
+    # The parameters that are left out of the default identity, such as `self`.
     plumbing: frozenset[str] = frozenset()
     is_method: bool = False
     # A hook's rule gives the identity and the key, in place of the selectors above.
@@ -52,7 +55,7 @@ class Operation:
         return value if type(value) is str else self.text_of("identity", value)
 
     def choose(self, what: str, chooser: Callable[[Any], object], source: object) -> str | None:
-        """A key or effect id. A callable that fails costs the attribute, not the call."""
+        """A key or an effect id, as text. If `chooser` raises, the call goes on without it."""
         try:
             return self.text_of(what, chooser(source))
         except Exception as error:
@@ -63,8 +66,8 @@ class Operation:
         try:
             return None if value is None else canonical_text(value)
         except Exception as error:
-            cause = f"no canonical form: {error}" if isinstance(error, NoCanonicalForm) else error
-            log.warning("%s: its %s is not recorded (%s)", self.name, what, cause)
+            reason = f"no canonical form: {error}" if isinstance(error, NoCanonicalForm) else error
+            log.warning("%s: its %s is not recorded (%s)", self.name, what, reason)
             return None
 
 

@@ -15,9 +15,11 @@ NEVER_RAN = "_agentidem_never_ran"
 
 
 class _Sign(Enum):
+    """What an exception shows about whether the request reached the service."""
+
     NOT_SENT = auto()
     MAYBE_SENT = auto()
-    CONNECTION = auto()  # either of the two; what it wraps may tell
+    CONNECTION = auto()  # a connection error, which may be either; its cause may tell which
 
 
 _NAMES = {
@@ -51,15 +53,19 @@ def status_of_failed_write(
     unknown_on: ExceptionTypes = (),
     failed_on: ExceptionTypes = (),
 ) -> str:
-    """FAILED or UNKNOWN. `handled_before` was in flight when the call began, so is not ours."""
+    """FAILED if the write cannot have taken effect, and else UNKNOWN.
+
+    `handled_before` is the exception that the caller was handling when the call began, as in a
+    retry from an `except` block. Python chains it to `error`, but it says nothing of this call.
+    """
     links = list(chain(error, handled_before))
     for link in links:
         if isinstance(link, unknown_on + failed_on):
             # Where both options match, the one that names the nearer class wins.
             nearest = next((c for c in type(link).__mro__ if c in unknown_on + failed_on), None)
-            return (
-                attr.FAILED if nearest in failed_on and nearest not in unknown_on else attr.UNKNOWN
-            )
+            if nearest in failed_on and nearest not in unknown_on:
+                return attr.FAILED
+            return attr.UNKNOWN
     signs = set(map(_sign, links))
     if _Sign.MAYBE_SENT in signs or (_Sign.CONNECTION in signs and _Sign.NOT_SENT not in signs):
         return attr.UNKNOWN
@@ -68,7 +74,7 @@ def status_of_failed_write(
 
 def chain(error: BaseException, handled_before: BaseException | None) -> Iterator[BaseException]:
     """The error and all that led to it, outermost first."""
-    seen = {id(handled_before)} - {id(error)}
+    seen = set() if handled_before is error else {id(handled_before)}
     waiting: list[object] = [error]
     while waiting:
         link = waiting.pop(0)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from opentelemetry.sdk.trace.export import SpanExporter
 
 _lock = threading.Lock()
+# For each provider, where `configure` has already made it send spans.
 _destinations: WeakKeyDictionary[Any, set[object]] = WeakKeyDictionary()
 
 
@@ -74,9 +75,10 @@ def configure(
 
 def add_processor(provider: Any, processor: SpanProcessor) -> None:
     # Phoenix's provider drops its own exporter unless it is told not to.
-    keep = "replace_default_processor"
-    takes_keep = keep in inspect.signature(provider.add_span_processor).parameters
-    provider.add_span_processor(processor, **({keep: False} if takes_keep else {}))
+    if "replace_default_processor" in inspect.signature(provider.add_span_processor).parameters:
+        provider.add_span_processor(processor, replace_default_processor=False)
+    else:
+        provider.add_span_processor(processor)
 
 
 def _new_provider(service_name: str | None) -> TracerProvider:
@@ -105,7 +107,7 @@ def _exporter_names(*, default_to_otlp: bool) -> set[str]:
 
 
 def _may_export_otlp(provider: Any) -> bool:
-    """Whether the environment's address may be served already: a second exporter doubles all."""
+    """Whether the provider may have an OTLP exporter already. A second would send spans twice."""
     processors = sdk_internals.processors_of(provider)
     return processors is None or any(
         "OTLP" in type(getattr(processor, "span_exporter", None)).__name__

@@ -10,6 +10,7 @@ from .. import attributes as attr
 from .._context import log
 from ..internal.otlp_json import encode_line
 
+# Laid over a write's attributes at its start. It stands if the finished span never follows.
 _START_RECORD = {attr.STATUS: attr.UNKNOWN, attr.OBSERVATION: attr.LOST, attr.PENDING: True}
 
 
@@ -25,7 +26,7 @@ class Journal(SpanProcessor):
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
         self._file = os.open(path, flags, 0o666)
         self._fsync = fsync and path.is_file()
-        self._torn = _ends_mid_line(path)
+        self._mid_line = _ends_mid_line(path)
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         if (span.attributes or {}).get(attr.KIND) == attr.WRITE:
@@ -36,8 +37,10 @@ class Journal(SpanProcessor):
 
     def _append(self, span: ReadableSpan, start_record: dict[str, object] | None) -> None:
         try:
-            line = b"\n" * self._torn + encode_line(span, start_record)
-            self._torn = os.write(self._file, line) < len(line)  # as on a full disk
+            line = encode_line(span, start_record)
+            if self._mid_line:  # keep an earlier, unfinished line from spoiling this one
+                line = b"\n" + line
+            self._mid_line = os.write(self._file, line) < len(line)  # as on a full disk
             if start_record and self._fsync:
                 os.fsync(self._file)
         except Exception:

@@ -33,7 +33,7 @@ class KeepOperationsSampler(Sampler):
         trace_state: trace.TraceState | None = None,
     ) -> SamplingResult:
         result = self._inner.should_sample(
-            _as_inner_left_it(parent_context), trace_id, name, kind, attributes, links
+            _without_forced_sampling(parent_context), trace_id, name, kind, attributes, links
         )
         ours = attributes and (attr.NAME in attributes or attr.INVOCATION_ID in attributes)
         if result.decision is Decision.RECORD_AND_SAMPLE or not attributes or not ours:
@@ -45,8 +45,11 @@ class KeepOperationsSampler(Sampler):
         return f"KeepOperations{{{self._inner.get_description()}}}"
 
 
-def _as_inner_left_it(context: Context | None) -> Context | None:
-    """Otherwise a kept invocation would pull every span under it into the sample."""
+def _without_forced_sampling(context: Context | None) -> Context | None:
+    """The context with its parent span marked unsampled, if only we kept that span.
+
+    Otherwise a sampler that follows the parent would keep every span under an invocation.
+    """
     parent = trace.get_current_span(context).get_span_context()
     if _FORCED not in parent.trace_state:
         return context

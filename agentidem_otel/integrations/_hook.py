@@ -17,8 +17,8 @@ from ..tools.rules import ABSENT, ToolRule, find, nearest, parsed, paths_in, str
 T = TypeVar("T")
 
 
-class Rules(TypedDict, total=False):
-    """Every hook's arguments. With none, it reads `agentidem.toml` or `pyproject.toml`."""
+class HookOptions(TypedDict, total=False):
+    """Where a hook gets its tool rules. By default, from `agentidem.toml` or `pyproject.toml`."""
 
     write: Iterable[str]  # as `--write` takes them: "refund:payment_id"
     read: Iterable[str]
@@ -27,24 +27,28 @@ class Rules(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Reply:
-    """What a framework's own result object says."""
+    """What a framework's own result object says about a call, in terms common to all."""
 
     value: Any = None
     # The exception behind an error result; True, where the framework has dropped it.
     error: BaseException | bool = False
+    # It stopped to wait for a person, and will be called again.
     paused: bool = False
+    # The framework turned it away before it reached the tool.
     never_ran: bool = False
 
 
 class Hook:
-    def __init__(self, layer: str, **given: Unpack[Rules]) -> None:
-        self.rules = load_rules(**given) if given else load_rules(config=find_config())
+    """Runs one framework's tool calls. `layer` names the framework in the spans."""
+
+    def __init__(self, layer: str, **options: Unpack[HookOptions]) -> None:
+        self.rules = load_rules(**options) if options else load_rules(config=find_config())
         if not self.rules:
             raise ValueError(
                 'no tool rules: pass write=["refund:payment_id"], or add agentidem.toml'
             )
         self._layer = layer
-        self._reported: set[str] = set()
+        self._warned: set[str] = set()
 
     def check_names(self, tools: Iterable[str]) -> None:
         """Warn of each rule that matches none of the agent's tools."""
@@ -53,8 +57,8 @@ class Hook:
             self._warn(f"no tool is named {name!r}; the nearest are: {nearest(name, names)}")
 
     def _warn(self, message: str) -> None:
-        if message not in self._reported:
-            self._reported.add(message)
+        if message not in self._warned:
+            self._warned.add(message)
             log.warning("%s", message)
 
     def run(
@@ -68,7 +72,8 @@ class Hook:
         if name not in self.rules:
             return call()
         results: list[T] = []
-        execute(*self._prepare(name, arguments), lambda: self._seen(name, call(), reply, results))
+        operation, named = self._prepare(name, arguments)
+        execute(operation, named, lambda: self._record_result(name, call(), reply, results))
         return results[0]
 
     async def run_async(
@@ -83,12 +88,14 @@ class Hook:
         results: list[T] = []
 
         async def body() -> Any:
-            return self._seen(name, await call(), reply, results)
+            return self._record_result(name, await call(), reply, results)
 
-        await execute_async(*self._prepare(name, arguments), body)
+        operation, named = self._prepare(name, arguments)
+        await execute_async(operation, named, body)
         return results[0]
 
     def _prepare(self, name: str, arguments: object) -> tuple[Operation, dict[str, Any]]:
+        """The operation of one call, and its arguments by name."""
         rule, given = self.rules[name], parsed(arguments)
         operation = Operation(
             kind=rule.kind.upper(),
@@ -103,7 +110,13 @@ class Hook:
                     self._warn(f"{name} got no {path!r}; the nearest are: {nearest(path, known)}")
         return operation, dict(given) if isinstance(given, Mapping) else {"input": given}
 
-    def _seen(self, name: str, result: T, read: Callable[[T], Reply], results: list[T]) -> Any:
+    def _record_result(
+        self, name: str, result: T, read: Callable[[T], Reply], results: list[T]
+    ) -> Any:
+        """Set the attempt's status from a result, and return the data in it to be captured.
+
+        The framework's own result object is appended to `results`, for the caller to return.
+        """
         results.append(result)
         attempt, rule = current_attempt.get(), self.rules[name]
         if attempt is None or attempt.operation.name != name:  # no SDK is set up
@@ -114,7 +127,7 @@ class Hook:
         except Exception:
             log.exception("could not read the result of %s", name)
             reply, value = Reply(error=True), None
-        doubtful = attr.UNKNOWN if rule.kind == "write" else attr.FAILED
+        status_if_unclear = attr.UNKNOWN if rule.kind == "write" else attr.FAILED
         if reply.paused:
             attempt.fault = None  # there is no acknowledgement to lose
         if reply.never_ran:
@@ -122,11 +135,11 @@ class Hook:
         elif isinstance(reply.error, BaseException):
             attempt.stated_status = attempt.status_after(reply.error)
         elif reply.error or reply.paused:
-            attempt.stated_status = doubtful
+            attempt.stated_status = status_if_unclear
         elif rule.effect_id:
             made = rule.effect_id_in(value)
             attempt.set_effect_id(made)
-            attempt.stated_status = None if made else doubtful
+            attempt.stated_status = None if made else status_if_unclear
         return value
 
 

@@ -10,7 +10,7 @@ from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import Command
 from pydantic import BaseModel, ValidationError
 
-from ._hook import Hook, Reply, Rules
+from ._hook import Hook, HookOptions, Reply
 
 Result = ToolMessage | Command[Any]
 
@@ -22,9 +22,9 @@ class IdempotencyHook(AgentMiddleware[Any, Any]):
     middleware. A `ToolNode` takes its two methods, as `wrap_tool_call=` and `awrap_tool_call=`.
     """
 
-    def __init__(self, **rules: Unpack[Rules]) -> None:
+    def __init__(self, **options: Unpack[HookOptions]) -> None:
         super().__init__()
-        self._hook = Hook("langchain", **rules)
+        self._hook = Hook("langchain", **options)
 
     def wrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Result]
@@ -62,7 +62,9 @@ def _message_in(result: object, call_id: str | None) -> ToolMessage | None:
         return _message_in(result.update, call_id)
     if isinstance(result, dict):
         result = list(result.values())
-    found = (_message_in(each, call_id) for each in result) if isinstance(result, list) else ()
+    if not isinstance(result, list):
+        return None
+    found = (_message_in(each, call_id) for each in result)
     return next(filter(None, found), None)
 
 

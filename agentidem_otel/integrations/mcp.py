@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from .. import attributes as attr
 from .._attempt import annotate
-from ._hook import Hook, Reply, Rules
+from ._hook import Hook, HookOptions, Reply
 
 R = TypeVar("R", bound=HandlerResult)
 
@@ -19,8 +19,8 @@ R = TypeVar("R", bound=HandlerResult)
 class ClientHook:
     """Runs the client's tool calls as operations. List it last, nearest to the server."""
 
-    def __init__(self, **rules: Unpack[Rules]) -> None:
-        self._hook = Hook("mcp.client", **rules)
+    def __init__(self, **options: Unpack[HookOptions]) -> None:
+        self._hook = Hook("mcp.client", **options)
 
     async def __call__(self, message: MCPMessage, call_next: SendNext) -> HandlerResult:
         return await _handle(self._hook, message.method, message.params, lambda: call_next(message))
@@ -29,8 +29,8 @@ class ClientHook:
 class ServerHook:
     """Runs the server's tools as operations. List it last, nearest to the tool."""
 
-    def __init__(self, **rules: Unpack[Rules]) -> None:
-        self._hook = Hook("mcp.server", **rules)
+    def __init__(self, **options: Unpack[HookOptions]) -> None:
+        self._hook = Hook("mcp.server", **options)
 
     async def __call__(
         self, ctx: ServerRequestContext[Any, Any], call_next: CallNext
@@ -46,8 +46,8 @@ async def _handle(
         return await _call_tool(hook, name, params.get("arguments") or {}, send)
     result = await send()
     if method == "tools/list" and not params.get("cursor"):
-        listing = _on_the_wire(result)
-        if not listing.get("nextCursor"):  # one page of several proves nothing
+        listing = _as_json(result)
+        if not listing.get("nextCursor"):  # a tool may be on another page of a longer list
             hook.check_names(_names_in(listing.get("tools")))
     return result
 
@@ -81,22 +81,22 @@ def _may_have_run(error: Exception) -> bool:
     return isinstance(error, MCPError) and error.code not in (INVALID_PARAMS, METHOD_NOT_FOUND)
 
 
-def _on_the_wire(result: HandlerResult) -> dict[str, Any]:
+def _as_json(result: HandlerResult) -> dict[str, Any]:
     if isinstance(result, BaseModel):
         return result.model_dump(by_alias=True, mode="json", exclude_none=True)
     return result or {}
 
 
 def _names_in(tools: object) -> list[str]:
-    """The client has not validated the listing yet."""
+    """The names in a listing, which may have any shape: the client has not validated it yet."""
     listed = tools if isinstance(tools, list) else []
     return [str(tool.get("name")) for tool in listed if isinstance(tool, dict)]
 
 
 def _reply(result: HandlerResult) -> Reply:
-    wire = _on_the_wire(result)
+    fields = _as_json(result)
     return Reply(
-        wire.get("structuredContent") or wire.get("content"),
-        error=bool(wire.get("isError")),
-        paused=(wire.get("resultType") or "complete") != "complete",
+        fields.get("structuredContent") or fields.get("content"),
+        error=bool(fields.get("isError")),
+        paused=(fields.get("resultType") or "complete") != "complete",
     )

@@ -13,18 +13,18 @@ from agents.tool import (
 )
 from agents.tool_context import ToolContext
 
-from ._hook import Hook, Rules
+from ._hook import Hook, HookOptions
 
 AgentT = TypeVar("AgentT", bound=Agent[Any])
 Invoke = Callable[[ToolContext[Any], str], Awaitable[Any]]
 
 
-def instrument(agent: AgentT, **rules: Unpack[Rules]) -> AgentT:
+def instrument(agent: AgentT, **options: Unpack[HookOptions]) -> AgentT:
     """Run the agent's function tools as operations, and return the same agent.
 
     It gets copies of the tools, so other agents that share them are unchanged.
     """
-    hook = Hook("openai_agents", **rules)
+    hook = Hook("openai_agents", **options)
     hook.check_names(tool.name for tool in agent.tools if isinstance(tool, FunctionTool))
     agent.tools = [
         _hooked(hook, tool) if isinstance(tool, FunctionTool) and tool.name in hook.rules else tool

@@ -14,14 +14,14 @@ from pydantic_ai.toolsets import (
     WrapperToolset,
 )
 
-from ._hook import Hook, Reply, Rules
+from ._hook import Hook, HookOptions, Reply
 
 
 class IdempotencyHook(AbstractCapability[Any]):
     """Runs each tool that a rule names as a read or a write. List it last in `capabilities=`."""
 
-    def __init__(self, **rules: Unpack[Rules]) -> None:
-        self._hook = Hook("pydantic_ai", **rules)
+    def __init__(self, **options: Unpack[HookOptions]) -> None:
+        self._hook = Hook("pydantic_ai", **options)
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
         # Not `wrap_tool_execute`: an error raised there would bypass `on_tool_execute_error`.
@@ -30,7 +30,7 @@ class IdempotencyHook(AbstractCapability[Any]):
 
 @dataclass(frozen=True)
 class _Raised:
-    """An exception whose class does not tell what happened, carried past the operation."""
+    """An exception returned as a value, so that `reply` and not its class decides the status."""
 
     error: Exception
     reply: Reply
@@ -52,9 +52,10 @@ class _HookedToolset(WrapperToolset[Any]):
             try:
                 return await self.wrapped.call_tool(name, tool_args, ctx, tool)
             except ApprovalRequired as pause:
-                return _Raised(pause, Reply(paused=True, never_ran=_is_from_the_gate(pause)))
+                return _Raised(pause, Reply(paused=True, never_ran=_paused_before_the_tool(pause)))
             except (ModelRetry, ToolFailed) as error:
-                # With nothing behind it (an MCP error result), the effect may have happened.
+                # Judge the exception that caused it. With none, as for an MCP error result, the
+                # effect may have happened.
                 return _Raised(error, Reply(error=error.__cause__ or error.__context__ or True))
 
         result = await self.hook.run_async(name, tool_args, call, _reply)
@@ -69,7 +70,7 @@ def _reply(result: object) -> Reply:
     return Reply(result.return_value if isinstance(result, ToolReturn) else result)
 
 
-def _is_from_the_gate(pause: ApprovalRequired) -> bool:
+def _paused_before_the_tool(pause: ApprovalRequired) -> bool:
     """`toolset.approval_required()` raises before the tool runs; a tool may have acted first."""
     *_, (frame, _line) = walk_tb(pause.__traceback__)
     return frame.f_code is ApprovalRequiredToolset.call_tool.__code__

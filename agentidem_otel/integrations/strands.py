@@ -10,30 +10,28 @@ from strands import Agent
 from strands.middleware import ExecuteToolContext, ExecuteToolStage, ToolResultEvent, TypedEvent
 from strands.types._events import ToolInterruptEvent
 
-from ._hook import Hook, Reply, Rules
+from ._hook import Hook, HookOptions, Reply
 
 AgentT = TypeVar("AgentT", bound=Agent)
 Events = AsyncGenerator[TypedEvent, None]
 Next = Callable[[ExecuteToolContext], Events]
 
 
-def instrument(agent: AgentT, **rules: Unpack[Rules]) -> AgentT:
+def instrument(agent: AgentT, **options: Unpack[HookOptions]) -> AgentT:
     """Run the agent's tools as operations, and return the same agent.
 
     Call it after adding your own middleware, so that the hook is the nearest to the tool.
     """
-    hook = Hook("strands", **rules)
+    hook = Hook("strands", **options)
     hook.check_names(agent.tool_names)
     agent.add_middleware(ExecuteToolStage, partial(_middleware, hook))
     return agent
 
 
 def _middleware(hook: Hook, context: ExecuteToolContext, next_fn: Next) -> Events:
-    return (
-        _streamed(hook, context, next_fn)
-        if context.tool_use["name"] in hook.rules
-        else next_fn(context)
-    )
+    if context.tool_use["name"] in hook.rules:
+        return _streamed(hook, context, next_fn)
+    return next_fn(context)
 
 
 async def _streamed(hook: Hook, context: ExecuteToolContext, next_fn: Next) -> Events:

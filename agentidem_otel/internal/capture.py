@@ -9,8 +9,6 @@ from .canonical import NoCanonicalForm, encodable, plain, to_json
 
 MAX_CHARACTERS = 8192
 
-_VARIABLE = "AGENTIDEM_CAPTURE"
-_UNDER_ENVIRON = getattr(os.environ, "_data", None) if os.name == "posix" else None
 _SECRET = re.compile(
     r"passw|passphrase|secret|token(?!s)|(api|access|private|signing).?key|authorization|cookie"
     r"|credential|card.?number|(^|[^a-z])(auth|pwd|pin|cvv|cvc|ssn|jwt|bearer)($|[^a-z])",
@@ -19,10 +17,8 @@ _SECRET = re.compile(
 
 
 def enabled_by_environment() -> bool:
-    # Asked on every call, and a miss in `os.environ` costs an exception: look under it first.
-    if _UNDER_ENVIRON is not None and _VARIABLE.encode() not in _UNDER_ENVIRON:
-        return False
-    return os.environ.get(_VARIABLE, "").strip().lower() in ("true", "1", "yes")
+    """Asked at each call and never cached, so that the variable can be set at any time."""
+    return os.environ.get("AGENTIDEM_CAPTURE", "").strip().lower() in ("true", "1", "yes")
 
 
 def capture(value: object) -> str:
@@ -41,6 +37,7 @@ def capture(value: object) -> str:
 
 
 def mask(data: Any) -> Any:
+    """Plain data with each value hidden whose name suggests a secret."""
     if isinstance(data, dict):
         return {k: attr.MASKED if _SECRET.search(k) else mask(v) for k, v in data.items()}
     if isinstance(data, list):

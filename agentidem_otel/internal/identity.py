@@ -8,8 +8,10 @@ from .._arguments import RECEIVERS, Arguments, Signature
 from .canonical import canonical_text
 
 _FRAMEWORKS = ("agents", "celery", "fastmcp", "google", "lang", "mcp", "pydantic_ai", "strands")
+# What a framework passes to a tool of its own accord: by the value's class, or by annotation.
 _CONTEXT_CLASS = re.compile(r"Context(Wrapper)?$|Runtime$|CallbackManager|^Agent$")
 _INJECTED = re.compile(r"RunnableConfig|Injected(State|Store|ToolCallId)")
+# Names that always mean an idempotency key, and names that do if their value is the key.
 _KEY_NAME = re.compile(r"(x.)?idempotency.?(key|token)", re.IGNORECASE)
 _KEY_LIKE = re.compile(
     r"key|token|nonce|uuid|idem|dedup|unique|request|attempt|call|transaction|txn|correlation"
@@ -30,12 +32,13 @@ def _is_context(value: object) -> bool:
 
 
 def plumbing_names(signature: Signature) -> frozenset[str]:
-    """The parameters that say nothing about what is written."""
+    """The parameters that say nothing about what is written: `self`, and those injected."""
     names = {p.name for p in signature.parameters if _is_injected(p)}
     return frozenset(names | set(RECEIVERS) if signature.is_method else names)
 
 
 def business_arguments(bound: Arguments, plumbing: frozenset[str]) -> Arguments:
+    """The arguments that say what is written: all but the plumbing and frameworks' contexts."""
     return {k: v for k, v in bound.items() if k not in plumbing and not _is_context(v)}
 
 

@@ -33,7 +33,7 @@ def _span(span: ReadableSpan, extra: Mapping[str, Any]) -> dict[str, Any]:
         "spanId": f"{ids.span_id if ids else 0:016x}",
         "parentSpanId": f"{span.parent.span_id:016x}" if span.parent else "",
         "name": encodable(span.name),
-        "kind": span.kind.value + 1,
+        "kind": span.kind.value + 1,  # OTLP keeps 0 for "unspecified"
         "startTimeUnixNano": str(span.start_time or 0),
         "endTimeUnixNano": str(span.end_time or span.start_time or 0),
         "attributes": encode_attributes({**(span.attributes or {}), **extra}),

@@ -28,24 +28,31 @@ def load_rules(
     read: Iterable[str] = (),
     config: str | os.PathLike[str] | None = None,
 ) -> dict[str, ToolRule]:
-    """A spec wins over the file for the identity, and keeps the file's other settings."""
+    """The rule of each tool, by name, from a file and from specs such as "refund:payment_id".
+
+    Where both name a tool, the spec's identity wins and the file's other settings stay.
+    """
     rules: dict[str, ToolRule] = {}
     if config is not None:
         rules = _from_file(Path(config))
         if not rules:
             raise ConfigError(f"{config}: it has no [tools.NAME] table, so there are no rules")
-    for name in [read] if isinstance(read, str) else read:
+    for name in _as_list(read):
         rules[name] = ToolRule(kind="read")
-    for spec in [write] if isinstance(write, str) else write:
+    for spec in _as_list(write):
         name, colon, fields = (part.strip() for part in spec.partition(":"))
         identity = tuple(field.strip() for field in fields.split(",")) if colon else None
-        if not name or not all(identity or [name]):
+        if not name or (identity and not all(identity)):
             raise ConfigError(f"the write {spec!r} is not of the form TOOL or TOOL:FIELD,FIELD")
         known = rules.get(name, ToolRule())
         rules[name] = replace(
             known, kind="write", identity=identity or known.identity, from_command_line=True
         )
     return {name: _without_key(rule) for name, rule in rules.items()}
+
+
+def _as_list(given: Iterable[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
 
 
 def _without_key(rule: ToolRule) -> ToolRule:
@@ -59,10 +66,10 @@ def find_config() -> Path | None:
     own, project = Path(FILE_NAME), Path("pyproject.toml")
     if own.is_file():
         return own
-    mentions_us = project.is_file() and b"tool.agentidem" in project.read_bytes().replace(
-        b"\0", b""
-    )
-    return project if mentions_us else None
+    if not project.is_file():
+        return None
+    content = project.read_bytes().replace(b"\0", b"")  # so that the search works in UTF-16 too
+    return project if b"tool.agentidem" in content else None
 
 
 def _from_file(path: Path) -> dict[str, ToolRule]:

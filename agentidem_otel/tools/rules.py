@@ -10,11 +10,14 @@ from ..internal.canonical import NoCanonicalForm, canonical_text, digest, encoda
 from ..internal.identity import is_key_name
 from .spelling import exact, loose
 
+# What `find` gives for a path that leads nowhere, since None is a value that data can hold.
 ABSENT: Any = object()
 
 
 @dataclass(frozen=True, kw_only=True)
 class ToolRule:
+    """How to take one tool's calls. The fields are the keys of its `[tools.NAME]` table."""
+
     kind: str = "write"
     # Dotted paths into the arguments; None for all of them.
     identity: tuple[str, ...] | None = None
@@ -22,7 +25,7 @@ class ToolRule:
     effect_id: str | None = None
     match: str = "exact"
     idempotent: bool = False
-    # Named on the command line, so surely expected in this very input.
+    # Named by `--write` or `write=`, and not only in a file, so it is expected in this very input.
     from_command_line: bool = False
 
     def attributes_for(self, arguments: Any) -> dict[str, Any]:
@@ -51,15 +54,21 @@ class ToolRule:
         return attributes
 
     def _identity_in(self, arguments: Any) -> Any:
+        """The part of the arguments that is the identity, or None if they do not show it."""
         if not isinstance(arguments, dict):
-            # Some record the only argument without its name. Only a single word can be a field.
+            if not self.identity:
+                return arguments
+            # Some instrumentations record a tool's only argument without its name. Take it for
+            # the identity's one field only if it is a single word, as an id is.
             is_word = not isinstance(arguments, list) and len(str(arguments).split()) == 1
-            return arguments if not self.identity or (len(self.identity) == 1 and is_word) else None
+            return arguments if len(self.identity) == 1 and is_word else None
         if self.identity is None:
-            return _without(arguments, (self.idempotency_key or "").split("."))
+            return _without_key_and_nulls(arguments, (self.idempotency_key or "").split("."))
         values = {path: find(arguments, path) for path in self.identity}
         values = {path: v for path, v in values.items() if v is not ABSENT and v is not None}
-        return next(iter(values.values())) if values and len(self.identity) == 1 else values or None
+        if not values:
+            return None
+        return values[self.identity[0]] if len(self.identity) == 1 else values
 
     def effect_id_in(self, result: Any) -> str | None:
         if isinstance(result, dict | list) or self.effect_id == ".":
@@ -77,15 +86,20 @@ def _text(value: Any) -> str | None:
     return None if value is ABSENT or value is None else canonical_text(value)
 
 
-def _without(arguments: dict[str, Any], key_path: list[str]) -> dict[str, Any]:
-    """Less the idempotency key, and less nulls: a model may or may not spell out a default."""
-    return {
-        name: _without(value, key_path[1:] if key_path[:1] == [name] else [])
-        if isinstance(value, dict)
-        else value
-        for name, value in arguments.items()
-        if value is not None and [name] != key_path and not is_key_name(name)
-    }
+def _without_key_and_nulls(arguments: dict[str, Any], key_path: list[str]) -> dict[str, Any]:
+    """The arguments without the idempotency key, and without nulls.
+
+    A model may spell out a null default in one call and leave it out of the next.
+    """
+    kept = {}
+    for name, value in arguments.items():
+        if value is None or key_path == [name] or is_key_name(name):
+            continue
+        if isinstance(value, dict):
+            rest_of_path = key_path[1:] if key_path[:1] == [name] else []
+            value = _without_key_and_nulls(value, rest_of_path)
+        kept[name] = value
+    return kept
 
 
 def find(data: Any, path: str) -> Any:
@@ -103,6 +117,7 @@ def find(data: Any, path: str) -> Any:
 
 
 def paths_in(data: Any, depth: int = 3) -> list[str]:
+    """The dotted paths that `find` could follow through objects, to this depth."""
     if not isinstance(data, Mapping) or not depth:
         return []
     inner = (f"{name}.{path}" for name, item in data.items() for path in paths_in(item, depth - 1))
@@ -122,7 +137,7 @@ def parsed(value: Any) -> Any:
 def structured(result: Any) -> Any:
     """A result's data, out of the content blocks that frameworks put it in."""
     value = parsed(result)
-    for _ in range(2):
+    for _ in range(2):  # a block's text may itself be the JSON of a block
         if isinstance(value, list) and len(value) == 1 and _is_block(value[0]):
             value = parsed(value[0].get("text", value[0].get("json")))
         elif _is_block(value) and value.get("type") == "text":

@@ -28,7 +28,10 @@ def exact(value: Any) -> Any:
 
 
 def loose(value: Any, currencies: list[str]) -> Any:
-    """Exact data less case, spacing, separators and final zeros. Currency signs are set aside."""
+    """The result of `exact`, without case, spacing, thousands separators and final decimal zeros.
+
+    Currency signs are taken out too, and appended to `currencies`: one entry for each text.
+    """
     if isinstance(value, dict):
         return {name: loose(value[name], currencies) for name in sorted(value)}
     if isinstance(value, list):
@@ -56,7 +59,10 @@ def _plain_number(found: re.Match[str]) -> str:
 
 
 def merge_currencies(one: str, other: str) -> str | None:
-    """The signs of both, place by place; None where they differ, since $5 is never €5."""
+    """Combine two calls' currency signs, each the `currencies` of `loose` joined by "|".
+
+    A missing sign agrees with any. None if two signs differ, since $5 is never €5.
+    """
     if not one or not other or one == other:
         return one or other
     pairs = list(zip(one.split("|"), other.split("|"), strict=False))
