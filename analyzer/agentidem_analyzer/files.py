@@ -10,7 +10,7 @@ from .errors import InputError
 
 
 def check_writable(paths: Iterable[Path | None], inputs: Iterable[str] = ()) -> None:
-    """Fail now, and not after a long run."""
+    """Refuse, before a long run, a path that cannot be written or is an input or given twice."""
     taken = {Path(name).resolve(): "an input" for name in inputs}
     for path in filter(None, paths):
         if path.is_dir():
@@ -28,7 +28,7 @@ def check_writable(paths: Iterable[Path | None], inputs: Iterable[str] = ()) -> 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """The file takes its new content only once all of it is written."""
+    """Open a draft that replaces `path` only if the block ends without an error."""
     if path.exists() and not path.is_file():  # a pipe or a device
         with path.open("wb") as file:
             yield file

@@ -40,7 +40,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
-    # As Ctrl-C does, so that workers are ended and temporary files removed.
+    # Treat SIGTERM as Ctrl-C, so that workers are ended and temporary files removed.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(prog_name="agentidem-otel")
@@ -52,7 +52,7 @@ def main() -> None:
         print(f"error: {visible(_reason(error))}", file=sys.stderr)
         sys.exit(2)
     finally:
-        gc.freeze()  # spares the exit a search through every finding
+        gc.freeze()  # or the collection at exit would walk through every finding
 
 
 def _reason(error: Exception) -> str:

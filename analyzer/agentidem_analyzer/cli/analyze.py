@@ -1,3 +1,5 @@
+"""The `analyze` command: find duplicate writes in exported spans."""
+
 import re
 import sys
 from contextlib import redirect_stdout
@@ -124,9 +126,9 @@ def analyze(
                 scheduler=scheduler,
                 progress=progress,
             )
-        outputs.finish(
-            report, read_all(sources, Prefilter(None) if write or rules_file else Prefilter())
-        )
+        # Under tool rules, a bundle needs other instrumentations' spans as well as ours.
+        prefilter = Prefilter(markers=None) if write or rules_file else Prefilter()
+        outputs.finish(report, read_all(sources, prefilter))
 
 
 def _headers(given: list[str]) -> dict[str, str]:

@@ -1,3 +1,6 @@
+"""The `init` command: write a first config from tool spans."""
+
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -16,8 +19,6 @@ def init(
     force: Annotated[bool, Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
     """List the tools in some spans, and write a starter config for them."""
-    import sys
-
     from ..engine.survey import TOOL_SPANS, survey
     from ..files import check_writable, replacing
     from ..model import Problem
@@ -29,9 +30,9 @@ def init(
     if out.exists() and not force:
         raise InputError(f"{out} exists already; use --out FILE, or --force to replace it")
     problems: list[Problem] = []
-    with opened(inputs) as sources:
-        check_writable([out], (source.location for source in sources))
-        tools = survey(read_all(sources, TOOL_SPANS, problems))
+    with opened(inputs) as files:
+        check_writable([out], (file.location for file in files))
+        tools = survey(read_all(files, TOOL_SPANS, problems))
     for problem in problems:
         print(visible(f"warning: {problem}"), file=sys.stderr)
     if not tools:

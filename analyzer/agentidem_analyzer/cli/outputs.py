@@ -20,6 +20,8 @@ from .options import Threshold
 
 @dataclass(kw_only=True)
 class Outputs:
+    """A command's output options. Call `prepare` before the run, and `finish` after it."""
+
     as_json: bool
     out: Path | None
     html: Path | None
@@ -32,7 +34,7 @@ class Outputs:
     _accepted: accepted.Entries = field(default_factory=dict)
 
     def prepare(self, *more: Path | None, inputs: Iterable[str] = ()) -> None:
-        """Whatever can go wrong with the outputs should do so before the run."""
+        """Check that every output, and `more`, can be written without replacing an input."""
         paths = [self.out, self.html, self.junit, self.sarif, *more]
         if self.bundle:
             bundles.check_destination(self.bundle)
@@ -46,13 +48,14 @@ class Outputs:
         check_writable([*paths, self.accept if self.update_accepted else None], inputs)
 
     def finish(self, report: Report | SuiteReport, spans: Iterable[Span] = ()) -> NoReturn:
+        """Write every output, and exit. `spans` is read only to make a bundle."""
         if self.accept and self.update_accepted:
             entries = accepted.update_accepted(self.accept, self._accepted, report)
             added, gone = len(entries.keys() - self._accepted), len(self._accepted.keys() - entries)
             print(f"Accepted findings: {added:,} added, {gone:,} removed.", file=sys.stderr)
             self._accepted = entries
         if self.accept:
-            accepted.mark_accepted(report, self._accepted)
+            report = accepted.mark_accepted(report, self._accepted)
         if self.bundle:
             bundles.write_bundle(self.bundle, report, spans)
         for path, pieces in self._files(report):
@@ -80,10 +83,8 @@ class Outputs:
         if self.junit:
             from ..outputs import junit
 
-            yield (
-                self.junit,
-                [junit.render(report, inconclusive_fails=self.fail_on is Threshold.INCONCLUSIVE)],
-            )
+            inconclusive_fails = self.fail_on is Threshold.INCONCLUSIVE
+            yield self.junit, [junit.render(report, inconclusive_fails=inconclusive_fails)]
         if self.sarif:
             from ..outputs import sarif
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[int, int, str], None] | None]:
-    """Gives a function of the work done, the work known so far, and a label."""
+    """Gives a function to call with the work done, the total known so far, and a label."""
     if not sys.stderr.isatty():
         yield None
         return

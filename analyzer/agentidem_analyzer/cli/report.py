@@ -1,3 +1,5 @@
+"""The `report` command: render a bundle's report again."""
+
 from pathlib import Path
 from typing import Annotated
 

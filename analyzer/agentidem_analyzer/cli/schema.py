@@ -1,3 +1,5 @@
+"""The `schema` command: print the JSON Schema of the reports."""
+
 import json
 from enum import StrEnum
 from typing import Annotated, Any

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ..errors import InputError
 from ..files import replacing
@@ -15,7 +15,10 @@ from ..report import CaseResult, Finding, InvariantResult, Report, SuiteReport, 
 
 MAX_BYTES = 64 << 20
 
+# The entries of the file, by fingerprint.
 Entries = dict[str, dict[str, Any]]
+Acceptable = Finding | InvariantResult
+RunT = TypeVar("RunT", Report, CaseResult)
 
 
 def read_accepted(path: Path) -> Entries:
@@ -39,16 +42,14 @@ def read_accepted(path: Path) -> Entries:
 
 
 def update_accepted(path: Path, earlier: Entries, report: Report | SuiteReport) -> Entries:
-    """Exactly what this report shows, so that a bug which was fixed is new if it comes back."""
+    """Rewrite the file to list just what this report shows, so a fixed bug is new if it returns."""
     entries = {}
     for fingerprint, item in sorted(_acceptable(report), key=lambda each: each[0]):
-        about = (
-            {"invariant": item.name}
-            if isinstance(item, InvariantResult)
-            else item.model_dump(
-                include={"code", "operation", "identity", "cause"}, exclude_none=True
-            )
-        )
+        if isinstance(item, InvariantResult):
+            about = {"invariant": item.name}
+        else:
+            shown = {"code", "operation", "identity", "cause"}
+            about = item.model_dump(include=shown, exclude_none=True)
         # What people have added to an entry, such as a reason, stays.
         entries[fingerprint] = earlier.get(fingerprint, {}) | {"fingerprint": fingerprint, **about}
     content = {"schema_version": 1, "accepted": list(entries.values())}
@@ -57,21 +58,53 @@ def update_accepted(path: Path, earlier: Entries, report: Report | SuiteReport) 
     return entries
 
 
-def mark_accepted(report: Report | SuiteReport, entries: Entries) -> None:
-    for fingerprint, item in _acceptable(report):
-        item.accepted = fingerprint in entries
-        report.accepted += item.accepted
+def mark_accepted(report: Report | SuiteReport, entries: Entries) -> Report | SuiteReport:
+    """A copy of the report in which what `entries` lists is accepted, and counted."""
+    count = sum(fingerprint in entries for fingerprint, _ in _acceptable(report))
+    if isinstance(report, Report):
+        return _marked(report, entries).model_copy(update={"accepted": count})
+    return report.model_copy(
+        update={
+            "baseline": _marked(report.baseline, entries),
+            "results": [_marked(run, entries) for run in report.results],
+            "accepted": count,
+        }
+    )
 
 
-def _acceptable(report: Report | SuiteReport) -> Iterator[tuple[str, Finding | InvariantResult]]:
-    for run in report.runs if isinstance(report, SuiteReport) else [report]:
-        yield from ((each.fingerprint, each) for each in run.findings if each.severity != "INFO")
-        for each in run.invariants:
-            if each.outcome != "passed":
-                # Its message holds the example and how many histories broke it, and of how many.
-                about = (
-                    run.case.spec
-                    if isinstance(run, CaseResult)
-                    else re.sub(r"of [\d,]+ histories", "", each.message)
-                )
-                yield fingerprint_of(each.name, each.outcome, about), each
+def _marked(run: RunT, entries: Entries) -> RunT:
+    def mark(item: Acceptable) -> Acceptable:
+        accepted = _fingerprint(item, run) in entries
+        if accepted == item.accepted:
+            return item
+        return item.model_copy(update={"accepted": accepted})
+
+    return run.model_copy(
+        update={
+            "findings": [mark(each) for each in run.findings],
+            "invariants": [mark(each) for each in run.invariants],
+        }
+    )
+
+
+def _acceptable(report: Report | SuiteReport) -> Iterator[tuple[str, Acceptable]]:
+    """Each finding and invariant result that counts against the verdict, with its fingerprint."""
+    runs = report.runs if isinstance(report, SuiteReport) else [report]
+    for run in runs:
+        items: list[Acceptable] = [*run.findings, *run.invariants]
+        for item in items:
+            if fingerprint := _fingerprint(item, run):
+                yield fingerprint, item
+
+
+def _fingerprint(item: Acceptable, run: Report | CaseResult) -> str | None:
+    """None where there is nothing to accept: an INFO finding, or an invariant that held."""
+    if isinstance(item, Finding):
+        return None if item.severity == "INFO" else item.fingerprint
+    if item.outcome == "passed":
+        return None
+    if isinstance(run, CaseResult):
+        return fingerprint_of(item.name, item.outcome, run.case.spec)
+    # The message has an example and how many histories broke the invariant, so one more is new.
+    # The number of histories in all is left out, since it grows with any input.
+    return fingerprint_of(item.name, item.outcome, re.sub(r"of [\d,]+ histories", "", item.message))

@@ -33,6 +33,7 @@ class _Manifest(msgspec.Struct):
 
 
 def check_destination(folder: Path) -> None:
+    """A bundle may replace an earlier bundle, but no other file."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"cannot make the bundle {folder}: it is a file")
     if any((folder / name).exists() for name in (MANIFEST, REPORT, SPANS)):
@@ -46,18 +47,23 @@ def check_destination(folder: Path) -> None:
 
 def write_bundle(folder: Path, report: Report | SuiteReport, spans: Iterable[Span]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    wanted = _Behind(report)
+    wanted = _RelevantSpans(report)
     with replacing(folder / SPANS) as file:
         file.writelines(encode_span(span) for span in spans if span in wanted)
     with replacing(folder / REPORT) as file:
         file.writelines(report_json.pieces(report))
-    manifest = _Manifest(1, {name: _measure(folder / name) for name in (REPORT, SPANS)})
+    files = {name: _measure(folder / name) for name in (REPORT, SPANS)}
+    manifest = _Manifest(schema_version=1, files=files)
     with replacing(folder / MANIFEST) as file:
         file.write(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
 
 
-class _Behind:
-    """The findings' own spans, every attempt of their writes, and the rest of their invocations."""
+class _RelevantSpans:
+    """The spans that a bundle keeps, so that its findings can be reproduced from it.
+
+    Those are the findings' own spans, every attempt at the same writes, the rest of their
+    invocations and ledgers, and the traces that an invariant's message is about.
+    """
 
     def __init__(self, report: Report | SuiteReport) -> None:
         findings = report.findings
@@ -87,7 +93,9 @@ class _Behind:
 
 def _measure(path: Path) -> _Entry:
     with path.open("rb") as file:
-        return _Entry(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
+        return _Entry(
+            size=path.stat().st_size, sha256=hashlib.file_digest(file, "sha256").hexdigest()
+        )
 
 
 def _manifest(folder: Path) -> _Manifest:
@@ -118,7 +126,9 @@ def read_bundle(folder: Path) -> Report | SuiteReport:
     data = (folder / REPORT).read_bytes()
     try:
         keys = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
-        return (SuiteReport if "baseline" in keys else Report).model_validate_json(data)
+        if "baseline" in keys:
+            return SuiteReport.model_validate_json(data)
+        return Report.model_validate_json(data)
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))

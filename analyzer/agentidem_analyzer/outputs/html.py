@@ -13,7 +13,7 @@ import shlex
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from importlib.resources import files
-from typing import Any
+from typing import Any, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
@@ -24,22 +24,57 @@ from ..checks.findings import plural
 from ..report import CaseResult, Finding, OperationRecord, Report, SuiteReport
 from . import text
 
-_PAGE = 25
+_ENTRIES_ON_A_PAGE = 25
 _ENTRIES_IN_A_PACK = 200
+_FIRST_TIME_COLUMN = 2  # a timeline's first column holds the labels of its rows
 _WORST_FIRST = ("ERROR", "unsafe", "WARNING", "inconclusive", "INFO", "safe")
 
 
-@dataclass(frozen=True)
-class _Step:
-    """An operation's place in a timeline, in grid lines."""
+@dataclass(frozen=True, kw_only=True)
+class _TimelineCell:
+    """An operation's place in a timeline, which is a CSS grid."""
 
     operation: OperationRecord
     delivery: int
     row: int
+    # The grid lines that it lies between.
     start: int
     end: int
+    # It began while another was in flight.
     overlaps: bool
+    # Its success may be an earlier attempt's effect, and not a further one.
     repeats: bool
+
+
+class _Track(NamedTuple):
+    """A row of a timeline. A delivery has one for each operation that it has in flight at once."""
+
+    delivery: int
+    number: int
+
+
+class _IndexRow(NamedTuple):
+    """What the page's filters know of an entry. report.js reads the fields in this order."""
+
+    level: str
+    codes: list[str]
+    accepted: bool
+    searched_text: str
+
+
+class _NumberedCase(NamedTuple):
+    # Its place among the page's entries.
+    number: int
+    run: CaseResult
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Grid:
+    """A suite's overview: each case under the scenario and the operation of its first fault."""
+
+    rows: list[str]
+    columns: list[str]
+    cells: dict[tuple[str, str], list[_NumberedCase]]
 
 
 def render(report: Report | SuiteReport) -> str:
@@ -61,14 +96,14 @@ def render(report: Report | SuiteReport) -> str:
         return [draw(entries[n], n) for n in range(first, min(first + count, len(entries)))]
 
     index = [_index_row(entry) for entry in entries]
-    levels = Counter(level for level, _, _, _ in index)
+    levels = Counter(row.level for row in index)
     style, script = _asset("report.css"), _asset("report.js")
     return environment.get_template("report.html").render(
         report=report,
         grid=grid,
         total=len(entries),
-        first=drawn(0, _PAGE),
-        page=_PAGE,
+        first=drawn(0, _ENTRIES_ON_A_PAGE),
+        page=_ENTRIES_ON_A_PAGE,
         pack_size=_ENTRIES_IN_A_PACK,
         packs=[
             _pack(drawn(first, _ENTRIES_IN_A_PACK))
@@ -76,7 +111,7 @@ def render(report: Report | SuiteReport) -> str:
         ],
         index=_pack(index),
         levels={level: levels[level] for level in _WORST_FIRST if levels[level]},
-        codes=Counter(code for _, codes, _, _ in index for code in codes),
+        codes=Counter(code for row in index for code in row.codes),
         style=style,
         script=script,
         style_hash=_hash(style),
@@ -93,14 +128,14 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         finalize=_shown,
     )
-    environment.globals |= {"text": text, "plural": plural, "steps_of": _steps}
+    environment.globals |= {"text": text, "plural": plural, "timeline_of": _timeline}
     environment.filters |= {"clock": text.clock, "duration": _duration, "shell": shlex.quote}
     environment.tests["web_address"] = lambda link: bool(re.match("(?i)https?://", link or ""))
     return environment
 
 
 def _shown(value: object) -> object:
-    """Applied to every value that a template prints, so that none can be forgotten."""
+    """Spell out control characters in every value that a template prints, so none is missed."""
     is_text = isinstance(value, str) and not isinstance(value, Markup)
     return text.visible(str(value)) if is_text else value
 
@@ -114,12 +149,11 @@ def _hash(source: str) -> str:
 
 
 def _pack(data: object) -> Markup:
-    """Base64 has no character that could end the element that holds it."""
+    """Gzipped JSON in base64, which has no character that could end the element that holds it."""
     return Markup(base64.b64encode(gzip.compress(json.dumps(data).encode(), 6, mtime=0)).decode())
 
 
-def _index_row(entry: Finding | CaseResult) -> tuple[str, list[str], bool, str]:
-    """What the filters look at: the level, the codes, whether it is accepted, and the words."""
+def _index_row(entry: Finding | CaseResult) -> _IndexRow:
     level: str
     words: list[str | None] = []
     if isinstance(entry, Finding):
@@ -135,56 +169,68 @@ def _index_row(entry: Finding | CaseResult) -> tuple[str, list[str], bool, str]:
         for attempt in each.operations:
             words += [attempt.trace_id, text.details_of(attempt)]
     searched = text.visible(" ".join(dict.fromkeys(filter(None, words)))).lower()
-    return level, sorted({text.visible(each.code) for each in findings}), accepted, searched
+    codes = sorted({text.visible(each.code) for each in findings})
+    return _IndexRow(level=level, codes=codes, accepted=accepted, searched_text=searched)
 
 
-def _grid(report: SuiteReport, runs: list[CaseResult]) -> dict[str, Any]:
-    """Each case and its entry's number, under the scenario and operation of its first fault."""
+def _grid(report: SuiteReport, runs: list[CaseResult]) -> _Grid:
     cells = defaultdict(list)
     for number, run in enumerate(runs):
-        cells[run.case.scenario, text.target_of(run.case)].append((number, run))
+        cells[run.case.scenario, text.target_of(run.case)].append(_NumberedCase(number, run))
     in_order = sorted(report.runs, key=lambda run: run.case.operation_index or 0)
     columns = dict.fromkeys(text.target_of(run.case) for run in in_order)
-    rows = [report.baseline.case.scenario, *report.coverage.scenarios, *(s for s, _ in cells)]
-    return {
-        "rows": list(dict.fromkeys(rows)),
-        "columns": sorted(columns, key=lambda column: not column),
-        "cells": dict(cells),
-    }
-
-
-def _steps(operations: list[OperationRecord]) -> list[_Step]:
-    """Columns follow the order of starts and ends: to scale, a day's wait would hide the calls."""
-    moments = sorted(
-        (moment, number, is_end)
-        for number, each in enumerate(operations)
-        for is_end, moment in enumerate((each.start_us, max(each.start_us, each.end_us)))
+    rows = [report.baseline.case.scenario, *report.coverage.scenarios]
+    rows += [scenario for scenario, _ in cells]
+    return _Grid(
+        rows=list(dict.fromkeys(rows)),
+        # The column with no name, for faults that strike no one operation, comes last.
+        columns=sorted(columns, key=lambda column: not column),
+        cells=dict(cells),
     )
-    line = {(number, is_end): at + is_end for at, (_, number, is_end) in enumerate(moments, 2)}
-    deliveries = text.deliveries_of(operations)
-    # A delivery takes a further row for each operation that it has in flight at once.
-    busy_until: dict[tuple[int, int], int] = {}
+
+
+def _timeline(operations: list[OperationRecord]) -> list[_TimelineCell]:
+    lines = _grid_lines(operations)
+    busy_until: dict[_Track, int] = {}
     tracks = []
-    for number, delivery in enumerate(deliveries):
-        track = (delivery, 0)
-        while busy_until.get(track, 0) > line[number, 0]:
-            track = (delivery, track[1] + 1)
-        busy_until[track] = line[number, 1]
+    for delivery, (start, end) in zip(text.deliveries_of(operations), lines, strict=True):
+        track = _Track(delivery=delivery, number=0)
+        while busy_until.get(track, 0) > start:
+            track = _Track(delivery=delivery, number=track.number + 1)
+        busy_until[track] = end
         tracks.append(track)
     rows = {track: row for row, track in enumerate(sorted(busy_until), 1)}
-    spans = [(line[number, 0], line[number, 1]) for number in range(len(operations))]
     return [
-        _Step(
-            operations[number],
-            delivery=track[0],
+        _TimelineCell(
+            operation=operations[number],
+            delivery=track.delivery,
             row=rows[track],
             start=start,
             end=end,
-            overlaps=any(began < start < ended for began, ended in spans),
+            overlaps=any(began < start < ended for began, ended in lines),
             repeats=any(_repeats(operations[number], each) for each in operations[:number]),
         )
-        for number, (track, (start, end)) in enumerate(zip(tracks, spans, strict=True))
+        for number, (track, (start, end)) in enumerate(zip(tracks, lines, strict=True))
     ]
+
+
+def _grid_lines(operations: list[OperationRecord]) -> list[tuple[int, int]]:
+    """The grid lines at which each operation starts and ends.
+
+    Each start and each end takes one column, in order of time. Drawn to scale, a day's wait
+    between two calls would hide the calls.
+    """
+    moments = []
+    for number, each in enumerate(operations):
+        moments.append((each.start_us, number, False))
+        moments.append((max(each.start_us, each.end_us), number, True))
+    starts, ends = {}, {}
+    for column, (_, number, is_end) in enumerate(sorted(moments), _FIRST_TIME_COLUMN):
+        if is_end:
+            ends[number] = column + 1  # the line to the right of its column
+        else:
+            starts[number] = column
+    return [(starts[number], ends[number]) for number in range(len(operations))]
 
 
 def _repeats(attempt: OperationRecord, earlier: OperationRecord) -> bool:

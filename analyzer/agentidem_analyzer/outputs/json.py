@@ -17,8 +17,9 @@ def _escaped(text: str) -> bytes:
 
 def pieces(report: Report | SuiteReport) -> Iterator[bytes]:
     """The report, a finding or a case to a line, so that a large one is never held twice."""
-    many = "findings" if isinstance(report, Report) else "results"
-    yield _escaped(report.model_dump_json(exclude={many})[:-1] + f',"{many}":[')
-    for number, item in enumerate(getattr(report, many)):
+    listed = "findings" if isinstance(report, Report) else "results"
+    unclosed = report.model_dump_json(exclude={listed}).removesuffix("}")
+    yield _escaped(f'{unclosed},"{listed}":[')
+    for number, item in enumerate(getattr(report, listed)):
         yield (b",\n" if number else b"\n") + _escaped(item.model_dump_json())
     yield b"]}\n"

@@ -5,84 +5,84 @@ from typing import NamedTuple
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from ..report import CaseResult, Finding, InvariantResult, Report, Safety, SuiteReport, safety_of
-from .text import details_of, source_of, summary_of, title_of, visible
+from .text import details_of, facts_of, summary_of, title_of, visible
 
 
 class _Test(NamedTuple):
     name: str
+    lines: list[str]
     safety: Safety
     # The same, leaving out what has been accepted.
-    new: Safety
-    lines: list[str]
+    new_safety: Safety
 
 
 def render(report: Report | SuiteReport, *, inconclusive_fails: bool = True) -> bytes:
     name = visible(report.target if isinstance(report, SuiteReport) else "analyze")
     root = Element("testsuites", name="agentidem-otel")
     suite = SubElement(root, "testsuite", name=name, errors="0")
-    for test in _cases(report) if isinstance(report, SuiteReport) else _findings(report):
+    tests = _cases(report) if isinstance(report, SuiteReport) else _findings(report)
+    for test in tests:
         element = SubElement(suite, "testcase", classname=name, name=visible(test.name))
         if test.safety != "safe":
-            fails = test.new == "unsafe" or (test.new == "inconclusive" and inconclusive_fails)
-            label = "accepted" if test.new == "safe" else test.new
+            fails = test.new_safety == "unsafe" or (
+                test.new_safety == "inconclusive" and inconclusive_fails
+            )
+            label = "accepted" if test.new_safety == "safe" else test.new_safety
             lines = [visible(line) for line in test.lines] or [label]
             outcome = SubElement(
                 element, "failure" if fails else "skipped", message=f"{label}: {lines[0]}"
             )
             outcome.text = "\n".join(lines)
-    for attribute, tag in (
-        ("tests", "testcase"),
-        ("failures", "*/failure"),
-        ("skipped", "*/skipped"),
-    ):
-        for element in (suite, root) if attribute != "skipped" else (suite,):
-            element.set(attribute, str(len(suite.findall(tag))))
+    for element in (suite, root):
+        element.set("tests", str(len(suite.findall("testcase"))))
+        element.set("failures", str(len(suite.findall("*/failure"))))
+    suite.set("skipped", str(len(suite.findall("*/skipped"))))
     indent(root)
     return bytes(tostring(root, "utf-8", xml_declaration=True)) + b"\n"
 
 
 def _cases(report: SuiteReport) -> Iterator[_Test]:
     for run in report.runs:
-        yield _Test(title_of(run.case), run.safety, run.new_safety, _lines_of_run(run))
+        yield _Test(
+            title_of(run.case), _lines_of_run(run), safety=run.safety, new_safety=run.new_safety
+        )
     if report.notes:
-        yield _Test("coverage", "inconclusive", "inconclusive", report.notes)
+        yield _Test("coverage", report.notes, safety="inconclusive", new_safety="inconclusive")
 
 
 def _findings(report: Report) -> Iterator[_Test]:
-    troubles = [finding for finding in report.findings if finding.severity != "INFO"]
-    for finding in troubles:
-        safety = safety_of([finding], [])
+    serious = [finding for finding in report.findings if finding.severity != "INFO"]
+    for finding in serious:
         name = " ".join(filter(None, (finding.code, finding.operation, finding.fingerprint)))
-        yield _Test(name, safety, "safe" if finding.accepted else safety, _lines(finding))
+        safety = safety_of([finding], [])
+        new_safety = "safe" if finding.accepted else safety
+        yield _Test(name, _lines(finding), safety=safety, new_safety=new_safety)
     for each in report.invariants:
         safety = safety_of([], [each])
-        yield _Test(
-            f"invariant {each.name}", safety, "safe" if each.accepted else safety, [_line(each)]
-        )
-    if not troubles:
-        yield _Test("no write took effect twice", "safe", "safe", [summary_of(report)])
+        new_safety = "safe" if each.accepted else safety
+        yield _Test(f"invariant {each.name}", [_line(each)], safety=safety, new_safety=new_safety)
+    if not serious:
+        name = "no write took effect twice"
+        yield _Test(name, [summary_of(report)], safety="safe", new_safety="safe")
 
 
 def _lines_of_run(run: CaseResult) -> list[str]:
     lines = [line for each in run.findings if each.severity != "INFO" for line in _lines(each)]
     lines += [_line(each) for each in run.invariants if each.outcome != "passed"]
-    return lines + run.notes + [f"rerun: --case {run.rerun}"] * bool(run.rerun)
+    lines += run.notes
+    if run.rerun:
+        lines.append(f"rerun: --case {run.rerun}")
+    return lines
 
 
 def _lines(finding: Finding) -> list[str]:
-    facts = {
-        "cause": finding.cause,
-        "fix": finding.fix,
-        "at": source_of(finding),
-        "trace": finding.link,
-    }
     return [
         f"{finding.code}: {finding.message}",
         *(
             f"  {a.status or a.kind} {a.observation} {details_of(a)}".rstrip()
             for a in finding.operations
         ),
-        *(f"{name}: {value}" for name, value in facts.items() if value),
+        *(f"{name}: {value}" for name, value in facts_of(finding).items()),
     ]
 
 

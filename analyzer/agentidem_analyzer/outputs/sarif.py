@@ -28,14 +28,17 @@ def render(report: Report | SuiteReport, root: Path) -> bytes:
 
 def _results(report: Report | SuiteReport, root: Path) -> Iterator[dict[str, Any]]:
     # A suite finds one bug in many cases, and an editor should show it once.
-    for finding in {each.fingerprint: each for each in reversed(report.findings)}.values():
+    findings = {each.fingerprint: each for each in reversed(report.findings)}  # the first stays
+    invariants = {(each.name, each.outcome, each.accepted): each for each in report.invariants}
+    for finding in findings.values():
         if finding.severity != "INFO":
             yield _result_of(finding, root)
-    for each in {(i.name, i.outcome, i.accepted): i for i in report.invariants}.values():
+    for each in invariants.values():
         if each.outcome != "passed":
             level = "error" if each.outcome == "failed" else "warning"
+            text = f"{each.name}: {each.message}"
             yield _result(
-                f"invariant_{each.outcome}", level, f"{each.name}: {each.message}", each.accepted
+                text, rule=f"invariant_{each.outcome}", level=level, accepted=each.accepted
             )
     if isinstance(report, SuiteReport):
         untested = [
@@ -44,27 +47,31 @@ def _results(report: Report | SuiteReport, root: Path) -> Iterator[dict[str, Any
             if not run.fired
         ]
         for note in untested + report.notes:
-            yield _result("not_tested", "warning", note, accepted=False)
+            yield _result(note, rule="not_tested", level="warning", accepted=False)
 
 
 def _result_of(finding: Finding, root: Path) -> dict[str, Any]:
     text = finding.message + (f" Fix: {finding.fix}" if finding.fix else "")
-    result = _result(finding.code, _LEVELS[finding.severity], text, finding.accepted)
+    result = _result(
+        text, rule=finding.code, level=_LEVELS[finding.severity], accepted=finding.accepted
+    )
     result["partialFingerprints"] = {"agentidem/v1": finding.fingerprint}
     if finding.source:
         result["locations"] = [{"physicalLocation": _location(finding.source, root)}]
     return result
 
 
-def _result(rule: str, level: str, text: str, accepted: bool) -> dict[str, Any]:
+def _result(text: str, *, rule: str, level: str, accepted: bool) -> dict[str, Any]:
     # In SARIF's plain text, brackets make a link and braces a placeholder.
     escaped = re.sub(r"[{}]", r"\g<0>\g<0>", re.sub(r"[\[\]]", r"\\\g<0>", visible(text)))
     result: dict[str, Any] = {"ruleId": rule, "level": level, "message": {"text": escaped}}
-    return result | ({"suppressions": [{"kind": "external"}]} if accepted else {})
+    if accepted:
+        result["suppressions"] = [{"kind": "external"}]
+    return result
 
 
 def _location(source: Source, root: Path) -> dict[str, Any]:
-    path = (PureWindowsPath if "\\" in source.file else PurePosixPath)(source.file)
+    path = PureWindowsPath(source.file) if "\\" in source.file else PurePosixPath(source.file)
     if not path.is_absolute():
         uri = quote(path.as_posix())
     elif path.is_relative_to(root):

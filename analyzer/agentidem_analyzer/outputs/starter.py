@@ -61,10 +61,13 @@ def _table(name: str, seen: ToolSeen) -> str:
             for path in sorted(seen.results, key=lambda p: (len(p), p))
             if _is_id(path) and path not in arguments
         ]
-        lines += [f"identity = {_toml(ids)}  # guess"] * bool(ids)
-        # These two can only excuse a repeat, so they are for a person to switch on.
-        lines += [f"# idempotency_key = {_toml(key)}  # guess" for key in keys[:1]]
-        lines += [f"# effect_id = {_toml(path)}  # guess" for path in made[:1]]
+        if ids:
+            lines.append(f"identity = {_toml(ids)}  # guess")
+        # A wrong guess at these two could hide a duplicate, so they are left commented out.
+        if keys:
+            lines.append(f"# idempotency_key = {_toml(keys[0])}  # guess")
+        if made:
+            lines.append(f"# effect_id = {_toml(made[0])}  # guess")
         if not arguments:
             lines += [
                 f"# To record its arguments, {setting_for(d)}." for d in sorted(seen.dialects)

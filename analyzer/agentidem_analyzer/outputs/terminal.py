@@ -15,26 +15,22 @@ from .text import (
     coverage_of,
     deliveries_of,
     details_of,
-    source_of,
+    facts_of,
     summary_of,
     title_of,
     visible,
 )
 
 MAX_FINDINGS_SHOWN = 20
-# Of each code, so that one kind cannot crowd out the rest.
+# How many findings of one code are shown, so that one kind cannot crowd out the rest.
 _MAX_SHOWN = {"ERROR": 10, "WARNING": 5, "INFO": 1}
 _MAX_TEXT = 2000
 
 _STYLES = {
-    word: style
-    for style, words in {
-        "bold red": "unsafe ERROR failed DENIED",
-        "bold yellow": "inconclusive WARNING LOST UNKNOWN",
-        "green": "safe passed",
-        "cyan": "INFO",
-    }.items()
-    for word in words.split()
+    **dict.fromkeys(("unsafe", "ERROR", "failed", "DENIED"), "bold red"),
+    **dict.fromkeys(("inconclusive", "WARNING", "LOST", "UNKNOWN"), "bold yellow"),
+    **dict.fromkeys(("safe", "passed"), "green"),
+    "INFO": "cyan",
 }
 
 
@@ -47,7 +43,7 @@ def as_text(
     verdict = Text(report.safety.upper(), style=f"{_STYLES[report.safety]} reverse")
     with console.capture() as captured:
         for part in parts:
-            # Bare text is never folded, so that a command can be copied from it.
+            # A line outside a table is never wrapped, so that a command can be copied from it.
             console.print(part, soft_wrap=isinstance(part, Text))
             console.print()
         console.print(Text.assemble(verdict, " ", _text(summary_of(report))), soft_wrap=True)
@@ -94,26 +90,22 @@ def _finding(finding: Finding) -> RenderableType:
     if finding.operations:
         body.append(_attempts(finding))
     facts = _table("", "")
-    for name, value in (
-        ("cause", finding.cause),
-        ("fix", finding.fix),
-        ("at", source_of(finding)),
-        ("trace", finding.link),
-    ):
-        if value:
-            facts.add_row(Text(name, style="bold"), _text(value))
-    heading = Text.assemble(
-        _word(finding.severity), " ", _text(finding.code, "bold"), " (accepted)" * finding.accepted
-    )
+    for name, value in facts_of(finding).items():
+        facts.add_row(Text(name, style="bold"), _text(value))
+    heading = Text.assemble(_word(finding.severity), " ", _text(finding.code, "bold"))
+    if finding.accepted:
+        heading.append(" (accepted)")
     return Group(heading, Padding(Group(*body, facts), (0, 0, 0, 2), expand=False))
 
 
 def _attempts(finding: Finding) -> Table:
     in_test = finding.run_id is not None
     table = _table("#", "delivery" if in_test else "time and trace", "status", "observation", "")
-    lanes = deliveries_of(finding.operations)
-    for number, (attempt, lane) in enumerate(zip(finding.operations, lanes, strict=True), 1):
-        where = str(lane) if in_test else f"{clock(attempt.start_us)}\n{attempt.trace_id}"
+    deliveries = deliveries_of(finding.operations)
+    for number, (attempt, delivery) in enumerate(
+        zip(finding.operations, deliveries, strict=True), 1
+    ):
+        where = str(delivery) if in_test else f"{clock(attempt.start_us)}\n{attempt.trace_id}"
         table.add_row(
             str(number),
             Text("\n").join(map(_text, where.split("\n"))),
@@ -129,50 +121,61 @@ def _attempts(finding: Finding) -> Table:
 def _invariants(results: list[InvariantResult]) -> Table:
     table = _table("invariant", "outcome", "")
     for result in results:
-        table.add_row(
-            _text(result.name),
-            _word(result.outcome),
-            _text(result.message + " (accepted)" * result.accepted),
-        )
+        message = f"{result.message} (accepted)" if result.accepted else result.message
+        table.add_row(_text(result.name), _word(result.outcome), _text(message))
     return table
 
 
 def _suite(report: SuiteReport, case_option: str) -> list[RenderableType]:
-    runs = report.runs
-    rows = [run for run in runs if len(run.case.faults) < 2 or not run.safe or len(runs) < 4]
-    table = _table("case", "execution", "safety", "")
-    for run in rows:
-        remarks = [
-            f"second delivery {run.second_delivery}" if run.second_delivery else "",
-            "strayed from the baseline" if run.strayed else "",
-            "never fired" if run.case.faults and not run.fired else "",
-        ]
-        remark = Text(", ".join(filter(None, remarks)), style="dim")
-        table.add_row(_text(title_of(run.case)), Text(run.execution), _word(run.safety), remark)
-    if folded := len(runs) - len(rows):
-        table.add_row(f"{plural(folded, 'case')} with several faults", "", _word("safe"))
-    parts: list[RenderableType] = [_text(report.target, "bold"), table]
-    troubled = sorted(
-        (run for run in runs if not run.safe),
-        key=lambda r: (r.new_safety != "unsafe", r.new_safety == "safe"),
+    parts: list[RenderableType] = [_text(report.target, "bold"), _case_table(report.runs)]
+    # New and unsafe first, and accepted last.
+    not_safe = sorted(
+        (run for run in report.runs if not run.safe),
+        key=lambda run: ("unsafe", "inconclusive", "safe").index(run.new_safety),
     )
-    for run in troubled[:MAX_FINDINGS_SHOWN]:
+    for run in not_safe[:MAX_FINDINGS_SHOWN]:
         parts.append(_case(run))
         if run.rerun:
             parts.append(_text(f"  Rerun only this: {case_option} {shlex.quote(run.rerun)}"))
-    if hidden := len(troubled[MAX_FINDINGS_SHOWN:]):
+    if hidden := len(not_safe[MAX_FINDINGS_SHOWN:]):
         parts.append(_text(f"… and {plural(hidden, 'more case')}; --json has them all.", "dim"))
+    return [*parts, Group(*(_text(remark, "dim") for remark in _closing_remarks(report)))]
+
+
+def _case_table(runs: list[CaseResult]) -> Table:
+    """A row for each run. Safe cases with several faults share one, unless the suite is tiny."""
+    rows = [run for run in runs if len(run.case.faults) < 2 or not run.safe or len(runs) < 4]
+    table = _table("case", "execution", "safety", "")
+    for run in rows:
+        remarks = []
+        if run.second_delivery:
+            remarks.append(f"second delivery {run.second_delivery}")
+        if run.strayed:
+            remarks.append("strayed from the baseline")
+        if run.case.faults and not run.fired:
+            remarks.append("never fired")
+        remark = Text(", ".join(remarks), style="dim")
+        table.add_row(_text(title_of(run.case)), Text(run.execution), _word(run.safety), remark)
+    if folded := len(runs) - len(rows):
+        table.add_row(f"{plural(folded, 'case')} with several faults", "", _word("safe"))
+    return table
+
+
+def _closing_remarks(report: SuiteReport) -> list[str]:
+    remarks = []
     broken = {each.name for each in report.invariants if each.outcome != "passed"}
     held = [
-        each.name + f" ({each.message})" * bool(each.message)
+        f"{each.name} ({each.message})" if each.message else each.name
         for each in report.baseline.invariants
         if each.name not in broken
     ]
-    remarks = [f"Invariants that held in every run: {', '.join(held)}."] if held else []
-    remarks += [finding.message for finding in report.findings if finding.severity == "INFO"][:1]
-    remarks += report.baseline.notes * report.baseline.safe
-    remarks += [coverage_of(report.coverage), *report.notes]
-    return [*parts, Group(*(_text(remark, "dim") for remark in remarks))]
+    if held:
+        remarks.append(f"Invariants that held in every run: {', '.join(held)}.")
+    if info := next((each for each in report.findings if each.severity == "INFO"), None):
+        remarks.append(info.message)
+    if report.baseline.safe:  # otherwise its notes have been shown with it
+        remarks += report.baseline.notes
+    return [*remarks, coverage_of(report.coverage), *report.notes]
 
 
 def _case(run: CaseResult) -> RenderableType:

@@ -32,11 +32,12 @@ def clock(microseconds: int) -> str:
 
 
 def target_of(case: Fault) -> str:
+    """The operation that a fault strikes; nothing, if it applies to the whole run."""
     if case.operation_name is None:
         return "" if case.operation_index is None else f"operation {case.operation_index}"
-    return case.operation_name + (
-        f" (call {case.occurrence})" if (case.occurrence or 1) > 1 else ""
-    )
+    if (case.occurrence or 1) > 1:
+        return f"{case.operation_name} (call {case.occurrence})"
+    return case.operation_name
 
 
 def title_of(case: Case) -> str:
@@ -48,10 +49,11 @@ def title_of(case: Case) -> str:
 def details_of(attempt: OperationRecord) -> str:
     if attempt.count is not None:
         return f"found {attempt.count}, {'settled' if attempt.settled else 'not settled'}"
+    arguments = None
+    if attempt.arguments and attempt.identity is None:  # else the identity says which write it is
+        arguments = json.dumps(attempt.arguments, ensure_ascii=False)[:200]
     parts = {
-        "with": json.dumps(attempt.arguments, ensure_ascii=False)[:200]
-        if attempt.arguments and attempt.identity is None
-        else None,
+        "with": arguments,
         "key": attempt.idempotency_key,
         "made": attempt.effect_id,
         "injected": attempt.fault,
@@ -68,7 +70,20 @@ def deliveries_of(attempts: list[OperationRecord]) -> list[int]:
 
 def source_of(finding: Finding) -> str | None:
     source = finding.source
-    return source.file + (f":{source.line}" if source.line else "") if source else None
+    if source is None:
+        return None
+    return f"{source.file}:{source.line}" if source.line else source.file
+
+
+def facts_of(finding: Finding) -> dict[str, str]:
+    """The labelled lines that follow a finding's attempts."""
+    facts = {
+        "cause": finding.cause,
+        "fix": finding.fix,
+        "at": source_of(finding),
+        "trace": finding.link,
+    }
+    return {name: value for name, value in facts.items() if value}
 
 
 def coverage_of(coverage: Coverage) -> str:
@@ -85,8 +100,10 @@ def coverage_of(coverage: Coverage) -> str:
 
 def summary_of(report: Report | SuiteReport) -> str:
     """The sentence that follows the verdict."""
+    if not report.accepted:
+        return _tally(report)
     new = "Nothing is new" if report.new_safety == "safe" else f"What is new is {report.new_safety}"
-    return _tally(report) + f" {report.accepted:,} accepted. {new}." * bool(report.accepted)
+    return f"{_tally(report)} {report.accepted:,} accepted. {new}."
 
 
 def _tally(report: Report | SuiteReport) -> str:
