@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from opentelemetry import context, trace
 
 from . import attributes as attr
 from ._arguments import Arguments
-from ._context import Run, log
+from ._context import RunContext, log
 from ._ledger import process_ledger
 from ._operation import Operation
 from ._outcome import status_of_failed_write
@@ -21,10 +22,25 @@ from .internal.identity import business_arguments, without_key
 
 if TYPE_CHECKING:
     from ._invocation import OpenInvocation
-    from .faults.plan import Fault
+    from ._waiting import Wait
 
-# By span id: how the fault processor, in `on_start`, hands its choice to the attempt.
-chosen_faults: dict[int, Fault] = {}
+
+class Injection(Protocol):
+    """The three points at which a fault injector can step into an attempt."""
+
+    def before(self, attempt: Attempt) -> Iterator[Wait]:
+        """What the attempt must wait for before its body."""
+
+    def instead(self, attempt: Attempt, body: Callable[[], Any]) -> BaseException | None:
+        """An error to raise without running the body. The injector then ends the attempt."""
+
+    def after(self, attempt: Attempt) -> BaseException | None:
+        """An error to raise in place of the body's result."""
+
+
+# A span processor cannot return anything from `on_start`. The injector leaves its answer here,
+# and the attempt that is starting the span takes it at once.
+offered_injection: ContextVar[Injection | None] = ContextVar("agentidem_injection", default=None)
 
 current_attempt: ContextVar[Attempt | None] = ContextVar("agentidem_attempt", default=None)
 
@@ -38,7 +54,7 @@ class Attempt:
         bound: Arguments,
         identity: str | None,
         tracer: trace.Tracer,
-        run: Run | None,
+        run: RunContext | None,
         invocation: OpenInvocation | None,
     ) -> None:
         self.operation = operation
@@ -57,7 +73,7 @@ class Attempt:
         if operation.kind == attr.WRITE:
             (run.ledger if run else process_ledger).enter(self._at_start)
             if self._outer is not None:
-                self._tell_hooks()
+                self._mark_enclosing_hooks()
         if invocation is not None:
             invocation.enrol(self._at_start, running=True)
         try:
@@ -65,12 +81,12 @@ class Attempt:
         except Exception:
             log.exception("could not record the arguments of %s", operation.name)
         self.span = start_span(tracer, operation.name, self._at_start)
-        self.fault = (
-            chosen_faults.pop(self.span.get_span_context().span_id, None) if chosen_faults else None
-        )
+        self.injection = offered_injection.get()
+        if self.injection is not None:
+            offered_injection.set(None)
 
-    def _tell_hooks(self) -> None:
-        """A hook around our own writes adds no attempt."""
+    def _mark_enclosing_hooks(self) -> None:
+        """Note on each hooked tool call around this write that it holds a marked write."""
         outer = self._outer
         while outer is not None:
             if outer.operation.describe is not None:
@@ -102,14 +118,12 @@ class Attempt:
                 attributes[attr.IDENTITY_HASH] = digest(to_json(arguments))
 
     def __enter__(self) -> None:
-        self._tokens = (
-            current_attempt.set(self),
-            context.attach(trace.set_span_in_context(self.span)),
-        )
+        self._attempt_token = current_attempt.set(self)
+        self._span_token = context.attach(trace.set_span_in_context(self.span))
 
     def __exit__(self, *_: object) -> None:
-        context.detach(self._tokens[1])
-        current_attempt.reset(self._tokens[0])
+        context.detach(self._span_token)
+        current_attempt.reset(self._attempt_token)
 
     def set_key(self, value: object) -> None:
         key = self.operation.text_of("idempotency_key", value)
@@ -134,7 +148,7 @@ class Attempt:
 
     def returned(self, result: object) -> None:
         status = self.note_result(result)
-        if self.fault and status != attr.FAILED and (error := self.fault.after(self)):
+        if self.injection and status != attr.FAILED and (error := self.injection.after(self)):
             self.end(status, attr.LOST, error)
             raise error
         self.end(status, attr.USUAL_OBSERVATION[status])

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from opentelemetry import trace
 
@@ -20,14 +20,15 @@ if TYPE_CHECKING:
 log = logging.getLogger("agentidem_otel")
 
 
-class Run:
-    """One test run. Its operations go to its own tracer, whatever provider the app has."""
+class RunContext:
+    """What the operations of one test run share. They go to its tracer, not to the app's."""
 
     def __init__(self, tracer: trace.Tracer, labels: Mapping[str, str]) -> None:
         self.labels = {attr.RUN_ID: new_id(), **labels}
         self.ledger = Ledger()
         self.tracer = tracer
-        self.delivery: OpenInvocation | None = None
+        # The latest delivery's, for operations that the run adopts: see `locate`.
+        self.latest_invocation: OpenInvocation | None = None
         self.finished = False
 
     @contextmanager
@@ -43,22 +44,24 @@ class Run:
                 _active_runs.remove(self)
 
 
-_active_runs: list[Run] = []
-_run: ContextVar[Run | None] = ContextVar("agentidem_run", default=None)
+# For threads that have no context to find their run in. It is empty outside tests.
+_active_runs: list[RunContext] = []
+_run: ContextVar[RunContext | None] = ContextVar("agentidem_run", default=None)
 current_invocation: ContextVar[OpenInvocation | None] = ContextVar(
     "agentidem_invocation", default=None
 )
 is_probing: ContextVar[bool] = ContextVar("agentidem_probing", default=False)
 
 
-def locate() -> tuple[Run | None, OpenInvocation | None]:
+def locate() -> tuple[RunContext | None, OpenInvocation | None]:
+    """The test run and the invocation that the calling code works for."""
     run, invocation = _run.get(), current_invocation.get()
-    if _active_runs and (run is None or run.finished) and not (invocation and invocation.dead):
+    if _active_runs and (run is None or run.finished) and not (invocation and invocation.killed):
         # A worker that is older than the run (one fed by a queue) has no context from it.
         # Passing over its writes could give a wrong "safe", so the run adopts them.
         run = _active_runs[-1]
         if invocation is None or invocation.run is not run:
-            invocation = run.delivery
+            invocation = run.latest_invocation
     return run, invocation
 
 
@@ -67,17 +70,24 @@ def is_adopted() -> bool:
     return locate()[0] is not _run.get()
 
 
-_cached: tuple[object, trace.Tracer | None] = (None, None)
+class _AppTracer(NamedTuple):
+    provider: object
+    tracer: trace.Tracer | None
+
+
+# Getting a tracer costs too much to do for every operation.
+_last_app_tracer = _AppTracer(provider=None, tracer=None)
 
 
 def app_tracer() -> trace.Tracer | None:
     """The global provider's tracer, or None while no SDK is set up."""
-    global _cached
+    global _last_app_tracer
     provider = trace.get_tracer_provider()
-    if provider is not _cached[0]:
+    if provider is not _last_app_tracer.provider:
         absent = isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider)
-        _cached = (provider, None if absent else provider.get_tracer(attr.TRACER_NAME))
-    return _cached[1]
+        tracer = None if absent else provider.get_tracer(attr.TRACER_NAME)
+        _last_app_tracer = _AppTracer(provider=provider, tracer=tracer)
+    return _last_app_tracer.tracer
 
 
 def _leave_parent() -> None:

@@ -1,6 +1,6 @@
 """Running a body as an operation. The two functions differ only in their `await`s."""
 
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from types import CoroutineType
 from typing import Any
@@ -8,15 +8,21 @@ from typing import Any
 from . import attributes as attr
 from ._arguments import Arguments
 from ._attempt import Attempt
-from ._context import app_tracer, is_probing, locate
+from ._context import RunContext, app_tracer, is_probing, locate
+from ._invocation import OpenInvocation
 from ._operation import Operation
-from ._steps import Step, due, postponed
+from ._waiting import Wait, drain
 from .internal.errors import SimulatedCrash, WriteInProbeError
 
 
-def _begin(operation: Operation, bound: Arguments) -> Attempt | None:
-    run, invocation = locate()
-    if invocation is not None and invocation.dead:
+def _begin(
+    operation: Operation,
+    bound: Arguments,
+    run: RunContext | None,
+    invocation: OpenInvocation | None,
+) -> Attempt | None:
+    """The attempt, with its span started; None where no SDK is set up."""
+    if invocation is not None and invocation.killed:
         raise SimulatedCrash
     if is_probing.get() and operation.kind == attr.WRITE:
         raise WriteInProbeError(f"{operation.name} did not run: a probe must not change anything")
@@ -26,8 +32,10 @@ def _begin(operation: Operation, bound: Arguments) -> Attempt | None:
     return Attempt(operation, bound, identity, tracer, run, invocation) if tracer else None
 
 
-def _earlier_writes(operation: Operation) -> Iterable[Step]:
-    return due(locate()[1]) if operation.kind == attr.WRITE and not is_probing.get() else ()
+def _late_writes_due(operation: Operation, invocation: OpenInvocation) -> Iterator[Wait]:
+    """The writes that a fault has delayed land just before their invocation's next write."""
+    if operation.kind == attr.WRITE and not is_probing.get():
+        yield from drain(invocation.late_writes)
 
 
 @contextmanager
@@ -40,14 +48,19 @@ def _held(attempt: Attempt) -> Iterator[None]:
 
 
 def execute(operation: Operation, bound: Arguments, body: Callable[[], Any]) -> Any:
-    for earlier in _earlier_writes(operation) if postponed else ():
-        earlier.run()
-    attempt = _begin(operation, bound)
+    run, invocation = locate()
+    if invocation is not None and invocation.late_writes:
+        for late_write in _late_writes_due(operation, invocation):
+            late_write.run()
+    attempt = _begin(operation, bound, run, invocation)
     if attempt is None:
         return body()
-    if attempt.fault and (step := attempt.fault.before(attempt, body)):
+    if injection := attempt.injection:
         with _held(attempt):
-            step.run()
+            for wait in injection.before(attempt):
+                wait.run()
+        if (injected := injection.instead(attempt, body)) is not None:
+            raise injected
     try:
         with attempt:
             result = body()
@@ -63,14 +76,19 @@ def execute(operation: Operation, bound: Arguments, body: Callable[[], Any]) -> 
 async def execute_async(
     operation: Operation, bound: Arguments, body: Callable[[], Awaitable[Any]]
 ) -> Any:
-    for earlier in _earlier_writes(operation) if postponed else ():
-        await earlier.run_async()
-    attempt = _begin(operation, bound)
+    run, invocation = locate()
+    if invocation is not None and invocation.late_writes:
+        for late_write in _late_writes_due(operation, invocation):
+            await late_write.run_async()
+    attempt = _begin(operation, bound, run, invocation)
     if attempt is None:
         return await body()
-    if attempt.fault and (step := attempt.fault.before(attempt, body)):
+    if injection := attempt.injection:
         with _held(attempt):
-            await step.run_async()
+            for wait in injection.before(attempt):
+                await wait.run_async()
+        if (injected := injection.instead(attempt, body)) is not None:
+            raise injected
     return await _finish(attempt, body)
 
 

@@ -5,19 +5,19 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from functools import wraps
-from typing import Any, TypeVar, cast, overload
+from typing import Any, NamedTuple, TypeVar, cast, overload
 
 from opentelemetry import context, trace
 
 from . import attributes as attr
 from ._arguments import Signature
-from ._context import Run, app_tracer, current_invocation, locate, log
+from ._context import RunContext, app_tracer, current_invocation, locate, log
 from ._functions import is_async, require_plain_function
 from ._ledger import new_id
-from ._owned import OwnedWork
 from ._spans import Attributes, end_span, start_span
-from ._steps import Step, due
+from ._waiting import OwnedWork, Wait, drain, is_done
 from .internal.canonical import canonical_text, encodable
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -25,21 +25,50 @@ W = TypeVar("W")
 
 SETTLE_TIMEOUT = 5.0
 
-# Under test the agent's invocations join the suite's, but each still speaks for its own message.
-_agents_delivery: ContextVar[str | None] = ContextVar("agentidem_delivery", default=None)
+
+@dataclass(eq=False, slots=True)
+class OutermostBlock:
+    """The agent's outermost `with invocation(...)`, which waits for all the work owned within it.
+
+    In production it also opens and seals `invocation`. Under test, the suite has opened that.
+    """
+
+    invocation: OpenInvocation
+    owned: OwnedWork = field(default_factory=OwnedWork)
+    closed: bool = False
+
+
+class Nesting(NamedTuple):
+    """What the `with invocation(...)` blocks around some code amount to."""
+
+    outermost: OutermostBlock
+    # The outermost delivery id that the agent gave, under test and in production alike.
+    delivery_id: str | None
+
+
+_nesting: ContextVar[Nesting | None] = ContextVar("agentidem_nesting", default=None)
+
+
+def current_nesting(invocation: OpenInvocation) -> Nesting | None:
+    """The caller's blocks, unless they are left over from some other invocation."""
+    nesting = _nesting.get()
+    if nesting is not None and nesting.outermost.invocation is invocation:
+        return nesting
+    return None
 
 
 class OpenInvocation:
     """The state that an invocation's operations share, from any thread."""
 
-    def __init__(self, name: str, delivery_id: str | None, run: Run | None) -> None:
+    def __init__(self, *, name: str, delivery_id: str | None, run: RunContext | None) -> None:
         self.run = run
         self.operation_count = 0
         self.running = 0
         self.sealed = False
-        self.dead = False
-        self.by_suite = False
-        self.owned = OwnedWork()
+        self.owned: list[Any] = []
+        # Only an injected fault sets these two. A killed invocation starts no more operations.
+        self.killed = False
+        self.late_writes: list[Wait] = []
         self._lock = threading.Lock()
         self._labels: Attributes = {attr.INVOCATION_ID: new_id()}
         if delivery_id is not None:
@@ -52,12 +81,14 @@ class OpenInvocation:
     def enrol(self, attributes: Attributes, *, running: bool) -> None:
         """Give a span its place in this invocation."""
         attributes.update(self._labels)
-        if self.by_suite and (own := _agents_delivery.get()):
-            attributes[attr.DELIVERY_ID] = own
+        nesting = current_nesting(self)
+        if nesting is not None and nesting.delivery_id:
+            attributes[attr.DELIVERY_ID] = nesting.delivery_id
         with self._lock:
             attributes[attr.INDEX] = self.operation_count
             self.operation_count += 1
-            self.running += running
+            if running:
+                self.running += 1
 
     def operation_ended(self) -> None:
         with self._lock:
@@ -71,7 +102,7 @@ class OpenInvocation:
         with self._lock:
             self.sealed = True
             # Not their sum: owned work is often the very thing that runs an operation.
-            unsettled = max(self.running, len(self.owned.unfinished()))
+            unsettled = max(self.running, sum(not is_done(work) for work in self.owned))
             seal = {attr.OPERATION_COUNT: self.operation_count, attr.UNSETTLED_COUNT: unsettled}
         if self._span is not None:
             end_span(self._span, self._labels, seal, error)
@@ -91,56 +122,58 @@ class Invocation:
     ) -> None:
         self._name = name
         self._settle_timeout = settle_timeout
-        self._owned = OwnedWork()
         self._delivery_id = delivery_id
-        self.state: OpenInvocation | None = None
-        self._joined = False
+        self._outermost: OutermostBlock | None = None  # while this block is open
+        self._enclosing: Nesting | None = None
+        self._is_outermost = False
+        self._seals = False
 
     def __enter__(self) -> Invocation:
-        if self.state is not None:
+        if self._outermost is not None:
             raise RuntimeError("this invocation is already open; call invocation() for each use")
-        run, outer = locate()
-        self._joined = outer is not None and not outer.sealed
-        if self._joined:
-            self.state = outer
-            self._outer_delivery = _agents_delivery.get()
-            _agents_delivery.set(self._outer_delivery or _text(self._delivery_id))
+        delivery_id = _text(self._delivery_id)
+        run, state = locate()
+        self._seals = False
+        if state is None or state.sealed:
+            self._seals = True
+            name = self._name or "invocation"
+            state = OpenInvocation(name=name, delivery_id=delivery_id, run=run)
+            state.enter()
+        outer = current_nesting(state)
+        if outer is None or outer.outermost.closed:
+            self._is_outermost = True
+            self._outermost = OutermostBlock(state)
         else:
-            self.open(run)
+            self._is_outermost = False
+            self._outermost = outer.outermost
+            delivery_id = outer.delivery_id or delivery_id
+        self._enclosing = _nesting.get()
+        _nesting.set(Nesting(outermost=self._outermost, delivery_id=delivery_id))
         return self
-
-    def open(self, run: Run | None) -> OpenInvocation:
-        """Start a new invocation, whatever is open already."""
-        self.state = OpenInvocation(self._name or "invocation", _text(self._delivery_id), run)
-        self.state.enter()
-        _agents_delivery.set(None)
-        return self.state
 
     def own(self, work: W) -> W:
         """Name a future, task or thread that must be done by the close, and return it."""
-        if self.state is None:
+        if self._outermost is None:
             raise RuntimeError("own() needs an open invocation")
-        # A test run wraps the agent's outermost invocation, which should still wait for itself.
-        waits_here = self._joined and self.state.by_suite
-        if waits_here:
-            self._owned.add(work, self._settle_timeout)
-        self.state.owned.add(work, 0 if waits_here else self._settle_timeout)
+        self._outermost.owned.add(work, self._settle_timeout)
+        self._outermost.invocation.owned.append(work)
         return work
 
-    def settling(self, *, blocks: bool) -> Iterator[Step]:
-        """What to wait for before closing."""
-        yield self._owned.waiting(blocks=blocks)
-        if self.state is not None and not self._joined:
-            if not self.state.dead:
-                yield self.state.owned.waiting(blocks=blocks)
-            yield from due(self.state)
+    def _waits_before_closing(self, *, blocks: bool) -> Iterator[Wait]:
+        if self._outermost is None:
+            return
+        state = self._outermost.invocation
+        if self._is_outermost and state.owned:
+            yield self._outermost.owned.waiting(blocks=blocks)
+        if self._seals and state.late_writes:
+            yield from drain(state.late_writes)
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         try:
-            for step in self.settling(blocks=True):
-                step.run()
+            for wait in self._waits_before_closing(blocks=True):
+                wait.run()
         finally:
-            self.close(error)
+            self._close(error)
 
     async def __aenter__(self) -> Invocation:
         return self.__enter__()
@@ -149,17 +182,20 @@ class Invocation:
         self, _type: object, error: BaseException | None, _traceback: object
     ) -> None:
         try:
-            for step in self.settling(blocks=False):
-                await step.run_async()
+            for wait in self._waits_before_closing(blocks=False):
+                await wait.run_async()
         finally:
-            self.close(error)
+            self._close(error)
 
-    def close(self, error: BaseException | None) -> None:
-        state, self.state = self.state, None
-        if self._joined:
-            _agents_delivery.set(self._outer_delivery)
-        elif state is not None:
-            state.seal(error)
+    def _close(self, error: BaseException | None) -> None:
+        outermost, self._outermost = self._outermost, None
+        if outermost is None:
+            return
+        _nesting.set(self._enclosing)
+        if self._is_outermost:
+            outermost.closed = True
+        if self._seals:
+            outermost.invocation.seal(error)
 
     def __call__(self, function: F) -> F:
         require_plain_function("invocation", function)
@@ -205,7 +241,8 @@ def invocation(
 ) -> Any:
     """Group one delivery's operations, and seal them with their count when it closes.
 
-    Use it with `with`, `async with`, or as a decorator. A nested invocation joins the outer one.
+    Use it with `with`, `async with`, or as a decorator. A nested invocation joins the outer one,
+    and its delivery id counts if no invocation around it has one.
 
     Args:
         name: The span's name.

@@ -1,4 +1,4 @@
-"""Evidence from outside the writes: looks at the real resource, and people's decisions."""
+"""Probes, which count the effects in the real resource, and people's approvals of writes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -48,7 +48,7 @@ def _record(what: str, name: str, identity: object, attributes: Attributes) -> N
         raise TypeError(f"name is the write's name as text, not {name!r}")
     run, invocation = locate()
     tracer = run.tracer if run else app_tracer()
-    if tracer is None or (invocation is not None and invocation.dead):
+    if tracer is None or (invocation is not None and invocation.killed):
         return
     attributes[attr.NAME] = name
     try:

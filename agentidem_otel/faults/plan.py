@@ -1,54 +1,41 @@
-"""The faults of one run: which operation each hits, and whether it has fired."""
-
-from __future__ import annotations
+"""The faults of one run: which operation each strikes, and whether it has. For any injector."""
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
+from dataclasses import dataclass
 
-from .._outcome import NEVER_RAN
 from .case import FaultCase
-from .errors import make_error
-from .scenarios import find
-
-if TYPE_CHECKING:
-    from .._attempt import Attempt
-    from .._operation import ErrorSource
-    from .._steps import Step
+from .scenarios import Redelivery, find
 
 
-class Fault:
-    def __init__(self, case: FaultCase, plan: FaultPlan) -> None:
+@dataclass(frozen=True, kw_only=True)
+class FaultOutcome:
+    """What became of one fault."""
+
+    case: FaultCase
+    fired: bool
+    # Why it could not fire, where its target was reached all the same.
+    obstacle: str | None = None
+    # Its caller got `InjectedFaultError`, since nobody had chosen another exception.
+    used_default_error: bool = False
+
+
+class PlannedFault:
+    """One fault while its run is going on. The injector fills in what `FaultOutcome` reports."""
+
+    def __init__(self, case: FaultCase) -> None:
         self.case = case
-        self.plan = plan
         self.scenario = find(case.scenario)
-        self.aimed = False
-        self.fired = False
+        self.has_target = False
         self.redelivered = False
-        self.note: str | None = None
+        self.fired = False
+        self.obstacle: str | None = None
         self.used_default_error = False
 
-    def before(self, attempt: Attempt, body: Callable[[], Any]) -> Step | None:
-        return self.scenario.before(self, attempt, body)
-
-    def after(self, attempt: Attempt) -> BaseException | None:
-        return self.scenario.after(self, attempt)
-
-    def fire_error(self, attempt: Attempt, *, never_ran: bool = False) -> BaseException:
-        self.fired = True
-        source = attempt.operation.fault_error or self.plan.error
-        self.used_default_error = source is None
-        # The same text in every scenario: the agent must not be able to tell them apart.
-        error = make_error(source, self.case.message or f"{attempt.operation.name} timed out")
-        with suppress(AttributeError):
-            setattr(error, NEVER_RAN, never_ran)
-        return error
-
-    def matches(self, kind: str, name: str, index: int | None, occurrence: int) -> bool:
+    def matches(self, *, kind: str, name: str, index: int, occurrence: int) -> bool:
         case = self.case
-        if self.aimed or kind not in self.scenario.kinds or case.operation_name not in (None, name):
+        if kind not in self.scenario.targets or case.operation_name not in (None, name):
             return False
         if case.occurrence is not None:
             return case.occurrence == occurrence
@@ -56,29 +43,42 @@ class Fault:
 
 
 class FaultPlan:
-    def __init__(self, cases: Iterable[FaultCase], error: ErrorSource | None = None) -> None:
-        self.faults = [Fault(case, self) for case in cases]
-        self.error = error
-        # Set by the suite: starts another delivery, and gives the step that waits for it.
-        self.race: Callable[[], Step] | None = None
+    def __init__(self, cases: Iterable[FaultCase] = ()) -> None:
+        self.faults = [PlannedFault(case) for case in cases]
         self._calls: Counter[str] = Counter()
         self._lock = threading.Lock()
 
-    def choose(self, kind: str, name: str, index: int | None) -> Fault | None:
+    def choose(self, *, kind: str, name: str, index: int | None) -> PlannedFault | None:
         """The fault for the operation that is starting. Each fault is chosen once at most."""
         with self._lock:
             if index is None:  # outside any invocation
                 index = self._calls.total()
             self._calls[name] += 1
             for fault in self.faults:
-                if fault.matches(kind, name, index, self._calls[name]):
-                    fault.aimed = True
+                if not fault.has_target and fault.matches(
+                    kind=kind, name=name, index=index, occurrence=self._calls[name]
+                ):
+                    fault.has_target = True
                     return fault
         return None
 
-    def delivers_again(self) -> bool:
+    def take_redelivery(self) -> bool:
+        """Ask after each delivery: does a fault bring another? Each brings one at most."""
         for fault in self.faults:
-            if not fault.redelivered and fault.scenario.delivers_again(fault):
-                fault.redelivered = True
+            if fault.scenario.redelivery is not Redelivery.AFTERWARDS or fault.redelivered:
+                continue
+            if fault.fired or not fault.scenario.targets:
+                fault.fired = fault.redelivered = True
                 return True
         return False
+
+    def outcomes(self) -> list[FaultOutcome]:
+        return [
+            FaultOutcome(
+                case=fault.case,
+                fired=fault.fired,
+                obstacle=fault.obstacle,
+                used_default_error=fault.used_default_error,
+            )
+            for fault in self.faults
+        ]

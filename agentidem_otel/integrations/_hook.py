@@ -129,7 +129,7 @@ class Hook:
             reply, value = Reply(error=True), None
         status_if_unclear = attr.UNKNOWN if rule.kind == "write" else attr.FAILED
         if reply.paused:
-            attempt.fault = None  # there is no acknowledgement to lose
+            attempt.injection = None  # there is no acknowledgement to lose
         if reply.never_ran:
             attempt.stated_status = attr.FAILED
         elif isinstance(reply.error, BaseException):

@@ -23,9 +23,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.fixture
 def agentidem_spans() -> Iterator[RecordedSpans]:
     """Records this test's reads and writes. Call `.analyze()` or `.assert_safe()` on it."""
-    from .testing import recording
+    from .testing import capture_spans
 
-    with recording() as recorded:
+    with capture_spans() as recorded:
         yield recorded
 
 

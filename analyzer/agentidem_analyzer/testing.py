@@ -9,14 +9,19 @@ from opentelemetry.sdk.trace import ReadableSpan
 
 from agentidem_otel.faults.case import FaultCase
 from agentidem_otel.faults.processor import FaultInjectingSpanProcessor
+from agentidem_otel.internal.harness import fault_outcomes
 
 from .api import analyze
-from .checks.findings import finding
+from .durations import microseconds
+from .model import Settings
 from .outputs.terminal import as_text
+from .readers.sources.sdk import from_sdk
 from .report import Report, SuiteReport
 from .suite.api import Options, test_agent, test_agent_async
-from .suite.background import context_carried, started_work
-from .suite.recorder import Recorder
+from .suite.runners.background import context_carried, started_work
+from .suite.runners.span_capture import SpanCapture
+from .suite.runs import RunRecord
+from .suite.verdict import with_untested_faults
 
 R = TypeVar("R", Report, SuiteReport)
 
@@ -28,43 +33,41 @@ def _require_safe(report: R) -> R:
 
 
 class RecordedSpans:
-    def __init__(self, recorder: Recorder, faults: FaultInjectingSpanProcessor) -> None:
-        self._recorder = recorder
+    def __init__(self, capture: SpanCapture, faults: FaultInjectingSpanProcessor) -> None:
+        self._capture = capture
         self._faults = faults
-        self._injected = False
 
     @property
     def spans(self) -> list[ReadableSpan]:
-        return list(self._recorder.spans)
+        return list(self._capture.spans)
 
     def inject(self, *cases: FaultCase) -> None:
         """Aim faults at the operations that follow."""
         self._faults.install(cases)
-        self._injected = bool(cases)
 
     def analyze(self, **options: Any) -> Report:
         """The report on the spans so far. It takes the options of `analyze`."""
         self._faults.force_flush()
-        report = analyze(self.spans, **options)
-        if self._injected and not self._faults.fired:
-            fix = "Aim the case at an operation that the test reaches."
-            report.findings.append(
-                finding("incomplete_evidence", "An injected fault never fired.", fix=fix)
-            )
-        return report
+        spans = self.spans
+        report = analyze(spans, **options)
+        run = RunRecord(spans=[from_sdk(s) for s in spans], faults=fault_outcomes(self._faults))
+        settings = Settings()
+        if "key_lifetime" in options:
+            settings = Settings(key_lifetime=microseconds(options["key_lifetime"], "key lifetime"))
+        return with_untested_faults(report, run, settings)
 
     def assert_safe(self, **options: Any) -> Report:
         return _require_safe(self.analyze(**options))
 
 
 @contextmanager
-def recording() -> Iterator[RecordedSpans]:
+def capture_spans() -> Iterator[RecordedSpans]:
     faults = FaultInjectingSpanProcessor()
-    recorder = Recorder(faults, export=True)
+    capture = SpanCapture(faults, export=True)
     token = started_work.set([])
     try:
-        with context_carried(), recorder.run.active():
-            yield RecordedSpans(recorder, faults)
+        with context_carried(), capture.run.active():
+            yield RecordedSpans(capture, faults)
             faults.clear()  # a late write lands in this test, not in the next
     finally:
         started_work.reset(token)

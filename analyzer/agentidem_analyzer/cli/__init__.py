@@ -10,7 +10,7 @@ import typer
 from ..errors import AgentidemError
 from .analyze import analyze
 from .init import init
-from .recordings import record, replay
+from .record_replay import record, replay
 from .report import report
 from .schema import schema
 from .test import test

@@ -55,7 +55,8 @@ def test(
     from ..files import replacing
     from ..model import Settings
     from ..readers.framing.text import spans_in
-    from ..suite.isolation import NamedSubject, run_isolated
+    from ..suite.runners.agent import NamedAgent
+    from ..suite.runners.fresh_process import run_in_fresh_process
     from ..suite.search import Search
     from .outputs import Outputs
     from .progress import progress_bar
@@ -72,7 +73,7 @@ def test(
         update_accepted=update_accepted,
     )
     outputs.prepare(spans_out)
-    subject = NamedSubject(
+    agent = NamedAgent(
         target=target,
         args=args,
         reset=reset,
@@ -85,7 +86,8 @@ def test(
     spans = BytesIO()
     with progress_bar() as progress:
         report = Search(
-            partial(run_isolated, subject),
+            partial(run_in_fresh_process, agent),
+            agent.settings,
             scenarios=scenario,
             cases=case,
             depth=depth,

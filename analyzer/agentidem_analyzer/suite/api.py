@@ -8,17 +8,17 @@ from io import BytesIO
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
-from agentidem_otel._operation import ErrorSource
 from agentidem_otel.faults.case import FaultCase
+from agentidem_otel.internal.harness import ErrorSource
 
 from ..errors import InputError
 from ..files import replacing
 from ..invariants.evaluation import Check, Invariant, as_invariants
 from ..report import SuiteReport
-from .loops import CallersLoop, Loop, OwnLoop
-from .running import run_trial
+from .runners.agent import DEFAULT_TIMEOUT, Agent
+from .runners.in_process import run_in_process
+from .runners.loops import CallersLoop, Loop, OwnLoop
 from .search import DEFAULT_MAX_RUNS, Search
-from .trial import DEFAULT_TIMEOUT, Subject
 
 
 class Options(TypedDict, total=False):
@@ -90,7 +90,7 @@ def _run(
         raise InputError(f"the agent must be callable, not {agent!r}")
     if isinstance(args, str | bytes | Mapping):
         raise InputError(f"args= is a tuple of arguments; did you mean args=({args!r},)?")
-    subject = Subject(
+    under_test = Agent(
         name=getattr(agent, "__name__", "agent"),
         call=partial(agent, *args, **(options.get("kwargs") or {})),
         reset=options.get("reset"),
@@ -101,13 +101,14 @@ def _run(
     )
     spans = BytesIO()
     report = Search(
-        partial(run_trial, subject, loop),
+        partial(run_in_process, under_test, loop),
+        under_test.settings,
         scenarios=options.get("scenarios"),
         cases=options.get("cases"),
         depth=options.get("depth", 1),
         max_runs=options.get("max_runs", DEFAULT_MAX_RUNS),
         spans_out=spans,
-    ).run(subject.name)
+    ).run(under_test.name)
     if path := options.get("spans_out"):
         with replacing(Path(path)) as file:
             file.write(spans.getvalue())

@@ -1,59 +1,125 @@
-"""The faults that can be added to a run."""
+"""Cases: how one is written as text, and which faults can be added to it.
 
+A case's text is its spec, as `--case` takes it: `lost_acknowledgement@refund+late_commit@refund:2`.
+"""
+
+import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from urllib.parse import quote, unquote
 
 from agentidem_otel import attributes as attr
 from agentidem_otel.faults.case import FaultCase
-from agentidem_otel.faults.scenario import Scenario
-from agentidem_otel.faults.scenarios import find
+from agentidem_otel.faults.scenarios import Scenario, find
 
+from ..errors import InputError
 from ..report import OperationRecord
-from .trial import Trial
+from .runs import RunPlan
+
+BASELINE = "baseline"
+
+_FAULT = re.compile(r"(\w+)(?:@(?:index=(\d{1,9})|(.+?)(?::(\d{1,9}))?))?")
 
 
-def steps_of(operations: list[OperationRecord]) -> list[OperationRecord]:
-    return [each for each in operations if each.kind in (attr.READ, attr.WRITE)]
+def spec_of(plan: RunPlan) -> str:
+    parts = [_fault_spec(fault) for fault in plan.faults]
+    if plan.error:
+        parts.append(f"error={plan.error}")
+    return "+".join(parts) or BASELINE
 
 
-def undisturbed(trial: Trial, steps: list[OperationRecord]) -> int:
-    """How many of a run's steps had begun when its last fault struck."""
-    if not trial.faults:
+def _fault_spec(fault: FaultCase) -> str:
+    if fault.operation_index is not None and fault.occurrence is None:
+        return f"{fault.scenario}@index={fault.operation_index}"
+    if fault.operation_name is None:
+        return fault.scenario
+    call = f":{fault.occurrence}" if (fault.occurrence or 1) > 1 else ""
+    return f"{fault.scenario}@{quote(fault.operation_name)}{call}"
+
+
+def parse_spec(spec: str) -> RunPlan:
+    faults, error = [], None
+    for part in (each.strip() for each in spec.split("+")):
+        if part.startswith("error="):
+            error = part.removeprefix("error=")
+        elif part != BASELINE:
+            faults.append(_parse_fault(part, spec))
+    return RunPlan(faults=tuple(faults), error=error)
+
+
+def _parse_fault(part: str, spec: str) -> FaultCase:
+    try:
+        if not (found := _FAULT.fullmatch(part)):
+            raise ValueError("a fault is SCENARIO, SCENARIO@OPERATION or SCENARIO@OPERATION:CALL")
+        scenario, index, name, call = found.groups()
+        if name:
+            return FaultCase(scenario, operation_name=unquote(name), occurrence=int(call or 1))
+        return FaultCase(scenario, operation_index=int(index) if index else None)
+    except ValueError as error:
+        raise InputError(f"the case {spec!r}: {error}") from None
+
+
+def attempts_in(records: list[OperationRecord]) -> list[OperationRecord]:
+    """The reads and writes, without the probes and approvals."""
+    return [each for each in records if each.kind in (attr.READ, attr.WRITE)]
+
+
+def begun_at_last_fault(plan: RunPlan, attempts: list[OperationRecord]) -> int:
+    """How many of a run's attempts had begun when its last fault struck."""
+    if not plan.faults:
         return 0
-    if find(trial.faults[-1].scenario).kinds:
-        return max((at + 1 for at, step in enumerate(steps) if step.fault), default=0)
-    # It struck between deliveries. Where the added one did nothing, that is after every step.
-    deliveries = list(dict.fromkeys(step.invocation_id for step in steps))
-    return sum(step.invocation_id != deliveries[-1] or len(deliveries) == 1 for step in steps)
+    if find(plan.faults[-1].scenario).targets:
+        return max((at + 1 for at, attempt in enumerate(attempts) if attempt.fault), default=0)
+    # It struck between two deliveries. If only one made any attempt, that was the first.
+    invocations = list(dict.fromkeys(attempt.invocation_id for attempt in attempts))
+    if len(invocations) <= 1:
+        return len(attempts)
+    return sum(attempt.invocation_id != invocations[-1] for attempt in attempts)
 
 
-def extensions(
-    trial: Trial, operations: list[OperationRecord], scenarios: list[Scenario]
-) -> Iterator[Trial | None]:
-    """The trial with each further fault; None for one that is the same as another case.
+@dataclass
+class Extensions:
+    """The plans that have one fault more than a given one."""
 
-    A fault earlier than the trial's last gives a run that is reached the other way round.
-    """
-    steps = steps_of(operations)
-    start = undisturbed(trial, steps)
-    used = {fault.scenario for fault in trial.faults}
+    plans: list[RunPlan] = field(default_factory=list)
+    # How many others were left out, since each gives the same run as some other case.
+    equivalent: int = 0
+
+
+def extend(plan: RunPlan, records: list[OperationRecord], scenarios: list[Scenario]) -> Extensions:
+    """Add each fault that could strike the run of `plan`, which made `records`."""
+    attempts = attempts_in(records)
+    start = begun_at_last_fault(plan, attempts)
+    used = {fault.scenario for fault in plan.faults}
+    found = Extensions()
     for scenario in scenarios:
         # A second extra delivery of the same kind meets the state that the first one met.
-        repeats = scenario.needs_suite and scenario.name in used
-        for at, fault in _faults(steps, scenario):
-            yield None if at < start or repeats else replace(trial, faults=(*trial.faults, fault))
+        repeats = scenario.only_redelivers and scenario.name in used
+        for position, fault in _faults(attempts, scenario):
+            # Faults are added in the order in which they strike, so no pair is tried twice.
+            if position < start or repeats:
+                found.equivalent += 1
+            else:
+                found.plans.append(replace(plan, faults=(*plan.faults, fault)))
+    return found
 
 
-def _faults(steps: list[OperationRecord], scenario: Scenario) -> Iterator[tuple[int, FaultCase]]:
-    if not scenario.kinds:
-        yield len(steps), FaultCase(scenario.name)
+def _faults(attempts: list[OperationRecord], scenario: Scenario) -> Iterator[tuple[int, FaultCase]]:
+    """Each fault of this scenario, after the position in `attempts` at which it would strike."""
+    if not scenario.targets:
+        yield len(attempts), FaultCase(scenario.name)
     calls: Counter[str] = Counter()
-    for at, step in enumerate(steps):
-        calls[step.name] += 1
-        if (
-            not step.wraps_writes
-            and step.kind in scenario.kinds
-            and (step.status != attr.FAILED or not scenario.needs_effect)
-        ):
-            yield at, FaultCase(scenario.name, step.index, step.name, occurrence=calls[step.name])
+    for position, attempt in enumerate(attempts):
+        calls[attempt.name] += 1
+        if attempt.wraps_writes or attempt.kind not in scenario.targets:
+            continue
+        if attempt.status == attr.FAILED and scenario.needs_effect:
+            continue
+        fault = FaultCase(
+            scenario.name,
+            operation_index=attempt.index,
+            operation_name=attempt.name,
+            occurrence=calls[attempt.name],
+        )
+        yield position, fault

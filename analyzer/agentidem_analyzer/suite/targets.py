@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import traceback
 from collections.abc import Callable
 from difflib import get_close_matches
 from functools import reduce
@@ -38,13 +39,12 @@ def _put_on_path(folder: Path) -> None:
 
 
 def _place(error: BaseException) -> str:
-    place, step = "", error.__traceback__
-    while step := step and step.tb_next:
-        if "importlib" not in (file := step.tb_frame.f_code.co_filename):
-            place = f" ({file}:{step.tb_lineno})"
-        if not step.tb_next:
-            break
-    return place
+    """The innermost line of the user's that an import error passed through."""
+    _our_call, *frames = traceback.extract_tb(error.__traceback__)
+    for frame in reversed(frames):
+        if "importlib" not in frame.filename:
+            return f" ({frame.filename}:{frame.lineno})"
+    return ""
 
 
 def load_callable(spec: str) -> Callable[..., Any]:
@@ -76,11 +76,11 @@ def load_invariants(names: list[str]) -> tuple[Invariant, ...]:
     for name in names:
         values = vars(load_module(name)).values()
         flat = [v for each in values for v in (each if isinstance(each, list | tuple) else [each])]
-        rules = {id(value): value for value in flat if isinstance(value, Invariant)}
-        if not rules:
+        in_module = {id(value): value for value in flat if isinstance(value, Invariant)}
+        if not in_module:
             raise InputError(
                 f"{name} has no invariants. Mark functions with @invariant, and assign what a "
                 'builder returns to a name: one_refund = at_most_once("refund")'
             )
-        found |= rules
+        found |= in_module
     return tuple(found.values())

@@ -1,4 +1,4 @@
-"""Recordings of one run, and how a replay differs from one."""
+"""Recordings, which `record` saves, and how a replay differs from one."""
 
 import json
 from dataclasses import dataclass
@@ -8,33 +8,33 @@ from agentidem_otel import attributes as attr
 from agentidem_otel.internal.canonical import to_json
 from agentidem_otel.internal.capture import mask
 
-from ..checks.effects import in_order
 from ..checks.findings import report_record
 from ..dialects import contract
+from ..engine.in_memory import records_in
 from ..errors import InputError
-from ..model import Problem, Record, Seal
+from ..model import Problem, Seal
 from ..readers.framing.splits import read_all
 from ..readers.read_state import Prefilter
 from ..readers.sources.files import InputFile
 from ..report import OperationRecord
 from ..volatile import without_volatile
-from .isolation import NamedSubject
+from .runners.agent import NamedAgent
 
 
 @dataclass(frozen=True)
 class Recording:
-    subject: NamedSubject
+    agent: NamedAgent
     operations: list[OperationRecord]
     execution: str
 
 
-def labels_of(subject: NamedSubject) -> dict[str, str]:
+def labels_of(agent: NamedAgent) -> dict[str, str]:
     """What a replay needs. It goes on every span, since a killed run may leave only some."""
-    args, kwargs = subject.arguments()
+    args, kwargs = agent.arguments()
     call = {
-        "target": subject.target,
+        "target": agent.target,
         "args": json.dumps(mask(kwargs or args)),
-        "reset": subject.reset,
+        "reset": agent.reset,
     }
     return {attr.RECORDING: json.dumps(call)}
 
@@ -55,9 +55,9 @@ def read_recording(sources: list[InputFile]) -> Recording:
         raise InputError(f"{name} is not one run saved by `agentidem-otel record`") from None
     succeeded = any(isinstance(row, Seal) and row.outcome == "succeeded" for row in rows)
     return Recording(
-        NamedSubject(target=str(target), args=args, reset=reset),
-        [report_record(each) for each in in_order(row for row in rows if isinstance(row, Record))],
-        "succeeded" if succeeded else "failed",
+        agent=NamedAgent(target=str(target), args=args, reset=reset),
+        operations=[report_record(record) for record in records_in(spans)],
+        execution="succeeded" if succeeded else "failed",
     )
 
 

@@ -1,3 +1,5 @@
+"""The commands `record` and `replay`."""
+
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -20,20 +22,24 @@ def record(
     from ..errors import AgentidemError
     from ..files import check_writable, replacing
     from ..outputs.text import visible
-    from ..suite.isolation import NamedSubject, run_isolated
-    from ..suite.recording import labels_of
-    from ..suite.trial import Trial
+    from ..suite.replay import labels_of
+    from ..suite.runners.agent import NamedAgent
+    from ..suite.runners.fresh_process import run_in_fresh_process
+    from ..suite.runs import RunPlan
+    from ..suite.verdict import judge
 
     check_writable([out])
-    subject = NamedSubject(target=target, args=args, reset=reset, timeout=timeout)
-    run = run_isolated(replace(subject, labels=labels_of(subject)), Trial())
-    if run.spans:
+    agent = NamedAgent(target=target, args=args, reset=reset, timeout=timeout)
+    run = run_in_fresh_process(replace(agent, labels=labels_of(agent)), RunPlan())
+    result = judge(RunPlan(), run, agent.settings).result
+    if run.otlp_lines:
         with replacing(out) as file:
-            file.write(run.spans)
-    saved = f"{plural(len(run.result.operations), 'operation')} saved to {out}"
-    if run.result.execution == "failed":
-        reason = run.result.error or f"it did not finish within {timeout:g} s"
-        raise AgentidemError(f"{target} failed: {reason}; {saved if run.spans else 'no spans'}")
+            file.write(run.otlp_lines)
+    saved = f"{plural(len(result.operations), 'operation')} saved to {out}"
+    if result.execution == "failed":
+        reason = result.error or f"it did not finish within {timeout:g} s"
+        kept = saved if run.otlp_lines else "no spans"
+        raise AgentidemError(f"{target} failed: {reason}; {kept}")
     print(visible(f"{saved}."))
 
 
@@ -52,25 +58,26 @@ def replay(
     from ..errors import InputError
     from ..outputs.text import visible
     from ..readers.sources.files import opened
-    from ..suite.isolation import run_isolated
-    from ..suite.recording import differences, read_recording
-    from ..suite.trial import Trial
+    from ..suite.replay import differences, read_recording
+    from ..suite.runners.fresh_process import run_in_fresh_process
+    from ..suite.runs import RunPlan
+    from ..suite.verdict import judge
 
     with opened([file]) as sources:
         recording = read_recording(sources)
-    subject = replace(
-        recording.subject,
-        reset=reset or recording.subject.reset,
-        args=args or recording.subject.args,
+    agent = replace(
+        recording.agent,
+        reset=reset or recording.agent.reset,
+        args=args or recording.agent.args,
         timeout=timeout,
     )
-    if MASKED in (subject.args or ""):
+    if MASKED in (agent.args or ""):
         raise InputError(
             f"{file}: a secret among its arguments was not saved; give them with --args"
         )
-    warning = f"Running {subject.target} again. This really performs its writes again."
+    warning = f"Running {agent.target} again. This really performs its writes again."
     print(visible(warning), file=sys.stderr, flush=True)
-    result = run_isolated(subject, Trial()).result
+    result = judge(RunPlan(), run_in_fresh_process(agent, RunPlan()), agent.settings).result
     lines = differences(recording, result.operations, result.execution)
     same = all(line.startswith(" ") for line in lines)
     for line in lines:

@@ -5,7 +5,9 @@ import concurrent.futures
 from collections.abc import Callable, Coroutine
 from typing import Any, Protocol, TypeVar
 
-from ..errors import InputError
+from agentidem_otel.internal.harness import running_loop
+
+from ...errors import InputError
 
 T = TypeVar("T")
 
@@ -28,7 +30,7 @@ class OwnLoop:
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        if asyncio._get_running_loop() is not None:
+        if running_loop() is not None:
             coroutine.close()
             raise InputError("an event loop is running here; use `await test_agent_async(...)`")
         self._loop = self._loop or asyncio.new_event_loop()

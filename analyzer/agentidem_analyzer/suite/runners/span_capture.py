@@ -9,9 +9,8 @@ from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
 from agentidem_otel import attributes as attr
-from agentidem_otel._context import Run
-from agentidem_otel._ledger import new_id
 from agentidem_otel.internal import sdk_internals
+from agentidem_otel.internal.harness import RunContext, new_id
 from agentidem_otel.internal.otlp_json import encode_line
 
 
@@ -25,7 +24,7 @@ class _UnseededIds(IdGenerator):
         return int.from_bytes(os.urandom(16))
 
 
-class Recorder(SpanProcessor):
+class SpanCapture(SpanProcessor):
     def __init__(
         self, *processors: SpanProcessor, export: bool = False, labels: dict[str, str] | None = None
     ) -> None:
@@ -47,7 +46,7 @@ class Recorder(SpanProcessor):
         sdk_internals.enable(provider)  # OTEL_SDK_DISABLED is for the app's telemetry, not a test's
         for processor in (*processors, self):
             provider.add_span_processor(processor)
-        self.run = Run(provider.get_tracer(attr.TRACER_NAME), labels or {})
+        self.run = RunContext(provider.get_tracer(attr.TRACER_NAME), labels or {})
 
     def on_end(self, span: ReadableSpan) -> None:
         self.spans.append(span)

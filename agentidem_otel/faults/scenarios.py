@@ -1,0 +1,130 @@
+"""The scenarios, as data. An injector carries one out from its fields, never from its name."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from .. import attributes as attr
+
+
+class Effect(Enum):
+    """What becomes of the target's own work."""
+
+    HAPPENS = auto()
+    NEVER_HAPPENS = auto()
+    # After its caller has gone on: just before the next write, or at the end of the delivery.
+    HAPPENS_LATE = auto()
+
+
+class CallerSees(Enum):
+    RESULT = auto()
+    ERROR = auto()
+    # Nothing: the delivery is killed.
+    CRASH = auto()
+
+
+class Redelivery(Enum):
+    """Whether the agent is given the same work again, and when."""
+
+    NONE = auto()
+    # Once this delivery has ended.
+    AFTERWARDS = auto()
+    # While this delivery is held at the target.
+    CONCURRENT = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scenario:
+    """One kind of fault.
+
+    Attributes:
+        name: Its stable name, as `--scenario` and `--case` take it.
+        targets: The kinds of operation that it can strike. With none, it strikes a whole delivery.
+        phase: Whether it strikes before or after the target is sent to its service.
+        core: Whether `--scenario core` includes it.
+    """
+
+    name: str
+    targets: tuple[str, ...]
+    phase: str | None
+    effect: Effect = Effect.HAPPENS
+    caller_sees: CallerSees = CallerSees.RESULT
+    redelivery: Redelivery = Redelivery.NONE
+    core: bool = False
+
+    @property
+    def needs_effect(self) -> bool:
+        """It shows nothing on a write that fails by itself."""
+        return self.phase == attr.AFTER_OPERATION
+
+    @property
+    def only_redelivers(self) -> bool:
+        """The second delivery is the whole fault, so it takes something that can call the agent."""
+        return self.redelivery is not Redelivery.NONE and self.caller_sees is CallerSees.RESULT
+
+
+_TABLE = (
+    Scenario(
+        name="lost_acknowledgement",
+        targets=(attr.WRITE,),
+        phase=attr.AFTER_OPERATION,
+        caller_sees=CallerSees.ERROR,
+        core=True,
+    ),
+    Scenario(
+        name="before_operation_failure",
+        targets=(attr.READ, attr.WRITE),
+        phase=attr.BEFORE_OPERATION,
+        effect=Effect.NEVER_HAPPENS,
+        caller_sees=CallerSees.ERROR,
+        core=True,
+    ),
+    Scenario(
+        name="duplicate_delivery",
+        targets=(),
+        phase=None,
+        redelivery=Redelivery.AFTERWARDS,
+        core=True,
+    ),
+    Scenario(
+        name="concurrent_delivery",
+        targets=(attr.WRITE,),
+        phase=attr.BEFORE_OPERATION,
+        redelivery=Redelivery.CONCURRENT,
+    ),
+    Scenario(
+        name="crash_after_write",
+        targets=(attr.WRITE,),
+        phase=attr.AFTER_OPERATION,
+        caller_sees=CallerSees.CRASH,
+        redelivery=Redelivery.AFTERWARDS,
+    ),
+    Scenario(
+        name="late_commit",
+        targets=(attr.WRITE,),
+        phase=attr.AFTER_OPERATION,
+        effect=Effect.HAPPENS_LATE,
+        caller_sees=CallerSees.ERROR,
+    ),
+)
+
+SCENARIOS: dict[str, Scenario] = {scenario.name: scenario for scenario in _TABLE}
+
+
+def find(name: str) -> Scenario:
+    if name not in SCENARIOS:
+        raise ValueError(f"unknown scenario {name!r}; the scenarios are {', '.join(SCENARIOS)}")
+    return SCENARIOS[name]
+
+
+def select(names: Iterable[str] | None) -> list[Scenario]:
+    """The named scenarios in the table's order; all of them by default."""
+    if isinstance(names, str):
+        names = [names]
+    chosen: set[Scenario] = set()
+    for name in names or SCENARIOS:
+        if name == "core":
+            chosen.update(scenario for scenario in SCENARIOS.values() if scenario.core)
+        else:
+            chosen.add(find(name))
+    return [scenario for scenario in SCENARIOS.values() if scenario in chosen]

@@ -1,0 +1,84 @@
+"""All that the analyzer needs of the instrumentation to run an agent under faults."""
+
+from .. import attributes as attr
+from .._context import RunContext, locate
+from .._export.journal import Journal
+from .._invocation import OpenInvocation, OutermostBlock, current_nesting
+from .._ledger import new_id
+from .._operation import ErrorSource
+from .._outcome import NEVER_RAN, chain
+from .._spans import Attributes
+from .._waiting import POLL_INTERVAL, Wait, WaitUntil, drain, is_done, running_loop
+from ..faults.errors import imported_client_timeouts
+from ..faults.injector import Injector
+from ..faults.plan import FaultOutcome, FaultPlan
+from ..faults.processor import fault_outcomes
+
+__all__ = [
+    "POLL_INTERVAL",
+    "SUITE_DELIVERY_PREFIX",
+    "ErrorSource",
+    "FaultOutcome",
+    "FaultPlan",
+    "Injector",
+    "Journal",
+    "RunContext",
+    "SuiteInvocation",
+    "Wait",
+    "WaitUntil",
+    "callers_invocation",
+    "drain",
+    "fault_outcomes",
+    "imported_client_timeouts",
+    "is_done",
+    "new_delivery_id",
+    "new_id",
+    "running_loop",
+    "was_injected",
+]
+
+# It begins every delivery id that the suite makes up, as against those that the agent gives.
+SUITE_DELIVERY_PREFIX = "agentidem-suite-"
+
+
+def new_delivery_id() -> str:
+    return SUITE_DELIVERY_PREFIX + new_id()
+
+
+class SuiteInvocation(OpenInvocation):
+    """The invocation that the suite opens around one call of the agent. The agent's own join it.
+
+    A record carries the delivery id that the agent gave, as in production. Failing that it
+    carries `delivery_id`, which all the calls of one run share, so that a `scope="invocation"`
+    write is compared with its redelivery.
+
+    In production, though, each outermost invocation with no id is a scope of its own. With
+    `separates_invocations`, each such invocation gets a made-up id to the same end.
+    """
+
+    def __init__(
+        self, *, name: str, delivery_id: str, run: RunContext, separates_invocations: bool
+    ) -> None:
+        super().__init__(name=name, delivery_id=delivery_id, run=run)
+        self._separates_invocations = separates_invocations
+        self._made_up_ids: dict[OutermostBlock, str] = {}
+
+    def enrol(self, attributes: Attributes, *, running: bool) -> None:
+        super().enrol(attributes, running=running)
+        nesting = current_nesting(self)
+        if not self._separates_invocations or nesting is None or nesting.delivery_id:
+            return
+        # A write of global scope keeps the shared id, by which a repeat is seen as a redelivery.
+        if attributes.get(attr.KIND) != attr.WRITE or attr.SCOPE in attributes:
+            made_up = self._made_up_ids.setdefault(nesting.outermost, new_delivery_id())
+            attributes[attr.DELIVERY_ID] = made_up
+
+
+def callers_invocation() -> OpenInvocation | None:
+    _run, invocation = locate()
+    return invocation
+
+
+def was_injected(error: BaseException) -> bool:
+    """Whether this is an injected error, or one that an injected error led to."""
+    return any(hasattr(link, NEVER_RAN) for link in chain(error, None))

@@ -1,0 +1,87 @@
+"""The agent under test, as a runner is given it: loaded, or by name."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from agentidem_otel.internal.harness import ErrorSource
+
+from ...errors import InputError
+from ...invariants.evaluation import Invariant
+from ...model import Settings
+from ..targets import load_callable, load_error, load_invariants
+
+DEFAULT_TIMEOUT = 60.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Agent:
+    """The agent, and all that stays the same between its runs."""
+
+    name: str
+    call: Callable[[], object]
+    reset: Callable[[], object] | None = None
+    invariants: tuple[Invariant, ...] = ()
+    error: ErrorSource | None = None
+    timeout: float = DEFAULT_TIMEOUT
+    export: bool = False
+    settings: Settings = field(default_factory=Settings)
+    # Attributes for every span.
+    labels: dict[str, str] = field(default_factory=dict)
+    # A file that keeps the spans should the process die.
+    journal: Path | None = None
+
+    def __post_init__(self) -> None:
+        check_timeout(self.timeout)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NamedAgent:
+    """An `Agent` by the names of its parts, which only a fresh process imports."""
+
+    target: str
+    args: str | None = None
+    reset: str | None = None
+    invariants: list[str] = field(default_factory=list)
+    error: str | None = None
+    timeout: float = DEFAULT_TIMEOUT
+    export: bool = False
+    settings: Settings = field(default_factory=Settings)
+    labels: dict[str, str] = field(default_factory=dict)
+
+    def arguments(self) -> tuple[list[Any], dict[str, Any]]:
+        """`args`, which is JSON, as positional and keyword arguments."""
+        try:
+            value = json.loads("[]" if self.args is None else self.args)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"--args is not JSON: {error}") from None
+        if isinstance(value, dict):
+            return [], value
+        return value if isinstance(value, list) else [value], {}
+
+    def load(self, journal: Path | None = None) -> Agent:
+        function = load_callable(self.target)
+
+        def call() -> object:
+            args, kwargs = self.arguments()  # anew for each delivery, as a queue would give them
+            return function(*args, **kwargs)
+
+        return Agent(
+            name=self.target,
+            call=call,
+            reset=load_callable(self.reset) if self.reset else None,
+            invariants=load_invariants(self.invariants),
+            error=load_error(self.error) if self.error else None,
+            timeout=self.timeout,
+            export=self.export,
+            settings=self.settings,
+            labels=self.labels,
+            journal=journal,
+        )
+
+
+def check_timeout(seconds: float) -> None:
+    if not 0 < seconds < 1e6:
+        raise InputError(f"the timeout is a number of seconds above 0, not {seconds}")

@@ -1,0 +1,86 @@
+"""One run in this process: reset, deliver, and check the invariants."""
+
+import inspect
+from collections.abc import Awaitable
+from dataclasses import replace
+
+from agentidem_otel.internal.errors import describe
+from agentidem_otel.internal.harness import FaultPlan, Injector, Journal, imported_client_timeouts
+
+from ...engine.in_memory import analyze_spans
+from ...errors import AgentidemError
+from ...model import Span
+from ...readers.sources.sdk import from_sdk
+from ..runs import InvariantOutcome, RunPlan, RunRecord
+from ..targets import load_error
+from .agent import Agent
+from .background import context_carried
+from .deadline import finishes_in_time
+from .deliveries import Deliveries
+from .loops import Loop
+from .span_capture import SpanCapture, as_json_lines
+
+
+def run_in_process(agent: Agent, loop: Loop, plan: RunPlan) -> RunRecord:
+    _reset(agent, loop)
+    faults, injector = FaultPlan(plan.faults), Injector()
+    journals = [Journal(agent.journal, fsync=False)] if agent.journal else []
+    capture = SpanCapture(injector, *journals, export=agent.export, labels=agent.labels)
+    deliveries = Deliveries(agent, plan, capture.run, loop)
+    error = load_error(plan.error) if plan.error else agent.error
+    injector.follow(faults, error=error, start_race=deliveries.start_race)
+    with context_carried(), capture.run.active():
+        finished = finishes_in_time(lambda: deliveries.deliver_all(faults), agent.timeout)
+        if not finished:
+            deliveries.abandon()
+    sdk_spans = list(capture.spans)
+    record = RunRecord(
+        spans=[from_sdk(span) for span in sdk_spans],
+        otlp_lines=as_json_lines(sdk_spans),
+        faults=faults.outcomes(),
+        deliveries=deliveries.outcomes(),
+        races=deliveries.race_outcomes(),
+        seconds_waited_for_jobs=deliveries.seconds_waited_for_jobs(),
+        client_timeouts=imported_client_timeouts(),
+        timed_out_after=None if finished else agent.timeout,
+    )
+    # Before any reset, and on the user's thread, since invariants may look at the real state.
+    invariants = loop.call(lambda: check_invariants(agent, record.spans, cut_short=not finished))
+    return replace(record, invariants=invariants)
+
+
+def check_invariants(agent: Agent, spans: list[Span], *, cut_short: bool) -> list[InvariantOutcome]:
+    if not agent.invariants:
+        return []
+    invariants = agent.invariants
+    if cut_short:
+        # The verdict will use only the monotonic ones. The others are not called, since the hung
+        # run may still hold a lock that they need.
+        invariants = tuple(
+            each if each.monotonic else replace(each, check=lambda _history: None)
+            for each in invariants
+        )
+    results = analyze_spans(spans, agent.settings, invariants).invariants
+    return [
+        InvariantOutcome(result=result, monotonic=invariant.monotonic)
+        for invariant, result in zip(invariants, results, strict=True)
+    ]
+
+
+def _reset(agent: Agent, loop: Loop) -> None:
+    async def finish(pending: Awaitable[object]) -> None:
+        await pending
+
+    def reset() -> None:
+        result = loop.call(agent.reset or (lambda: None))
+        if inspect.isawaitable(result):
+            loop.run(finish(result))
+
+    try:
+        finished = finishes_in_time(reset, agent.timeout)
+    except AgentidemError:
+        raise
+    except Exception as error:
+        raise AgentidemError(f"the reset of {agent.name} raised {describe(error)}") from error
+    if not finished:
+        raise AgentidemError(f"the reset of {agent.name} hung for {agent.timeout:g} s")

@@ -1,0 +1,118 @@
+"""What a runner is asked to do, and what it reports back. All of it is plain data, and pickles.
+
+A run is one execution of a case: a reset, then one or more deliveries. A delivery is one call of
+the agent. The baseline is the run with no fault.
+"""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Literal
+
+from agentidem_otel.faults.case import FaultCase
+from agentidem_otel.internal.harness import FaultOutcome
+
+from ..model import Span
+from ..report import InvariantResult
+
+
+@dataclass(frozen=True, kw_only=True)
+class BaselineProfile:
+    """What the baseline showed to be usual for this agent."""
+
+    seconds: float = 0
+    operations: int = 0
+    # Threads and tasks that it left running, which are taken for the agent's permanent ones.
+    permanent_jobs: int = 0
+    # It made one `scope="invocation"` write in several invocations that had no delivery id.
+    repeats_across_invocations: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunPlan:
+    faults: tuple[FaultCase, ...] = ()
+    # "module:Class", in place of the default error.
+    error: str | None = None
+    baseline: BaselineProfile = BaselineProfile()
+
+    @property
+    def separates_invocations(self) -> bool:
+        """Whether each invocation that the agent opens with no delivery id is new work.
+
+        With no fault it is, as in production. After a fault it may be a retry, and is taken for
+        one, unless the agent is known to repeat a write from one invocation to the next.
+        """
+        return not self.faults or self.baseline.repeats_across_invocations
+
+
+class Ending(Enum):
+    RETURNED = auto()
+    RAISED = auto()
+    # By an injected crash, or with its process.
+    KILLED = auto()
+    TIMED_OUT = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobsLeft:
+    """The threads, tasks and executor jobs that a delivery started, and that are still running."""
+
+    total: int = 0
+    # Those that a program may keep for good: daemon threads, and tasks.
+    daemons: int = 0
+
+    def exceed(self, permanent_jobs: int) -> bool:
+        return self.total > min(self.daemons, permanent_jobs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeliveryOutcome:
+    ending: Ending
+    # What it raised and where, and whether an injected error was behind that.
+    error: str | None = None
+    error_was_injected: bool = False
+    jobs_left: JobsLeft = JobsLeft()
+
+
+@dataclass(frozen=True, kw_only=True)
+class RaceOutcome:
+    """What a second delivery did while the first was held, and what it raised."""
+
+    second_delivery: Literal["finished", "blocked"] | None
+    error: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class InvariantOutcome:
+    """An invariant may look at the agent's live state, so it is the runner that calls it."""
+
+    result: InvariantResult
+    monotonic: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRecord:
+    """What happened in one run, with no judgement of it."""
+
+    spans: list[Span]
+    # The same spans as OTLP JSON lines, for saving.
+    otlp_lines: bytes = b""
+    faults: list[FaultOutcome] = field(default_factory=list)
+    deliveries: list[DeliveryOutcome] = field(default_factory=list)
+    races: list[RaceOutcome] = field(default_factory=list)
+    invariants: list[InvariantOutcome] = field(default_factory=list)
+    # Time that the spans cover in which the agent had returned, and jobs it left were awaited.
+    seconds_waited_for_jobs: float = 0
+    # The timeout classes, as "module:Class", of the clients that the agent has imported.
+    client_timeouts: list[str] = field(default_factory=list)
+    # The timeout in seconds, if the run reached it and was ended.
+    timed_out_after: float | None = None
+    # How the run's process was lost, if it was. `spans` are then those that it had saved.
+    process_lost: str | None = None
+
+    @property
+    def timed_out(self) -> bool:
+        return self.timed_out_after is not None
+
+    @property
+    def cut_short(self) -> bool:
+        return self.timed_out or self.process_lost is not None
