@@ -1,10 +1,15 @@
-"""Measure speed and memory beside the baselines, checking every answer."""
+"""Measure speed and memory beside the baselines, checking every answer.
+
+Stdout gets the Markdown of docs/performance.md. How it compares with our targets goes to stderr.
+"""
 
 import argparse
 import compileall
 import platform
+import sys
 import tempfile
 from contextlib import nullcontext
+from importlib.metadata import version
 from pathlib import Path
 
 import agentidem_analyzer
@@ -34,12 +39,11 @@ def _options() -> argparse.Namespace:
 def main() -> None:
     options = _options()
     print(
-        f"{cores()} cores, {platform.system()} {platform.machine()}, "
-        f"Python {platform.python_version()}, median of {options.runs} or more",
+        f"Measured on {cores()} cores, {platform.system()} {platform.machine()}, "
+        f"Python {platform.python_version()} and DuckDB {version('duckdb')}. "
+        f"Each figure is the median of {options.runs} runs or more.",
         flush=True,
     )
-    if options.spans != FULL_SIZE:
-        print(f"The targets are set for --spans {FULL_SIZE}.", flush=True)
     for package in (agentidem_analyzer, agentidem_otel):  # as an install would have done
         compileall.compile_dir(package.__path__[0], quiet=1)
     kept = options.data
@@ -54,8 +58,12 @@ def main() -> None:
             )
         )
         prepare(each for row in first + second for each in row.inputs)
-        table.show(targets.COLUMNS, first, options.runs)
+        lines = table.show(targets.COLUMNS, first, options.runs)
         table.show(throughput.COLUMNS, second, options.runs)
+    if lines:
+        print(f"\nThe targets, which are set for --spans {FULL_SIZE}:", file=sys.stderr)
+    for line in lines:
+        print(f"  {line.cells[0]}: {line.against_target}", file=sys.stderr)
 
 
 if __name__ == "__main__":

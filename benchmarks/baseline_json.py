@@ -7,8 +7,8 @@ from pathlib import Path
 
 
 def count_duplicates(path: str) -> int:
-    """Count (name, identity) pairs written successfully by more than one span."""
-    writes: defaultdict[tuple[str, str], set[tuple[str, str]]] = defaultdict(set)
+    """Count the (name, identity) pairs whose successful writes made more than one effect."""
+    effects: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
     with Path(path).open(encoding="utf-8") as lines:
         for line in lines:
             for resource in json.loads(line).get("resourceSpans", []):
@@ -23,9 +23,13 @@ def count_duplicates(path: str) -> int:
                             and attributes.get("agentidem.operation.status") == "SUCCESS"
                         ):
                             name = attributes["agentidem.operation.name"]
-                            identity = attributes["agentidem.operation.identity"]
-                            writes[name, identity].add((span["traceId"], span["spanId"]))
-    return sum(len(spans) > 1 for spans in writes.values())
+                            identity = attributes["agentidem.operation.identity_hash"]
+                            effects[name, identity].add(
+                                attributes.get("agentidem.operation.effect_id")
+                                or attributes.get("agentidem.operation.idempotency_key")
+                                or span["traceId"] + span["spanId"]
+                            )
+    return sum(len(made) > 1 for made in effects.values())
 
 
 if __name__ == "__main__":

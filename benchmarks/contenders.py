@@ -15,6 +15,9 @@ def analyze(given: Input, *options: str, memory: bool = False) -> Cost:
     report, truth = json.loads(output), given.truth
     duplicates = [each for each in report["findings"] if each["code"] == "duplicate_write"]
     _check(given, "duplicates", len(duplicates), truth.duplicates)
+    deduplicated = [each for each in report["findings"] if each["code"] == "deduplicated_write"]
+    _check(given, "deduplicated writes", len(deduplicated), truth.deduplicated)
+    _check(given, "findings", len(report["findings"]), truth.duplicates + truth.deduplicated)
     _check(given, "spans", report["counts"]["spans"], truth.spans)
     _check(given, "operations", report["counts"]["operations"], truth.operations)
     if given.shape == "identity":

@@ -11,7 +11,7 @@ import zstandard
 from google.protobuf.json_format import ParseDict
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from .generate import BATCH_SIZE, render_batch
+from .otlp_text import BATCH_SIZE, render_batch
 
 SPANS_PER_SMALL_FILE = 20
 
@@ -27,9 +27,11 @@ def _framed(message: bytes) -> bytes:
 
 def _as_protobuf(line: bytes) -> bytes:
     request = json.loads(line)
-    for span in request["resourceSpans"][0]["scopeSpans"][0]["spans"]:
-        for key in ("traceId", "spanId", "parentSpanId"):  # hex in OTLP, base64 to protobuf
-            span[key] = b64encode(bytes.fromhex(span[key])).decode()
+    for scope in request["resourceSpans"][0]["scopeSpans"]:
+        for span in scope["spans"]:
+            # Ids are hex in OTLP JSON, and base64 in protobuf's own JSON.
+            for key in span.keys() & {"traceId", "spanId", "parentSpanId"}:
+                span[key] = b64encode(bytes.fromhex(span[key])).decode()
     return ParseDict(request, ExportTraceServiceRequest()).SerializeToString()
 
 

@@ -1,99 +1,87 @@
-"""Generate seeded, Collector-style OTLP JSON lines with a known answer.
+"""Generate seeded OTLP JSON lines, as the SDK and the Collector write them, with a known answer.
 
 Prints the truth as JSON. Planted in the output:
 
-* duplicates: a second successful write with an earlier (name, identity), in
-  another trace and usually far away in the file;
-* re-exports: an earlier span repeated byte for byte (not a duplicate);
+* duplicates: a second effect of an earlier write, in another trace and usually far away in the
+  file. A write with no key is delivered again or repeated, or a write is repeated with a new key;
+* deduplicated writes: a timeout and a retry, or a redelivery, under one key (not a duplicate);
 * retries: a failed write followed by a successful one (not a duplicate);
+* probed writes: a timeout with no key, and a probe that finds its one effect (not a duplicate);
+* re-exports: an earlier span repeated byte for byte (not a duplicate);
 * decoys: an earlier identity under a different name (not a duplicate).
 
-Every duplicated (name, identity) has exactly two distinct successful spans.
-Each trace is one sealed invocation, and the ledger has no gaps.
+Every duplicated write has exactly two effects. Each trace is one sealed invocation, and the ledger
+has no gaps.
 """
 
-from __future__ import annotations
-
 import argparse
-import hashlib
 import json
 import random
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
-BATCH_SIZE = 512
-POOL_SIZE = 20_000
-DUPLICATE_RATE = 0.01
-RETRY_RATE = 0.02
-DECOY_RATE = 0.005
-REEXPORT_RATE = 0.005
+from agentidem_otel import attributes as attr
+
+from .otlp_text import BATCH_SIZE, digest, escaped, integer, render_batch, text, text_and_hash, true
+from .shop import NOTIFY_LEDGER, READS, REFUND, REFUSED, TIMED_OUT, WRITES, Error, Tool
+
 OPERATION_SHARE = {"dense": 1.0, "mixed": 0.1}
 LLM_SHARE = 0.2  # of the spans that are not operations
-WRITES = ("refund", "charge", "create_order", "send_email", "provision_vm")
-READS = ("get_payment", "get_order", "lookup_customer", "search_docs")
-WORDS = [
-    "the",
-    "customer",
-    "asked",
-    "for",
-    "a",
-    "refund",
-    "of",
-    "order",
-    "payment",
-    "was",
-    "charged",
-    "twice",
-    "please",
-    "check",
-    "status",
-    "and",
-    "call",
-    "tool",
-    "with",
-    "amount",
-    "if",
-    "policy",
-    "allows",
-    "otherwise",
-    "escalate",
-    "to",
-    "support",
-    '"urgent"',
-    "café",
-    "invoice",
-    "shipping",
-    "address",
-    "account",
-    "summary\n",
-]
+REDELIVERY_RATE = 0.01  # of traces
+GIVE_UP_RATE = 0.005  # of traces: the invocation ends with an exception
+DUPLICATE_RATE = 0.01  # of writes
+DECOY_RATE = 0.005  # of writes
+REFUSAL_RATE = 0.02  # of reads and writes
+TIMEOUT_RATE = 0.01  # of writes
+REEXPORT_RATE = 0.005  # of spans
 
+# How far back a re-export and a repeat can reach. The second keeps a repeat within a few hours of
+# the first write, so that its key has not expired.
+RECENT_SPANS = 20_000
+RECENT_WRITES = 100_000
 
-def text(key: str, value: str) -> str:
-    """Render a string attribute; the value must need no JSON escaping."""
-    return f'{{"key":"{key}","value":{{"stringValue":"{value}"}}}}'
-
-
-def integer(key: str, value: int) -> str:
-    """Render an integer attribute, quoted as OTLP JSON requires."""
-    return f'{{"key":"{key}","value":{{"intValue":"{value}"}}}}'
+INTERNAL, CLIENT = 1, 3  # OTLP's span kinds
+PROMPT_WORDS = (
+    "the customer asked for a refund of order payment was charged twice please check status and "
+    'call tool with amount if policy allows otherwise escalate to support "urgent" café invoice '
+    "shipping address account summary\n"
+)
+_LEDGER_ID = text(attr.LEDGER_ID, "5d1c0e7a9b3f4c28")
+_OUTCOMES = {
+    status: f"{text(attr.STATUS, status)},{text(attr.OBSERVATION, observation)}"
+    for status, observation in attr.USUAL_OBSERVATION.items()
+}
 
 
 @dataclass
 class Truth:
-    """Counts exclude re-exported copies, except `spans` and `reexported_*`."""
+    """What was planted. Re-exported copies count only in `spans` and `reexported_spans`."""
 
     spans: int = 0
     traces: int = 0
     operations: int = 0
+    writes: int = 0
     successful_writes: int = 0
     duplicates: int = 0
+    deduplicated: int = 0
     retries: int = 0
+    probed: int = 0
     decoys: int = 0
     reexported_spans: int = 0
-    reexported_successful_writes: int = 0
+
+
+class Write(NamedTuple):
+    """What the attempts that make one effect have in common."""
+
+    tool: Tool
+    identity: str
+    key: str
+    effect_id: str
+    delivery_id: str
 
 
 class Generator:
@@ -103,111 +91,188 @@ class Generator:
         self.truth = Truth()
         self._rng = random.Random(seed)
         self._operation_share = OPERATION_SHARE[mix]
-        self._clock = 1_790_000_000_000_000_000
-        self._trace_id = self._root_id = ""
-        self._sequence = self._identities = self._ledger = 0
-        self._writes: list[tuple[str, str]] = []
-        self._exported: list[tuple[str, bool]] = []
+        self._clock = self._trace_start = 1_790_000_000_000_000_000
+        self._trace_id = self._root_id = self._delivery_id = self._invocation_attributes = ""
+        self._index = self._ledger_sequence = self._unique_ids = 0
+        self._recent_spans: list[str] = []
+        # Writes that may be repeated, once: those of earlier traces, and those of this one.
+        self._earlier_writes: deque[Write] = deque(maxlen=RECENT_WRITES)
+        self._new_writes: list[Write] = []
+        self._decoy_identity = ""
         self._prompts = [self._prompt() for _ in range(2_000)]
 
     def spans(self, at_least: int) -> Iterator[str]:
         """Yield whole traces until there are enough spans."""
+        rng, recent = self._rng, self._recent_spans
         while self.truth.spans < at_least:
-            for span, is_successful_write in self._trace():
+            for span in self._trace():
                 self.truth.spans += 1
                 yield span
-                self._remember(span, is_successful_write)
-                if self._rng.random() < REEXPORT_RATE:
-                    copy, was_successful_write = self._rng.choice(self._exported)
+                if len(recent) < RECENT_SPANS:
+                    recent.append(span)
+                else:
+                    recent[self.truth.spans % RECENT_SPANS] = span
+                if rng.random() < REEXPORT_RATE:
                     self.truth.spans += 1
                     self.truth.reexported_spans += 1
-                    self.truth.reexported_successful_writes += was_successful_write
-                    yield copy
+                    yield rng.choice(recent)
+            self._let_writes_repeat()
 
-    def _remember(self, span: str, is_successful_write: bool) -> None:
-        if len(self._exported) < POOL_SIZE:
-            self._exported.append((span, is_successful_write))
-        else:
-            self._exported[self._rng.randrange(POOL_SIZE)] = (span, is_successful_write)
-
-    def _trace(self) -> Iterator[tuple[str, bool]]:
+    def _trace(self) -> Iterator[str]:
         rng = self._rng
-        self.truth.traces += 1
-        self._trace_id = f"{rng.getrandbits(128):032x}"
-        self._root_id = f"{rng.getrandbits(64):016x}"
-        self._sequence = 0
-        written: list[tuple[str, str]] = []
+        if self._earlier_writes and rng.random() < REDELIVERY_RATE:
+            earlier = self._take_earlier_write()
+            self._begin_trace(earlier.delivery_id)
+            yield from self._redelivered(earlier)
+        else:
+            self._begin_trace()
         for _ in range(rng.randint(4, 36)):
             if rng.random() >= self._operation_share:
-                yield self._other(), False
+                yield self._other()
             elif rng.random() < 0.5:
-                yield self._operation("READ", rng.choice(READS), self._identity()), False
+                yield self._read()
             else:
-                yield from self._write(written)
-        self._writes.extend(written)
-        seal = [
-            text("agentidem.invocation.id", self._root_id),
-            integer("agentidem.invocation.operation_count", self._sequence),
-            integer("agentidem.invocation.unsettled_count", 0),
-        ]
-        yield self._span("support_agent", 1, seal, failed=False, root=True), False
+                yield from self._write()
+        yield self._seal(REFUSED if rng.random() < GIVE_UP_RATE else None)
 
-    def _write(self, written: list[tuple[str, str]]) -> Iterator[tuple[str, bool]]:
+    def _begin_trace(self, delivery_id: str | None = None) -> None:
+        self.truth.traces += 1
+        self._trace_id = f"{self._rng.getrandbits(128):032x}"
+        self._root_id = f"{self._rng.getrandbits(64):016x}"
+        self._trace_start = self._clock
+        self._delivery_id = delivery_id or f"msg_{self._unique_id()}"
+        invocation_id = text(attr.INVOCATION_ID, f"{self._rng.getrandbits(64):016x}")
+        self._invocation_attributes = f"{invocation_id},{text(attr.DELIVERY_ID, self._delivery_id)}"
+        self._index = 0
+
+    # What is planted
+
+    def _write(self) -> Iterator[str]:
         roll = self._rng.random()
-        if self._writes and roll < DUPLICATE_RATE:
-            name, identity = self._take_earlier_write()
+        if roll < DUPLICATE_RATE and self._earlier_writes:
             self.truth.duplicates += 1
-        elif self._writes and roll < DUPLICATE_RATE + DECOY_RATE:
-            name, identity = "notify_ledger", self._take_earlier_write()[1]
+            earlier = self._take_earlier_write()
+            yield self._attempt(self._new_write(earlier.tool, earlier.identity, fresh_key=True))
+        elif roll > 1 - DECOY_RATE and self._decoy_identity:
             self.truth.decoys += 1
+            yield self._attempt(self._new_write(NOTIFY_LEDGER, self._decoy_identity))
+            self._decoy_identity = ""
         else:
-            name, identity = self._rng.choice(WRITES), self._identity()
-            if roll > 1 - RETRY_RATE:
-                yield self._operation("WRITE", name, identity, "FAILED"), False
+            tool = self._rng.choice(WRITES)
+            yield from self._first_write(self._new_write(tool, tool.identity(self._unique_id())))
+
+    def _first_write(self, write: Write) -> Iterator[str]:
+        tool, roll = write.tool, self._rng.random()
+        if tool.needs_approval:
+            yield self._about(write, "approval", text(attr.DECISION, attr.APPROVED))
+        if roll < TIMEOUT_RATE and tool.has_key:
+            self.truth.deduplicated += 1
+            yield self._attempt(write, error=TIMED_OUT)
+            yield self._attempt(write)
+        elif roll < TIMEOUT_RATE and not tool.has_default_identity:  # a probe cannot name that
+            self.truth.probed += 1
+            yield self._attempt(write, error=TIMED_OUT)
+            yield self._about(
+                write, "probe", integer(attr.PROBE_COUNT, 1), true(attr.PROBE_SETTLED)
+            )
+        else:
+            if roll > 1 - REFUSAL_RATE:
                 self.truth.retries += 1
-            written.append((name, identity))
-        self.truth.successful_writes += 1
-        yield self._operation("WRITE", name, identity), True
+                yield self._attempt(write, error=REFUSED)
+            yield self._attempt(write)
+            if not (tool.idempotent or tool.per_invocation):
+                self._new_writes.append(write)
+            if tool is REFUND:
+                self._decoy_identity = write.identity
 
-    def _take_earlier_write(self) -> tuple[str, str]:
-        writes = self._writes
-        index = self._rng.randrange(len(writes))
-        writes[index], writes[-1] = writes[-1], writes[index]
-        return writes.pop()
+    def _redelivered(self, write: Write) -> Iterator[str]:
+        if write.key:
+            self.truth.deduplicated += 1
+            yield self._attempt(write, replayed=write.tool is REFUND)
+        else:
+            self.truth.duplicates += 1
+            yield self._attempt(self._new_write(write.tool, write.identity))
 
-    def _identity(self) -> str:
-        self._identities += 1
-        return f"pay_{self._rng.getrandbits(32):08x}{self._identities:09d}"
+    def _new_write(self, tool: Tool, identity: str, *, fresh_key: bool = False) -> Write:
+        key = effect_id = ""
+        if tool.has_key:
+            key = f"{tool.name}:{self._unique_id() if fresh_key else identity}"
+        if tool.has_effect_id:
+            effect_id = f"{tool.name[:2]}_{self._unique_id()}"
+        return Write(
+            tool=tool,
+            identity=identity,
+            key=key,
+            effect_id=effect_id,
+            delivery_id=self._delivery_id,
+        )
+
+    def _let_writes_repeat(self) -> None:
+        self._earlier_writes += self._new_writes
+        self._new_writes.clear()
+
+    def _take_earlier_write(self) -> Write:
+        position = self._rng.randrange(len(self._earlier_writes))
+        write = self._earlier_writes[position]
+        del self._earlier_writes[position]
+        return write
+
+    def _unique_id(self) -> str:
+        self._unique_ids += 1
+        return f"{self._rng.getrandbits(32):08x}{self._unique_ids:09d}"
+
+    # One span of each kind
+
+    def _read(self) -> str:
+        tool = self._rng.choice(READS)
+        error = REFUSED if self._rng.random() < REFUSAL_RATE else None
+        return self._operation(tool, [tool.attributes, self._next_in_invocation()], error)
+
+    def _attempt(self, write: Write, *, error: Error | None = None, replayed: bool = False) -> str:
+        tool = write.tool
+        sequence = integer(attr.LEDGER_SEQUENCE, self._ledger_sequence)
+        self._ledger_sequence += 1
+        self.truth.writes += 1
+        attributes = [tool.attributes, _LEDGER_ID, sequence, self._next_in_invocation()]
+        if tool.has_default_identity:
+            attributes.append(text(attr.IDENTITY_HASH, digest(write.identity)))
+        else:
+            attributes.append(text_and_hash(attr.IDENTITY, write.identity))
+        if write.key:
+            attributes.append(text_and_hash(attr.KEY, write.key))
+        if replayed:
+            attributes.append(true(attr.REPLAYED))
+        if error is None:
+            self.truth.successful_writes += 1
+            if write.effect_id:
+                attributes.append(text_and_hash(attr.EFFECT_ID, write.effect_id))
+        return self._operation(tool, attributes, error)
+
+    def _operation(self, tool: Tool, attributes: list[str], error: Error | None) -> str:
+        self.truth.operations += 1
+        attributes.append(_OUTCOMES[error.status if error else attr.SUCCESS])
+        return self._child(tool.name, attributes, error=error)
+
+    def _about(self, write: Write, what: str, *attributes: str) -> str:
+        """A probe or an approval of this write."""
+        name = write.tool.name
+        subject = [text(attr.NAME, name), text_and_hash(attr.IDENTITY, write.identity)]
+        return self._child(f"{what} {name}", [*attributes, *subject, self._next_in_invocation()])
+
+    def _next_in_invocation(self) -> str:
+        self._index += 1
+        return f"{self._invocation_attributes},{integer(attr.INDEX, self._index - 1)}"
+
+    def _seal(self, error: Error | None = None) -> str:
+        counts = [integer(attr.OPERATION_COUNT, self._index), integer(attr.UNSETTLED_COUNT, 0)]
+        return self._root([self._invocation_attributes, *counts], error)
 
     def _prompt(self) -> str:
-        words = " ".join(self._rng.choices(WORDS, k=self._rng.randint(160, 310)))
-        return json.dumps(words, ensure_ascii=False)[1:-1]
-
-    def _operation(self, kind: str, name: str, identity: str, status: str = "SUCCESS") -> str:
-        self.truth.operations += 1
-        failed = status == "FAILED"
-        attributes = [
-            text("agentidem.operation.kind", kind),
-            text("agentidem.operation.name", name),
-            text("agentidem.operation.status", status),
-            text("agentidem.operation.observation", "FAILED" if failed else "RECEIVED"),
-            integer("agentidem.operation.index", self._sequence),
-            text("agentidem.invocation.id", self._root_id),
-            text("code.function.name", f"shop.tools.{name}"),
-        ]
-        self._sequence += 1
-        if kind == "WRITE":
-            digest = hashlib.sha256(identity.encode()).hexdigest()[:32]
-            attributes += [
-                text("agentidem.operation.identity", identity),
-                text("agentidem.operation.identity_hash", digest),
-                text("agentidem.ledger.id", "5d1c0e7a9b3f4c28"),
-                integer("agentidem.ledger.sequence", self._ledger),
-            ]
-            self._ledger += 1
-        return self._span(name, 1, attributes, failed)
+        words = self._rng.choices(escaped(PROMPT_WORDS).split(), k=self._rng.randint(160, 310))
+        return " ".join(words)
 
     def _other(self) -> str:
+        """A span of the app's other instrumentation: a model call, a request or a query."""
         rng = self._rng
         roll = rng.random()
         if roll < LLM_SHARE:
@@ -239,37 +304,36 @@ class Generator:
                 text("db.query.text", "SELECT id, status, total FROM orders WHERE id = $1"),
                 integer("db.response.returned_rows", rng.randrange(50)),
             ]
-        return self._span(name, 3, attributes, failed=False)
+        return self._child(name, attributes, kind=CLIENT)
+
+    def _root(self, attributes: list[str], error: Error | None = None) -> str:
+        ids = f'"spanId":"{self._root_id}"'
+        return self._span(ids, "support_agent", INTERNAL, self._trace_start, attributes, error)
+
+    def _child(
+        self, name: str, attributes: list[str], *, kind: int = INTERNAL, error: Error | None = None
+    ) -> str:
+        ids = f'"spanId":"{self._rng.getrandbits(64):016x}","parentSpanId":"{self._root_id}"'
+        return self._span(ids, name, kind, self._clock + 10_000, attributes, error)
 
     def _span(
-        self, name: str, kind: int, attributes: list[str], failed: bool, root: bool = False
+        self, ids: str, name: str, kind: int, start: int, attributes: list[str], error: Error | None
     ) -> str:
-        rng = self._rng
-        self._clock += rng.getrandbits(22)
-        status = '{"message":"declined","code":2}' if failed else "{}"
-        span_id = self._root_id if root else f"{rng.getrandbits(64):016x}"
-        parent_id = "" if root else self._root_id
+        """A span that ends a few milliseconds after the one before it."""
+        self._clock = end = self._clock + 50_000 + self._rng.getrandbits(22)
+        ending = '"status":{}'
+        if error:
+            attributes = [*attributes, text(attr.ERROR_TYPE, error.type)]
+            ending = (
+                f'"events":[{{"timeUnixNano":"{end - 5_000}","name":"exception",'
+                f'"attributes":[{error.event_attributes}]}}],'
+                f'"status":{{"message":"{error.description}","code":2}}'
+            )
         return (
-            f'{{"traceId":"{self._trace_id}","spanId":"{span_id}",'
-            f'"parentSpanId":"{parent_id}","flags":256,"name":"{name}","kind":{kind},'
-            f'"startTimeUnixNano":"{self._clock}",'
-            f'"endTimeUnixNano":"{self._clock + rng.getrandbits(26)}",'
-            f'"attributes":[{",".join(attributes)}],"status":{status}}}'
+            f'{{"traceId":"{self._trace_id}",{ids},"flags":256,"name":"{name}","kind":{kind},'
+            f'"startTimeUnixNano":"{start}","endTimeUnixNano":"{end}",'
+            f'"attributes":[{",".join(attributes)}],{ending}}}'
         )
-
-
-def render_batch(spans: list[str]) -> str:
-    """Wrap spans in one export request, as one line."""
-    resource = [
-        text("service.name", "support-agent"),
-        text("telemetry.sdk.language", "python"),
-        text("deployment.environment.name", "production"),
-    ]
-    return (
-        f'{{"resourceSpans":[{{"resource":{{"attributes":[{",".join(resource)}]}},'
-        '"scopeSpans":[{"scope":{"name":"support-agent","version":"1.0.0"},'
-        f'"spans":[{",".join(spans)}]}}]}}]}}\n'
-    )
 
 
 def main() -> None:

@@ -13,6 +13,8 @@ from .formats import WRITERS
 from .generate import Truth
 from .shapes import generator_for
 
+_BYTES_PER_SPAN = 1_200
+
 
 @dataclass(frozen=True)
 class Input:
@@ -45,6 +47,7 @@ def prepare(inputs: Iterable[Input]) -> None:
     missing = {each for each in inputs if not (each.path.exists() and each.truth_path.exists())}
     if missing:
         spans = sum(each.spans for each in missing)
-        print(f"Generating {spans:,} spans, about {spans / 1e6:.1f} GB", file=sys.stderr)
+        gigabytes = spans * _BYTES_PER_SPAN / 1e9
+        print(f"Generating {spans:,} spans, about {gigabytes:.1f} GB", file=sys.stderr)
         with ProcessPoolExecutor(cores()) as pool:
             list(pool.map(Input.generate, sorted(missing, key=lambda each: -each.spans)))

@@ -1,11 +1,16 @@
-"""Tables that are printed a line at a time, as their rows are measured."""
+"""Markdown tables that are printed a line at a time, as their rows are measured."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from .inputs import Input
 
-Cells = Sequence[str]
+
+@dataclass(frozen=True)
+class Line:
+    cells: Sequence[str]
+    # For maintainers, so it is no part of the table.
+    against_target: str = ""
 
 
 @dataclass(frozen=True)
@@ -13,21 +18,18 @@ class Row:
     name: str
     inputs: Sequence[Input]
     # Given the number of runs, and then the inputs.
-    measure: Callable[..., Iterator[Cells]]
+    measure: Callable[..., Iterator[Line]]
 
 
-def show(columns: dict[str, int], rows: Sequence[Row], runs: int) -> None:
-    def line(cells: Cells) -> None:
-        padded = (cell.ljust(width) for cell, width in zip(cells, columns.values(), strict=True))
-        print(f"| {' | '.join(padded)} |", flush=True)
-
+def show(columns: Sequence[str], rows: Sequence[Row], runs: int) -> list[Line]:
     if rows:
-        print()
-        line(list(columns))
-        line(["-" * width for width in columns.values()])
+        print(f"\n| {' | '.join(columns)} |\n|{'---|' * len(columns)}", flush=True)
+    lines = []
     for row in rows:
-        for cells in row.measure(runs, *row.inputs):
-            line(cells)
+        for line in row.measure(runs, *row.inputs):
+            print(f"| {' | '.join(line.cells)} |", flush=True)
+            lines.append(line)
+    return lines
 
 
 def short(count: int) -> str:

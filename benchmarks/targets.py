@@ -1,34 +1,50 @@
-"""The first table: each ratio beside what it must reach and what it aims for."""
+"""The first table: each cost beside what it is compared with, and our target for it."""
 
 import json
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from .contenders import analyze, duckdb, imports
 from .inputs import Input
 from .measure import run, side_by_side
-from .table import Cells, Row, short
+from .table import Line, Row, short
 
-COLUMNS = {
-    "Benchmark": 46,
-    "Measured": 9,
-    "Against": 15,
-    "Result": 7,
-    "Must reach": 16,
-    "Aim": 14,
-}
+COLUMNS = ["Benchmark", "Measured", "Against", "Ratio"]
 # Short measurements are the noisiest, and more of them cost little.
 _MORE_RUNS = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """Two upper limits: one that must be reached, and one to aim for."""
+
+    must: float
+    aim: float
+
+    def compare(self, value: float) -> str:
+        def outcome(limit: float) -> str:
+            return f"{limit:g} {'met' if value <= limit else 'MISSED'}"
+
+        return f"{value:.2f}; target {outcome(self.must)}, aim {outcome(self.aim)}"
+
+
+_AGAINST_DUCKDB = {"mixed": Target(must=1.0, aim=0.5), "dense": Target(must=1.5, aim=1.0)}
+_TEN_TIMES_THE_INPUT = Target(must=11, aim=10)
+_MEGABYTES = Target(must=500, aim=250)
+_WRITE = Target(must=1.25, aim=1.0)
+_WRITE_WITH_NO_SDK = Target(must=1.0, aim=0.5)
+_START_UP = Target(must=2.5, aim=1.5)
 
 
 def rows(folder: Path, spans: int) -> list[Row]:
     mixed, dense = Input(folder, "mixed", spans), Input(folder, "dense", spans)
     calls = max(100, spans // 100)
     return [
-        Row("mixed", [mixed], partial(_against_duckdb, 1.0, 0.5)),
-        Row("dense", [dense], partial(_against_duckdb, 1.5, 1.0)),
+        Row("mixed", [mixed], _against_duckdb),
+        Row("dense", [dense], _against_duckdb),
         Row("scale-mixed", [mixed, Input(folder, "mixed", 10 * spans)], _scale),
         Row("scale-dense", [dense, Input(folder, "dense", 10 * spans)], _scale),
         Row("write", [], partial(_write, "sdk", calls)),
@@ -37,45 +53,43 @@ def rows(folder: Path, spans: int) -> list[Row]:
     ]
 
 
-def _judged(value: float, *limits: float, unit: str = "") -> list[str]:
-    return [f"<= {limit}{unit} {'met' if value <= limit else 'missed'}" for limit in limits]
+def _ratio(label: str, ours: float, theirs: float, unit: str, target: Target) -> Line:
+    cells = [label, f"{ours:.2f} {unit}", f"{theirs:.2f} {unit}", f"{ours / theirs:.2f}"]
+    return Line(cells, target.compare(ours / theirs))
 
 
-def _ratio(label: str, ours: float, theirs: float, unit: str, must: float, aim: float) -> Cells:
-    values = (f"{ours:.2f} {unit}", f"{theirs:.2f} {unit}", f"{ours / theirs:.2f}")
-    return [label, *values, *_judged(ours / theirs, must, aim)]
-
-
-def _against_duckdb(must: float, aim: float, runs: int, given: Input) -> Iterator[Cells]:
+def _against_duckdb(runs: int, given: Input) -> Iterator[Line]:
     ours, theirs = side_by_side(runs, partial(analyze, given), partial(duckdb, given))
-    label = f"analyze --json / DuckDB, {short(given.spans)} {given.shape}"
-    yield _ratio(label, ours.seconds, theirs.seconds, "s", must, aim)
+    gigabytes = given.path.stat().st_size / 1e9
+    label = (
+        f"`analyze --json` ÷ DuckDB, {short(given.spans)} spans, {given.shape} ({gigabytes:.1f} GB)"
+    )
+    yield _ratio(label, ours.seconds, theirs.seconds, "s", _AGAINST_DUCKDB[given.shape])
 
 
-def _scale(runs: int, small: Input, large: Input) -> Iterator[Cells]:
+def _scale(runs: int, small: Input, large: Input) -> Iterator[Line]:
     less, more = side_by_side(runs, *(partial(analyze, i, memory=True) for i in (small, large)))
-    label = f"time, {short(large.spans)} / {short(small.spans)} {large.shape}"
-    yield _ratio(label, more.seconds, less.seconds, "s", 11, 10)
-    yield [
-        f"peak memory of all processes, {short(large.spans)} {large.shape}",
-        f"{more.megabytes:.0f} MB",
-        f"{less.megabytes:.0f} MB at {short(small.spans)}",
-        f"{more.megabytes:.0f} MB",
-        *_judged(more.megabytes, 500, 250, unit=" MB"),
-    ]
+    sizes = f"{short(large.spans)} spans ÷ {short(small.spans)}, {large.shape}"
+    yield _ratio(f"time for {sizes}", more.seconds, less.seconds, "s", _TEN_TIMES_THE_INPUT)
+    megabytes = [f"{more.megabytes:.0f} MB", f"{less.megabytes:.0f} MB"]
+    yield Line(
+        [f"peak memory for {sizes}", *megabytes, f"{more.megabytes / less.megabytes:.2f}"],
+        _MEGABYTES.compare(more.megabytes),
+    )
 
 
-def _write(mode: str, calls: int, runs: int) -> Iterator[Cells]:
+def _write(mode: str, calls: int, runs: int) -> Iterator[Line]:
     words = [mode, str(calls), str(runs * _MORE_RUNS)]
     output = run([sys.executable, "-m", "benchmarks.overhead", *words])[1]
     ours, theirs = (seconds * 1e6 for seconds in json.loads(output))
     if mode == "sdk":
-        yield _ratio("@write / a hand-written SDK span", ours, theirs, "us", 1.25, 1.0)
+        yield _ratio("a `@write` call ÷ a hand-written SDK span", ours, theirs, "µs", _WRITE)
     else:
-        yield _ratio("@write with no SDK / a no-op span", ours, theirs, "us", 1.0, 0.5)
+        label = "a `@write` call with no SDK ÷ a no-op span"
+        yield _ratio(label, ours, theirs, "µs", _WRITE_WITH_NO_SDK)
 
 
-def _start_up(runs: int, tiny: Input) -> Iterator[Cells]:
+def _start_up(runs: int, tiny: Input) -> Iterator[Line]:
     ours, theirs = side_by_side(runs * _MORE_RUNS, partial(analyze, tiny), imports)
-    label = "tiny file / importing pydantic, typer and rich"
-    yield _ratio(label, ours.seconds * 1e3, theirs.seconds * 1e3, "ms", 2.5, 1.5)
+    label = "`analyze` on a tiny file ÷ importing pydantic, typer and rich"
+    yield _ratio(label, ours.seconds, theirs.seconds, "s", _START_UP)

@@ -8,9 +8,9 @@ from .contenders import analyze
 from .formats import SPANS_PER_SMALL_FILE
 from .inputs import Input
 from .measure import side_by_side
-from .table import Cells, Row
+from .table import Line, Row
 
-COLUMNS = {"Input": 34, "Spans": 9, "--jobs 1": 8, "spans/s": 9, "All cores": 9, "spans/s ": 9}
+COLUMNS = ["Input", "Spans", "`--jobs 1`", "All cores"]
 _FORMATS = {
     "json": ("jsonl", "JSON lines"),
     "protobuf": ("binpb", "length-prefixed protobuf"),
@@ -23,23 +23,24 @@ _SKEWS = {"identity": "one identity, written every time", "trace": "one trace"}
 
 def rows(folder: Path, spans: int) -> list[Row]:
     formats = [
-        Row(name, [Input(folder, "mixed", spans, suffix)], partial(_rates, label))
+        Row(name, [Input(folder, "mixed", spans, suffix)], partial(_times, label))
         for name, (suffix, label) in _FORMATS.items()
     ]
-    tools = Row("tools", [Input(folder, "tools", spans)], partial(_rates, "tool spans, --write"))
-    # Linear work keeps its rate as the input grows.
+    tools = Row(
+        "tools", [Input(folder, "tools", spans)], partial(_times, "tool spans, with `--write`")
+    )
+    # Two sizes show whether the time grows faster than the input.
     skews = [
-        Row(name, [Input(folder, name, spans * n) for n in (1, 2, 5)], partial(_rates, label))
+        Row(name, [Input(folder, name, spans * n) for n in (1, 5)], partial(_times, label))
         for name, label in _SKEWS.items()
     ]
     return [*formats, tools, *skews]
 
 
-def _rates(label: str, runs: int, *inputs: Input) -> Iterator[Cells]:
+def _times(label: str, runs: int, *inputs: Input) -> Iterator[Line]:
     for given in inputs:
-        spans = given.truth.spans
-        cells = [label, f"{spans:,}"]
-        sides = partial(analyze, given, "--jobs", "1"), partial(analyze, given)
-        for cost in side_by_side(runs, *sides):
-            cells += [f"{cost.seconds:.2f} s", f"{spans / cost.seconds:,.0f}"]
-        yield cells
+        one, every = side_by_side(
+            runs, partial(analyze, given, "--jobs", "1"), partial(analyze, given)
+        )
+        times = [f"{one.seconds:.2f} s", f"{every.seconds:.2f} s"]
+        yield Line([label, f"{given.truth.spans:,}", *times])

@@ -1,9 +1,7 @@
-import json
-
 import pytest
 
 from agentidem_analyzer import analyze
-from support import analyze_bytes, batch, codes, judge, lines, op, python, seal
+from support import analyze_bytes, batch, codes, judge, lines, op, seal
 
 DAY = 86_400
 K = {"idempotency_key": "k"}
@@ -142,21 +140,6 @@ def test_nothing_to_judge_is_not_safe():
     assert codes(judge(op(kind="READ"))) == ["no_writes"]
     assert codes(analyze([])) == ["no_writes"]
     assert judge(seal("a", 0)).safe
-
-
-@pytest.mark.parametrize("mix", ["dense", "mixed"])
-def test_exactly_the_planted_duplicates_are_found(tmp_path, mix):
-    path = tmp_path / "spans.jsonl"
-    made = python("-m", "benchmarks.generate", "--spans", 200_000, "--mix", mix, "--out", path)
-    truth, report = json.loads(made.stdout), analyze(path)
-    path.unlink()
-    assert codes(report) == ["duplicate_write"] * truth["duplicates"]
-    assert report.evidence == "complete"
-    assert dict(report.counts) == {
-        "spans": truth["spans"],
-        "operations": truth["operations"],
-        "writes": truth["successful_writes"] + truth["retries"],
-    }
 
 
 def test_invocation_scope_with_no_invocation_is_not_safe():

@@ -51,7 +51,7 @@ def test_one_process_and_many_give_identical_reports(
 ):
     (path := tmp_path / "spans").write_bytes(pack(export.read_bytes()))
     expected = analyze(path, invariants=rules)
-    assert len({finding.code for finding in expected.findings}) == 5
+    assert len({finding.code for finding in expected.findings}) == 6
     request.getfixturevalue("small_splits")
     for jobs in (1, 3):
         assert analyze(path, invariants=rules, jobs=jobs) == expected

@@ -19,7 +19,7 @@ from agentidem_analyzer.engine.dispatch import INLINE_BYTES
 from agentidem_analyzer.engine.executors import dask as engine
 from agentidem_analyzer.errors import AgentidemError, InputError
 from agentidem_analyzer.readers.sources.files import InputFile
-from benchmarks.generate import BATCH_SIZE, render_batch
+from benchmarks.otlp_text import BATCH_SIZE, render_batch
 from benchmarks.shapes import generator_for
 from integration.servers import PATIENCE, free_addresses, wait_until
 
