@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 FRAMEWORKS := $(VENV)-frameworks
 STRANDS := $(VENV)-strands
 
-.PHONY: demo test test-frameworks test-integration bench bench-peer lint
+.PHONY: demo test test-frameworks test-integration mutate bench bench-peer lint
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m examples.refund.demo
@@ -20,7 +20,11 @@ test-frameworks: $(FRAMEWORKS)/.ready $(STRANDS)/.ready
 test-integration: $(VENV)/.installed-test $(VENV)/.installed-integration
 	$(BIN)/python -m pytest tests/integration
 
-# Generates about 25 GB in the temporary folder. For less: make bench ARGS='--spans 100000'
+# Lists the small changes to the checks that no test notices. For less: make mutate ARGS=checks/keys.py
+mutate: $(VENV)/.installed-mutate
+	$(BIN)/python scripts/mutate.py $(ARGS)
+
+# Generates about 28 GB in the temporary folder. For less: make bench ARGS='--spans 100000'
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
