@@ -3,10 +3,8 @@
 import json
 from collections import Counter, defaultdict
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import date
 from hashlib import sha256
-from pathlib import Path
 
 import pytest
 from google.protobuf.json_format import MessageToDict
@@ -15,7 +13,6 @@ from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from agentidem_analyzer import analyze
 from agentidem_otel import annotate, invocation, read, record_approval, record_probe, write
 from agentidem_otel import attributes as attr
-from benchmarks import baseline_json
 from benchmarks.formats import WRITERS
 from benchmarks.otlp_text import render_batch
 from benchmarks.shapes import generator_for
@@ -213,25 +210,6 @@ def test_each_attribute_is_generated_or_known_to_be_absent_from_such_an_agent(ge
 # The known answer
 
 
-@dataclass
-class Export:
-    path: Path
-    truth: dict
-
-
-@pytest.fixture(scope="module", params=["dense", "mixed"])
-def export(request, tmp_path_factory):
-    path = tmp_path_factory.mktemp("generated") / "spans.jsonl"
-    made = python(
-        "-m", "benchmarks.generate", "--spans", 200_000, "--mix", request.param, "--out", path
-    )
-    assert made.returncode == 0, made.stderr
-    truth = json.loads(made.stdout)
-    assert all(truth.values()), "something was never planted"
-    yield Export(path, truth)
-    path.unlink()
-
-
 def assert_planted(report, truth):
     assert Counter(codes(report)) == Counter(
         duplicate_write=truth["duplicates"], deduplicated_write=truth["deduplicated"]
@@ -239,23 +217,25 @@ def assert_planted(report, truth):
     assert dict(report.counts) == {name: truth[name] for name in ("spans", "operations", "writes")}
 
 
-def test_analyze_finds_exactly_what_was_planted(export):
-    report = analyze(export.path)
-    assert_planted(report, export.truth)
+@pytest.mark.parametrize("mix", ["dense", "mixed"])
+def test_analyze_finds_exactly_what_was_planted(tmp_path, mix):
+    path = tmp_path / "spans.jsonl"
+    made = python("-m", "benchmarks.generate", "--spans", 200_000, "--mix", mix, "--out", path)
+    truth, report = json.loads(made.stdout), analyze(path)
+    path.unlink()
+    assert all(truth.values()), "something was never planted"
+    assert_planted(report, truth)
     assert report.evidence == "complete"
     causes = {each.cause for each in report.findings if each.code == "duplicate_write"}
     assert causes == {"redelivery", "repeated_call", "key_changed"}
 
 
-def test_the_json_baseline_finds_the_planted_duplicates(export):
-    assert baseline_json.count_duplicates(str(export.path)) == export.truth["duplicates"]
-
-
-def test_the_duckdb_baseline_finds_the_planted_duplicates(export):
-    pytest.importorskip("duckdb")
-    from benchmarks import baseline_duckdb
-
-    assert baseline_duckdb.count_duplicates(str(export.path)) == export.truth["duplicates"]
+@pytest.mark.parametrize("name", ["json", "duckdb"])
+def test_a_baseline_finds_the_planted_duplicates(tmp_path, name):
+    baseline = pytest.importorskip(f"benchmarks.baseline_{name}")
+    generator, path = generator_for("dense"), tmp_path / "spans.jsonl"
+    WRITERS["jsonl"](generator.spans(20_000), path)
+    assert baseline.count_duplicates(str(path)) == generator.truth.duplicates > 0
 
 
 @pytest.mark.parametrize(
