@@ -1,4 +1,7 @@
-"""A call's arguments by name, and the user's callables that choose from them."""
+"""How a decorated function is called: whether it is async, and its arguments by name.
+
+A *chooser* is a user's callable, such as `identity=`, that picks a value from those arguments.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -13,6 +16,27 @@ RECEIVERS = ("self", "cls")
 _RECEIVER_ALIASES = (*RECEIVERS, "_", "s", "_self", "this")
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
+        type(function).__call__
+    )
+
+
+def require_plain_function(decorator: str, function: Any) -> None:
+    if not callable(function) or isinstance(function, type):
+        raise TypeError(
+            f"@{decorator} takes a function, not {function!r}. Give its options by keyword, "
+            "and put it directly on the function, under any tool decorator."
+        )
+    for candidate in (function, inspect.unwrap(function), type(function).__call__):
+        if inspect.isgeneratorfunction(candidate) or inspect.isasyncgenfunction(candidate):
+            name = getattr(function, "__name__", function)
+            raise TypeError(
+                f"@{decorator} cannot wrap the generator {name}: "
+                "its body runs after the call returns. Decorate the function that does the work."
+            )
 
 
 class _Argument(NamedTuple):

@@ -6,9 +6,8 @@ from functools import partial, wraps
 from typing import Any, Literal, TypeVar, overload
 
 from . import attributes as attr
-from ._arguments import Signature
+from ._arguments import Signature, is_async, require_plain_function
 from ._execute import execute, execute_async
-from ._functions import is_async, require_plain_function
 from ._operation import ErrorSource, Operation, describe_function
 from ._outcome import ExceptionTypes
 from .internal.errors import IdentityResolutionError

@@ -12,9 +12,8 @@ from typing import Any, NamedTuple, TypeVar, cast, overload
 from opentelemetry import context, trace
 
 from . import attributes as attr
-from ._arguments import Signature
+from ._arguments import Signature, is_async, require_plain_function
 from ._context import RunContext, app_tracer, current_invocation, locate, log
-from ._functions import is_async, require_plain_function
 from ._ledger import new_id
 from ._spans import Attributes, end_span, start_span
 from ._waiting import OwnedWork, Wait, drain, is_done
