@@ -8,6 +8,9 @@ from mutmut.state import state
 
 import agentidem_analyzer
 
+# The functions of tests/support.py that start a process, which takes seconds with mutated code.
+_STARTS_A_PROCESS = {"command", "python", "script"}
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--properties", action="store_true", help="keep the property tests")
@@ -20,6 +23,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Function]) -> None:
+    items[:] = [item for item in items if _STARTS_A_PROCESS.isdisjoint(item.obj.__code__.co_names)]
     if not config.getoption("--properties"):
         items[:] = [item for item in items if not is_hypothesis_test(item.obj)]
     # A mutant's run stops at its first failure, so the quickest tests go first.
