@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from itertools import chain
 from typing import Any, Literal
 from urllib.parse import quote
 
@@ -12,20 +11,13 @@ from .durations import Duration, microseconds
 from .engine import dispatch
 from .engine.job import Job
 from .engine.progress import Progress
-from .engine.survey import TOOL_SPANS, has_tool_spans
 from .errors import InputError
 from .invariants.evaluation import Check, Invariant, as_invariants
 from .model import Settings, Span
-from .readers.framing import splits
 from .readers.sources.files import InputFile, Query, opened
 from .readers.sources.jaeger import Jaeger, public_address
 from .readers.sources.sdk import from_sdk
-from .report import Report
-
-_NEEDS_RULES = (
-    "There are tool spans here, and no rule says which are writes. Run `agentidem-otel init "
-    "INPUT` for a starter agentidem.toml, or name one: --write refund:payment_id."
-)
+from .report import Finding, Report
 
 
 def analyze(
@@ -56,7 +48,8 @@ def analyze(
         require_sealed: Evidence that is merely unsealed is inconclusive.
         grace: Invocations this near to the edges of a live export are unsealed, not incomplete.
         jaeger_ui: The address that findings link to; by default that of a `Jaeger` input.
-        jobs: How many processes to use for large input; by default, one for each core.
+        jobs: The most processes to use for large input. By default one for each core, but only
+            this one if it has other threads, since forking is then unsafe.
         scheduler: The address of a Dask scheduler to run on.
         progress: Called, for large input, with the work done, the work in all, and a label.
 
@@ -78,26 +71,23 @@ def analyze(
         rules = load_rules(write=write, config=config)
     except ConfigError as error:
         raise InputError(str(error)) from None
-    job = Job(settings, as_invariants(invariants), rules)
+    job = Job(settings=settings, invariants=as_invariants(invariants), tool_rules=rules)
     names, spans = _sort_inputs(inputs)
     jaeger_ui = jaeger_ui or next((each.url for each in names if isinstance(each, Jaeger)), None)
     address = jaeger_ui and public_address(jaeger_ui)
-    with opened(names) as sources:
-        report = dispatch.run(
-            job, sources, spans, jobs=jobs, scheduler=scheduler, progress=progress
-        )
-        if (
-            not rules
-            and not report.counts.writes
-            and has_tool_spans(chain(spans, splits.read_all(sources, TOOL_SPANS)))
-        ):
-            report.notes.append(_NEEDS_RULES)
-            for finding in report.findings:
-                finding.fix = _NEEDS_RULES if finding.code == "no_writes" else finding.fix
-    for finding in report.findings if address else ():
-        if trace_id := finding.operations[-1].trace_id if finding.operations else finding.trace_id:
-            finding.link = f"{address}/trace/{quote(trace_id, safe='')}"
+    with opened(names) as files:
+        report = dispatch.run(job, files, spans, jobs=jobs, scheduler=scheduler, progress=progress)
+    if address:
+        linked = [_with_link(finding, address) for finding in report.findings]
+        return report.model_copy(update={"findings": linked})
     return report
+
+
+def _with_link(finding: Finding, jaeger_address: str) -> Finding:
+    trace_id = finding.operations[-1].trace_id if finding.operations else finding.trace_id
+    if not trace_id:
+        return finding
+    return finding.model_copy(update={"link": f"{jaeger_address}/trace/{quote(trace_id, safe='')}"})
 
 
 def _sort_inputs(inputs: Iterable[Any]) -> tuple[list[str | InputFile | Query], list[Span]]:

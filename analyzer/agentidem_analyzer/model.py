@@ -7,13 +7,11 @@ from typing import Any, Final, Literal
 
 from msgspec import Struct
 
-# Records that are not operations, but take a place among them.
+# The kinds of record that are not attempts. An attempt's kind is READ or WRITE.
 PROBE: Final = "PROBE"
 APPROVAL: Final = "APPROVAL"
 
 HOUR: Final = 3_600_000_000
-# Some formats round a time to the microsecond, where the others cut it.
-TIME_ROUNDING: Final = 1
 
 
 class Span(Struct, gc=False):
@@ -32,8 +30,11 @@ class Span(Struct, gc=False):
     events: tuple[tuple[str, dict[str, Any]], ...] = ()
 
 
-class Record(Struct, gc=False, array_like=True, omit_defaults=True):
-    """One attempt at a read or a write. Rare fields come last, where they cost no space."""
+class Record(Struct, gc=False, array_like=True, omit_defaults=True, kw_only=True):
+    """One attempt at a read or a write, or one probe or approval.
+
+    Rare fields come last, because trailing defaults take no space when a record is encoded.
+    """
 
     trace_id: str
     span_id: str
@@ -41,6 +42,7 @@ class Record(Struct, gc=False, array_like=True, omit_defaults=True):
     end: int
     kind: str
     name: str
+    # An approval has its decision here.
     status: str
     observation: str
     index: int | None = None
@@ -48,6 +50,7 @@ class Record(Struct, gc=False, array_like=True, omit_defaults=True):
     run_id: str = ""
     environment: str = ""
     parent_id: str = ""
+    # The text is for people. A default identity has only the hash, which is what is compared.
     identity: str | None = None
     identity_hash: str = ""
     ledger_id: str = ""
@@ -62,40 +65,36 @@ class Record(Struct, gc=False, array_like=True, omit_defaults=True):
     replayed: bool = False
     idempotent: bool = False
     per_invocation: bool = False
+    # A start record: the copy that the journal saves before a write's body runs.
     pending: bool = False
     fault: str | None = None
     error: str | None = None
+    # JSON text, where it was captured.
     arguments: str | None = None
     result: str | None = None
-    # From a tool rule: the hook or instrumentation that saw the call, and its spelling.
+    # The hook or other instrumentation that saw the call. Empty for `@read` and `@write`.
     layer: str = ""
+    # It comes from another instrumentation's tool span, not from a span of ours.
+    foreign: bool = False
+    # A hook saw some write start inside this call.
     wraps_writes: bool = False
+    # The name of a write inside this call that may, or may not, be the call's own effect.
+    maybe_same_as: str | None = None
+    # Under a tool rule, the identity in its other spelling. With `match = "exact"`, the hash
+    # that ignores spelling; with "loose", where `identity_hash` is that one, the exact hash.
     loose_hash: str = ""
-    exact_hash: str = ""  # where `identity_hash` is the loose one
+    exact_hash: str = ""
     currency: str = ""
-    # Of a probe. An approval has its decision in `status`.
+    # What a probe found.
     count: int = 0
     settled: bool = False
 
 
-class ToolCall(Struct, gc=False, array_like=True):
-    """Another instrumentation's tool span. Arguments and result are JSON, where recorded."""
-
-    span_id: str
-    parent_id: str
-    start: int
-    end: int
-    name: str
-    dialect: str
-    environment: str
-    status: str
-    error: str | None
-    arguments: str | None
-    result: str | None
+Execution = Literal["succeeded", "failed", "crashed"]
 
 
-class Seal(Struct, gc=False, array_like=True):
-    """An invocation's own span."""
+class Seal(Struct, gc=False, array_like=True, kw_only=True):
+    """An invocation's own span, which says how many records the invocation had."""
 
     invocation_id: str
     trace_id: str
@@ -107,7 +106,7 @@ class Seal(Struct, gc=False, array_like=True):
     delivery_id: str
     operation_count: int
     unsettled_count: int
-    outcome: Literal["succeeded", "failed", "crashed"]
+    outcome: Execution
 
 
 class Problem(Struct, order=True):

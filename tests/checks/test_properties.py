@@ -1,12 +1,13 @@
 """Any history of a simulated service, judged against what that service really did."""
 
 from collections import Counter
+from hashlib import sha256
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agentidem_analyzer import invariant
-from support import World, analyze_bytes, batch, judge, lines, op, seal
+from agentidem_analyzer import at_most_once, invariant
+from support import World, analyze_bytes, batch, codes, judge, lines, op, seal
 
 FATES = ["done", "ack lost", "refused", "timeout, landed", "timeout, dropped", "timeout, late"]
 attempts = st.tuples(
@@ -52,6 +53,63 @@ def play(script, *, honours_keys=True, start_records=False):
     for late in on_the_way:
         world.make(*late)
     return [*spans, seal("i", len(script))], Counter(world.effects)
+
+
+def hashed(identity):
+    return sha256(identity.encode()).hexdigest()[:32]
+
+
+# A fate, an identity, a key, and a delivery. Each attempt is an invocation of its own.
+deliveries = st.lists(
+    st.tuples(
+        st.sampled_from(FATES[:5]),
+        st.sampled_from("ab"),
+        st.sampled_from([None, "k1", "k2"]),
+        st.sampled_from(["m1", "m2"]),
+    ),
+    min_size=1,
+    max_size=6,
+)
+
+
+@given(deliveries, st.booleans(), st.booleans(), st.booleans())
+@settings(max_examples=400)
+def test_findings_and_invariants_agree_with_the_truth_under_any_identity_and_scope(
+    script, default_identity, scoped, id_on_seal_alone
+):
+    world, spans, first_user, swallowed = World(), [], {}, False
+    for number, (fate, identity, key, delivery) in enumerate(script):
+        write = (identity, delivery if scoped else None)
+        key = key and f"{identity}-{key}"
+        if fate in ("done", "ack lost", "timeout, landed"):
+            world.make(write, key)
+            swallowed |= key is not None and first_user.setdefault(key, write) != write
+        status = {"done": "SUCCESS", "ack lost": "SUCCESS", "refused": "FAILED"}.get(
+            fate, "UNKNOWN"
+        )
+        attempt = op(
+            status,
+            None if default_identity else identity,
+            identity_hash=hashed(identity),
+            idempotency_key=key,
+            scope="invocation" if scoped else None,
+            index=0,
+            invocation__id=f"i{number}",
+            invocation__delivery_id=None if id_on_seal_alone else delivery,
+        )
+        spans += [attempt, seal(f"i{number}", 1, delivery=delivery)]
+
+    report = judge(*spans, invariants=[at_most_once("refund")])
+    found, repeated = codes(report), len(set(world.effects)) < len(world.effects)
+    expected = "inconclusive" if "possible_duplicate_write" in found else "passed"
+    assert report.invariants[0].outcome == ("failed" if "duplicate_write" in found else expected)
+    if repeated:
+        assert {"duplicate_write", "possible_duplicate_write"} & set(found)
+    if swallowed:
+        assert "key_reused" in found
+    elif all(fate != "timeout, dropped" for fate, *_ in script):
+        assert "key_reused" not in found
+        assert repeated or "duplicate_write" not in found
 
 
 @given(scripts)

@@ -7,7 +7,7 @@ import typer
 import agentidem_analyzer
 import agentidem_otel
 from agentidem_analyzer import Report, SuiteReport
-from agentidem_analyzer.checks.causes import EXPLANATIONS
+from agentidem_analyzer.checks.anomalies.causes import EXPLANATIONS
 from agentidem_analyzer.checks.findings import _CODES
 from agentidem_analyzer.cli import app
 from agentidem_analyzer.suite.api import Options

@@ -111,7 +111,7 @@ def test_nested_spans_are_one_call_and_a_retry_inside_is_two():
 
 
 def test_a_tool_span_around_our_writes_adds_nothing_and_each_of_those_counts():
-    outer = tool({"to": "a"})
+    outer = tool({"to": "p1"})
     middle = span({}, parent=outer)
     report = judge(outer, middle, op(parent=middle), op(parent=middle), write=["pay:to"])
     assert (report.counts.writes, [f.operation for f in report.findings]) == (2, ["refund"])

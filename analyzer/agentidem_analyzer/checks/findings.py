@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel
 
@@ -13,59 +13,70 @@ from agentidem_otel.internal.capture import mask
 
 from ..model import PROBE, Record
 from ..report import Effects, Finding, OperationRecord, Severity, Source
+from .effects import Bounds
 
 M = TypeVar("M", bound=BaseModel)
 
 MAX_ATTEMPTS_LISTED = 20
 
-_CODES: dict[str, tuple[Severity, str | None]] = {
-    "duplicate_write": ("ERROR", None),
-    "denied_write_executed": (
+
+class _Code(NamedTuple):
+    severity: Severity
+    # None where the fix depends on the cause, or where there is nothing to fix.
+    fix: str | None
+
+
+# Every finding's code, in the order in which reports list them.
+_CODES = {
+    "duplicate_write": _Code("ERROR", None),
+    "denied_write_executed": _Code(
         "ERROR",
         "Check the decision inside the step that makes the write, on every path that reaches it.",
     ),
-    "key_reused": (
+    "key_reused": _Code(
         "ERROR",
         "Derive the idempotency key from the write's identity, so that different writes never "
         "share one.",
     ),
-    "possible_duplicate_write": ("WARNING", None),
-    "unknown_outcome": (
+    "possible_duplicate_write": _Code("WARNING", None),
+    "unknown_outcome": _Code(
         "WARNING",
         "Look at the real resource and call record_probe(...) before anyone repeats this write, "
         "or retry it under the same idempotency key.",
     ),
-    "identity_missing": (
+    "identity_missing": _Code(
         "WARNING",
         "Say what makes two calls one effect: @write(identity=lambda payment_id: payment_id).",
     ),
-    "incomplete_evidence": (
+    "incomplete_evidence": _Code(
         "WARNING",
         "Export these spans unsampled, and flush them before the process ends. "
         "configure(file=...) does both.",
     ),
-    "unrecorded_effect": (
+    "unrecorded_effect": _Code(
         "WARNING",
         "Look for what else makes this effect: a retry inside the write's body, code that is not "
         "instrumented, or a run from before these spans.",
     ),
-    "missing_effect": (
+    "missing_effect": _Code(
         "WARNING",
         "Check that the write's success is real, and that the probe looks in the right place. If "
         "the service deduplicated it, declare its idempotency_key or effect_id.",
     ),
-    "unsettled_work": (
+    "unsettled_work": _Code(
         "WARNING",
         "Wait for the work before the invocation closes: name it with inv.own(...), and give it "
         "time with settle_timeout=.",
     ),
-    "no_writes": (
+    "no_writes": _Code(
         "WARNING",
         "Mark the functions that make effects with @write, and check that their spans reach "
         "this input.",
     ),
-    "unmatched_rule": ("WARNING", "Correct the name. `agentidem-otel init INPUT` lists them all."),
-    "deduplicated_write": ("INFO", None),
+    "unmatched_rule": _Code(
+        "WARNING", "Correct the name. `agentidem-otel init INPUT` lists them all."
+    ),
+    "deduplicated_write": _Code("INFO", None),
 }
 _RANK = {code: rank for rank, code in enumerate(_CODES)}
 
@@ -82,41 +93,50 @@ _DEFAULT_RULE_NOTE = (
 def finding(
     code: str,
     message: str,
-    operations: Sequence[Record] = (),
+    records: Sequence[Record] = (),
     *,
-    bounds: tuple[int, int] | None = None,
+    bounds: Bounds | None = None,
     about_identity: bool = True,
+    fix: str | None = None,
     **fields: Any,
 ) -> Finding:
-    """A finding about `operations`, which are in order; the first says which write it is."""
-    severity, fix = _CODES[code]
-    given: dict[str, Any] = {"fix": fix, "attempts": len(operations)}
-    if operations:
-        first = next((each for each in operations if each.kind == attr.WRITE), operations[0])
+    """Make a finding, whole: nothing edits it afterwards.
+
+    Args:
+        records: What it is about, in order. The first write among them names the operation.
+        about_identity: False if the records do not share an identity.
+        fix: In place of the code's usual fix.
+        fields: Any other fields of the `Finding`.
+    """
+    usual = _CODES[code]
+    given: dict[str, Any] = {
+        "severity": usual.severity,
+        "fix": fix or usual.fix,
+        "attempts": len(records),
+    }
+    if records:
+        first = next((each for each in records if each.kind == attr.WRITE), records[0])
         given |= {
             "operation": first.name,
-            "operations": [report_record(each) for each in operations[:MAX_ATTEMPTS_LISTED]],
+            "operations": [report_record(each) for each in records[:MAX_ATTEMPTS_LISTED]],
             "source": Source(file=first.file, line=first.line) if first.file else None,
             "run_id": first.run_id or None,
             "environment": first.environment or None,
         }
         if about_identity:
             given |= {"identity": first.identity, "identity_hash": first.identity_hash or None}
-            if has_default_identity(first):
-                given["default_identity"] = True
-                note = (
-                    _DEFAULT_RULE_NOTE.format(name=first.name)
-                    if first.layer
-                    else DEFAULT_IDENTITY_NOTE
-                )
-                message = f"{message} {note}"
+        if about_identity and has_default_identity(first):
+            given["default_identity"] = True
+            note = _DEFAULT_RULE_NOTE if first.layer else DEFAULT_IDENTITY_NOTE
+            message = f"{message} {note.format(name=first.name)}"
     if bounds:
-        given["effects"] = _compact(Effects(least=bounds[0], most=bounds[1]))
-    return _compact(Finding(code=code, severity=severity, message=message, **(given | fields)))
+        least, most = bounds
+        given["effects"] = _compact(Effects(least=least, most=most))
+    return _compact(Finding(code=code, message=message, **(given | fields)))
 
 
 def _compact(model: M) -> M:
-    """Each model's own set of given fields would be most of a large report's memory."""
+    """Share one set of field names between models. A set each would be most of a report's size."""
     object.__setattr__(model, "__pydantic_fields_set__", _all_fields(type(model)))
     return model
 
@@ -126,39 +146,40 @@ def _all_fields(model: type[BaseModel]) -> set[str]:
     return set(model.model_fields)
 
 
-def has_default_identity(operation: Record) -> bool:
-    return operation.identity is None and bool(operation.identity_hash)
+def has_default_identity(record: Record) -> bool:
+    return record.identity is None and bool(record.identity_hash)
 
 
-def report_record(operation: Record) -> OperationRecord:
+def report_record(record: Record) -> OperationRecord:
+    """A record as reports show it."""
     made = OperationRecord(
-        trace_id=operation.trace_id,
-        span_id=operation.span_id,
-        kind=operation.kind,
-        name=operation.name,
-        status=operation.status,
-        observation=operation.observation,
-        start_us=operation.start,
-        end_us=operation.end,
-        identity=operation.identity,
-        index=operation.index,
-        invocation_id=operation.invocation_id or None,
-        idempotency_key=operation.key,
-        effect_id=operation.effect_id,
-        fault=operation.fault,
-        error=operation.error,
-        arguments=_shown(operation.arguments),
-        result=_shown(operation.result),
-        layer=operation.layer or None,
-        wraps_writes=operation.wraps_writes,
-        count=operation.count if operation.kind == PROBE else None,
-        settled=operation.settled if operation.kind == PROBE else None,
+        trace_id=record.trace_id,
+        span_id=record.span_id,
+        kind=record.kind,
+        name=record.name,
+        status=record.status,
+        observation=record.observation,
+        start_us=record.start,
+        end_us=record.end,
+        identity=record.identity,
+        index=record.index,
+        invocation_id=record.invocation_id or None,
+        idempotency_key=record.key,
+        effect_id=record.effect_id,
+        fault=record.fault,
+        error=record.error,
+        arguments=_shown(record.arguments),
+        result=_shown(record.result),
+        layer=record.layer or None,
+        wraps_writes=record.wraps_writes,
+        count=record.count if record.kind == PROBE else None,
+        settled=record.settled if record.kind == PROBE else None,
     )
     return _compact(made)
 
 
 def _shown(text: str | None) -> Any:
-    """Captured JSON as data where a report can hold it so; else as the text that it is."""
+    """Captured JSON as data, with secrets masked. Text that is not JSON stays text."""
     if text is None:
         return None
     try:
@@ -169,12 +190,12 @@ def _shown(text: str | None) -> Any:
         return attr.TOO_LARGE
 
 
-def label(operation: Record) -> str:
+def label(record: Record) -> str:
     """How messages name a logical write."""
-    identity = operation.identity
+    identity = record.identity
     if identity is None:
-        return operation.name
-    return f"{operation.name}({identity if len(identity) <= 120 else identity[:119] + '…'})"
+        return record.name
+    return f"{record.name}({identity if len(identity) <= 120 else identity[:119] + '…'})"
 
 
 def plural(number: int, noun: str) -> str:

@@ -1,5 +1,6 @@
 """The `analyze` command: find duplicate writes in exported spans."""
 
+import gc
 import re
 import sys
 from contextlib import redirect_stdout
@@ -79,6 +80,7 @@ def analyze(
     from agentidem_otel.tools.config import find_config
 
     from .. import api
+    from ..engine.dispatch import cores
     from ..readers.framing.splits import read_all
     from ..readers.read_state import Prefilter
     from ..readers.sources.files import opened
@@ -108,6 +110,7 @@ def analyze(
         accept=accept,
         update_accepted=update_accepted,
     )
+    gc.disable()  # rows hold no cycles, and the search for some takes a third of the time
     with opened([*(inputs or ()), *queries]) as sources:
         outputs.prepare(inputs=(source.location for source in sources))
         with progress_bar() as progress, redirect_stdout(sys.stderr):  # an invariant may print
@@ -122,7 +125,7 @@ def analyze(
                 require_sealed=require_sealed,
                 grace=grace,
                 jaeger_ui=jaeger,
-                jobs=jobs,
+                jobs=jobs or cores(),
                 scheduler=scheduler,
                 progress=progress,
             )

@@ -19,12 +19,14 @@ def init(
     force: Annotated[bool, Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
     """List the tools in some spans, and write a starter config for them."""
-    from ..engine.survey import TOOL_SPANS, survey
+    from ..dialects.survey import survey
+    from ..dialects.tools import MARKERS
     from ..files import check_writable, replacing
     from ..model import Problem
     from ..outputs.starter import guess_kind, starter_config
     from ..outputs.text import visible
     from ..readers.framing.splits import read_all
+    from ..readers.read_state import Prefilter
     from ..readers.sources.files import opened
 
     if out.exists() and not force:
@@ -32,7 +34,7 @@ def init(
     problems: list[Problem] = []
     with opened(inputs) as files:
         check_writable([out], (file.location for file in files))
-        tools = survey(read_all(files, TOOL_SPANS, problems))
+        tools = survey(read_all(files, Prefilter(MARKERS), problems))
     for problem in problems:
         print(visible(f"warning: {problem}"), file=sys.stderr)
     if not tools:

@@ -1,229 +1,243 @@
-"""Spans that follow our own contract, from any language."""
+"""Spans that follow our own contract (docs/span-contract.md), from any language."""
 
 import json
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct, ValidationError, convert, field
+from msgspec.structs import fields
 
 from agentidem_otel import attributes as attr
 from agentidem_otel.internal.canonical import DIGEST_LENGTH, digest
 from agentidem_otel.internal.errors import SimulatedCrash
 
-from ..model import APPROVAL, PROBE, Problem, Record, Seal, Span
+from ..model import APPROVAL, PROBE, Execution, Problem, Record, Seal, Span
 
 _LARGEST_COUNT = 2**53
 _OBSERVATIONS = frozenset(attr.USUAL_OBSERVATION.values())
 
 _Count = Annotated[int, Meta(ge=0, le=_LARGEST_COUNT)]
+# Zipkin turns every value into text, so a flag may be "true".
+_Flag = bool | str
 
 
-class _Usual(Struct, gc=False):
-    """An operation's common attributes. Converting to this checks them all at once, in C."""
+class _Attributes(Struct, gc=False):
+    """The contract's attributes. One conversion picks them out and checks their types, in C."""
 
-    kind: Literal["READ", "WRITE"] = field(name=attr.KIND)
-    name: Annotated[str, Meta(min_length=1)] = field(name=attr.NAME)
-    status: Literal["SUCCESS", "FAILED", "UNKNOWN"] = field(name=attr.STATUS)
-    observation: Literal["RECEIVED", "FAILED", "LOST", ""] = field(
-        default="", name=attr.OBSERVATION
-    )
+    kind: str | None = field(default=None, name=attr.KIND)
+    name: str = field(default="", name=attr.NAME)
+    status: str | None = field(default=None, name=attr.STATUS)
+    observation: str = field(default="", name=attr.OBSERVATION)
     index: _Count | None = field(default=None, name=attr.INDEX)
     invocation_id: str = field(default="", name=attr.INVOCATION_ID)
+    delivery_id: str = field(default="", name=attr.DELIVERY_ID)
+    file: str | None = field(default=None, name=attr.CODE_FILE)
+    line: _Count | None = field(default=None, name=attr.CODE_LINE)
     identity: str | None = field(default=None, name=attr.IDENTITY)
     identity_hash: str = field(default="", name=attr.IDENTITY_HASH)
     ledger_id: str = field(default="", name=attr.LEDGER_ID)
     sequence: _Count | None = field(default=None, name=attr.LEDGER_SEQUENCE)
-    file: str | None = field(default=None, name=attr.CODE_FILE)
-    line: _Count | None = field(default=None, name=attr.CODE_LINE)
+    key: str = field(default="", name=attr.KEY)
+    key_hash: str = field(default="", name=attr.KEY_HASH)
+    effect_id: str = field(default="", name=attr.EFFECT_ID)
+    effect_hash: str = field(default="", name=attr.EFFECT_ID_HASH)
+    operation_count: _Count | None = field(default=None, name=attr.OPERATION_COUNT)
+    unsettled_count: _Count | None = field(default=None, name=attr.UNSETTLED_COUNT)
     run_id: str = field(default="", name=attr.RUN_ID)
-
-
-# The attributes that most writes lack, so that one test can skip them all.
-_RARE = frozenset(
-    {
-        attr.DELIVERY_ID,
-        attr.KEY,
-        attr.KEY_HASH,
-        attr.EFFECT_ID,
-        attr.EFFECT_ID_HASH,
-        attr.REPLAYED,
-        attr.IDEMPOTENT,
-        attr.SCOPE,
-        attr.PENDING,
-        attr.STARTED,
-        attr.FAULT_SCENARIO,
-        attr.ERROR_TYPE,
-        attr.ARGUMENTS,
-        attr.RESULT,
-        attr.HOOK,
-    }
-)
+    replayed: _Flag = field(default=False, name=attr.REPLAYED)
+    idempotent: _Flag = field(default=False, name=attr.IDEMPOTENT)
+    scope: str = field(default="", name=attr.SCOPE)
+    pending: _Flag = field(default=False, name=attr.PENDING)
+    started: _Flag = field(default=True, name=attr.STARTED)
+    fault: str | None = field(default=None, name=attr.FAULT_SCENARIO)
+    error: str | None = field(default=None, name=attr.ERROR_TYPE)
+    arguments: str | None = field(default=None, name=attr.ARGUMENTS)
+    result: str | None = field(default=None, name=attr.RESULT)
+    layer: str = field(default="", name=attr.HOOK)
+    wraps_writes: _Flag = field(default=False, name=attr.WRAPS_WRITES)
+    currency: str = field(default="", name=attr.CURRENCY)
+    loose_hash: str = field(default="", name=attr.LOOSE_HASH)
+    match: str = field(default="", name=attr.MATCH)
+    probe_count: _Count | None = field(default=None, name=attr.PROBE_COUNT)
+    settled: _Flag = field(default=False, name=attr.PROBE_SETTLED)
+    decision: str = field(default="", name=attr.DECISION)
 
 
 def parse(span: Span, problems: list[Problem]) -> Record | Seal | None:
     """The span's meaning, if it has one for us. What is wrong with it goes to `problems`."""
     attributes = span.attributes
     if attr.KIND in attributes:
-        return _operation(span, problems)
+        return _attempt(span, _typed(attributes), problems)
     if attr.OPERATION_COUNT in attributes:
-        return _seal(span, problems)
+        return _seal(span, _typed(attributes), problems)
     if attr.PROBE_COUNT in attributes or attr.DECISION in attributes:
-        return _probe_or_approval(span, problems)
+        return _probe_or_approval(span, _typed(attributes), problems)
     if attr.STATUS in attributes or attr.IDENTITY_HASH in attributes:
-        _complain(problems, span, f"it has no {attr.KIND}")
+        problems.append(_problem(span, f"it has no {attr.KIND}"))
     return None
 
 
-def _operation(span: Span, problems: list[Problem]) -> Record | None:
+def describe_write(record: Record, attributes: Mapping[str, Any]) -> None:
+    """Give a new record the identity, key and effect id that a tool rule has worked out."""
+    _describe_write(record, _typed(attributes))
+
+
+def _typed(attributes: Mapping[str, Any]) -> _Attributes:
     try:
-        usual = convert(span.attributes, _Usual, strict=False)
+        return convert(attributes, _Attributes, strict=False)
     except ValidationError:
-        usual = _tidied(span)
-        if usual.kind not in (attr.READ, attr.WRITE):
-            _complain(problems, span, f"its {attr.KIND} is {usual.kind!r}, not READ or WRITE")
-            return None
-    operation = _record(span, usual, problems)
-    if not _RARE.isdisjoint(span.attributes):
-        _add_rare(operation, span)
-    return operation
+        # Some value has another type than the contract's, such as a number for an identity.
+        coerced = {
+            name: coerce(attributes[name])
+            for name, coerce in _COERCIONS.items()
+            if attributes.get(name) is not None
+        }
+        return convert(coerced, _Attributes)
 
 
-def _tidied(span: Span) -> _Usual:
-    """The same from any case and type, and with gaps."""
-    get = span.attributes.get
-    words: list[Any] = [
-        text(get(name)).upper() for name in (attr.KIND, attr.STATUS, attr.OBSERVATION)
-    ]
-    kind, status, observation = words
-    return _Usual(
-        kind,
-        text(get(attr.NAME)) or span.name,
-        status if status in attr.USUAL_OBSERVATION else attr.UNKNOWN,
-        observation if observation in _OBSERVATIONS else "",
-        count(get(attr.INDEX)),
-        text(get(attr.INVOCATION_ID)),
-        _text_or_none(get(attr.IDENTITY)),
-        text(get(attr.IDENTITY_HASH)),
-        text(get(attr.LEDGER_ID)),
-        count(get(attr.LEDGER_SEQUENCE)),
-        _text_or_none(get(attr.CODE_FILE)),
-        count(get(attr.CODE_LINE)),
-        text(get(attr.RUN_ID)),
-    )
-
-
-def _probe_or_approval(span: Span, problems: list[Problem]) -> Record | None:
-    get = span.attributes.get
-    found, decision = count(get(attr.PROBE_COUNT)), text(get(attr.DECISION)).upper()
-    if found is None and decision not in (attr.APPROVED, attr.DENIED):
-        _complain(problems, span, "its count is not a number, or its decision is unknown")
+def _attempt(span: Span, given: _Attributes, problems: list[Problem]) -> Record | None:
+    kind = (given.kind or "").upper()
+    if kind not in (attr.READ, attr.WRITE):
+        problems.append(_problem(span, f"its {attr.KIND} is {kind!r}, not READ or WRITE"))
         return None
-    record = _record(span, _tidied(span), problems)
-    record.kind = APPROVAL if found is None else PROBE
-    record.delivery_id = text(get(attr.DELIVERY_ID))
-    record.status, record.observation = decision if found is None else "", ""
-    record.count, record.settled = found or 0, flag(get(attr.PROBE_SETTLED))
+    status, observation = (given.status or "").upper(), given.observation.upper()
+    if given.status is None and text(given.started).lower() == "false":
+        status = observation = attr.FAILED
+    elif status not in attr.USUAL_OBSERVATION:
+        status = attr.UNKNOWN
+    if observation not in _OBSERVATIONS:
+        observation = attr.USUAL_OBSERVATION[status]
+    return _record(span, given, problems, kind=kind, status=status, observation=observation)
+
+
+def _probe_or_approval(span: Span, given: _Attributes, problems: list[Problem]) -> Record | None:
+    if given.probe_count is not None:
+        probe = _record(span, given, problems, kind=PROBE, status="", observation="")
+        probe.count, probe.settled = given.probe_count, _is_true(given.settled)
+        return probe
+    decision = given.decision.upper()
+    if decision in (attr.APPROVED, attr.DENIED):
+        return _record(span, given, problems, kind=APPROVAL, status=decision, observation="")
+    problems.append(_problem(span, "its count is not a number, or its decision is unknown"))
+    return None
+
+
+def _record(
+    span: Span,
+    given: _Attributes,
+    problems: list[Problem],
+    *,
+    kind: str,
+    status: str,
+    observation: str,
+) -> Record:
+    if not span.span_id:
+        reason = "it has no span id, so a resend cannot be told from a repeat"
+        problems.append(_problem(span, reason))
+    record = Record(
+        trace_id=span.trace_id,
+        span_id=span.span_id,
+        start=span.start,
+        end=span.end,
+        kind=kind,
+        name=given.name or span.name,
+        status=status,
+        observation=observation,
+        index=given.index,
+        invocation_id=given.invocation_id,
+        run_id=given.run_id,
+        environment=span.environment,
+        parent_id=span.parent_id,
+        ledger_id=given.ledger_id,
+        sequence=given.sequence,
+        file=given.file,
+        line=given.line,
+        delivery_id=given.delivery_id,
+        fault=given.fault,
+        error=given.error,
+        arguments=given.arguments,
+        result=given.result,
+    )
+    if given.pending:
+        record.pending = _is_true(given.pending)
+    if given.layer:
+        record.layer, record.wraps_writes = given.layer, _is_true(given.wraps_writes)
+    if kind != attr.READ or given.identity is not None or given.identity_hash:
+        _describe_write(record, given)
+        if given.identity_hash and not _is_digest(given.identity_hash):
+            reason = f"its identity hash is not {DIGEST_LENGTH} hex digits"
+            problems.append(
+                _problem(span, f"{reason}; a length limit or a scrubber has changed it")
+            )
     return record
 
 
-def _record(span: Span, usual: _Usual, problems: list[Problem]) -> Record:
-    if not span.span_id:
-        _complain(problems, span, "it has no span id, so a resend cannot be told from a repeat")
-    identity, identity_hash = usual.identity, usual.identity_hash
-    if not identity_hash:
-        if identity is not None and not attr.is_scrubbed(identity):
-            identity_hash = digest(identity)
-    elif len(identity_hash) != DIGEST_LENGTH or not identity_hash.isalnum():
-        cause = f"its identity hash is not {DIGEST_LENGTH} hex digits"
-        _complain(problems, span, f"{cause}; a length limit or a scrubber has changed it")
-        identity_hash = ""
-    return Record(
-        span.trace_id,
-        span.span_id,
-        span.start,
-        span.end,
-        usual.kind,
-        usual.name,
-        usual.status,
-        usual.observation or attr.USUAL_OBSERVATION[usual.status],
-        usual.index,
-        usual.invocation_id,
-        usual.run_id,
-        span.environment,
-        span.parent_id,
-        identity,
-        identity_hash.lower(),
-        usual.ledger_id,
-        usual.sequence,
-        usual.file,
-        usual.line,
-    )
-
-
-def _add_rare(operation: Record, span: Span) -> None:
-    get = span.attributes.get
-    operation.delivery_id = text(get(attr.DELIVERY_ID))
-    operation.key, operation.key_hash = identifier(get(attr.KEY), get(attr.KEY_HASH))
-    operation.effect_id, operation.effect_hash = identifier(
-        get(attr.EFFECT_ID), get(attr.EFFECT_ID_HASH)
-    )
-    operation.replayed = flag(get(attr.REPLAYED))
-    operation.idempotent = flag(get(attr.IDEMPOTENT))
-    operation.per_invocation = get(attr.SCOPE) == attr.PER_INVOCATION
-    operation.pending = flag(get(attr.PENDING))
-    operation.fault = _text_or_none(get(attr.FAULT_SCENARIO))
-    operation.error = _text_or_none(get(attr.ERROR_TYPE))
-    operation.arguments = _text_or_none(get(attr.ARGUMENTS))
-    operation.result = _text_or_none(get(attr.RESULT))
-    if attr.HOOK in span.attributes:
-        operation.layer = text(get(attr.HOOK))
-        operation.wraps_writes = flag(get(attr.WRAPS_WRITES))
-        operation.currency = text(get(attr.CURRENCY))
-        loose_hash = identifier(None, get(attr.LOOSE_HASH))[1]
-        if get(attr.MATCH) == "loose" and loose_hash:
-            operation.identity_hash, operation.exact_hash = loose_hash, operation.identity_hash
+def _describe_write(record: Record, given: _Attributes) -> None:
+    record.identity = given.identity
+    record.identity_hash = _hash_to_compare(given.identity, given.identity_hash)
+    if given.key or given.key_hash:
+        record.key = given.key or None
+        record.key_hash = _hash_to_compare(record.key, given.key_hash)
+    if given.effect_id or given.effect_hash:
+        record.effect_id = given.effect_id or None
+        record.effect_hash = _hash_to_compare(record.effect_id, given.effect_hash)
+    if given.replayed or given.idempotent:
+        record.replayed, record.idempotent = _is_true(given.replayed), _is_true(given.idempotent)
+    record.per_invocation = given.scope == attr.PER_INVOCATION
+    if record.layer:
+        record.currency = given.currency
+        loose_hash = _hash_to_compare(None, given.loose_hash)
+        if given.match == "loose" and loose_hash:
+            record.identity_hash, record.exact_hash = loose_hash, record.identity_hash
         else:
-            operation.loose_hash = loose_hash
-    if attr.STATUS not in span.attributes and text(get(attr.STARTED)).lower() == "false":
-        operation.status = operation.observation = attr.FAILED
+            record.loose_hash = loose_hash
 
 
-def _seal(span: Span, problems: list[Problem]) -> Seal | None:
-    get = span.attributes.get
-    operation_count = count(get(attr.OPERATION_COUNT))
-    if operation_count is None or not get(attr.INVOCATION_ID):
-        _complain(problems, span, "its seal has no invocation id, or its count is not a number")
+def _seal(span: Span, given: _Attributes, problems: list[Problem]) -> Seal | None:
+    if given.operation_count is None or not given.invocation_id:
+        reason = "its seal has no invocation id, or its count is not a number"
+        problems.append(_problem(span, reason))
         return None
-    crashed = get(attr.ERROR_TYPE) == SimulatedCrash.__name__
+    outcome: Execution = "failed" if span.failed else "succeeded"
+    if given.error == SimulatedCrash.__name__:
+        outcome = "crashed"
     return Seal(
-        text(get(attr.INVOCATION_ID)),
-        span.trace_id,
-        span.span_id,
-        span.name,
-        span.start,
-        span.end,
-        text(get(attr.RUN_ID)),
-        text(get(attr.DELIVERY_ID)),
-        operation_count,
-        count(get(attr.UNSETTLED_COUNT)) or 0,
-        "crashed" if crashed else "failed" if span.failed else "succeeded",
+        invocation_id=given.invocation_id,
+        trace_id=span.trace_id,
+        span_id=span.span_id,
+        name=span.name,
+        start=span.start,
+        end=span.end,
+        run_id=given.run_id,
+        delivery_id=given.delivery_id,
+        operation_count=given.operation_count,
+        unsettled_count=given.unsettled_count or 0,
+        outcome=outcome,
     )
 
 
-def _complain(problems: list[Problem], span: Span, cause: str) -> None:
-    problems.append(Problem(f"span {span.span_id} ({span.name})", f"trace {span.trace_id}", cause))
+def _problem(span: Span, reason: str) -> Problem:
+    return Problem(f"span {span.span_id} ({span.name})", f"trace {span.trace_id}", reason)
 
 
-def identifier(value: Any, value_hash: Any = None) -> tuple[str | None, str]:
-    """A key or effect id as it is shown, and the digest that is compared."""
-    shown = text(value) or None
-    if isinstance(value_hash, str) and len(value_hash) == DIGEST_LENGTH and value_hash.isalnum():
-        return shown, value_hash.lower()
-    # With a digest that is damaged, the text beside it has been cut too.
-    usable = shown is not None and not value_hash and not attr.is_scrubbed(shown)
-    return shown, digest(shown) if shown and usable else ""
+def _hash_to_compare(value: str | None, its_hash: str) -> str:
+    """The hash of an identity, key or effect id; or "" if it has none that can be trusted."""
+    if its_hash:
+        # Whatever damaged the hash will have cut or scrubbed the text beside it too.
+        return its_hash.lower() if _is_digest(its_hash) else ""
+    return "" if value is None or attr.is_scrubbed(value) else digest(value)
+
+
+def _is_digest(value: str) -> bool:
+    return len(value) == DIGEST_LENGTH and value.isalnum()
+
+
+def _is_true(value: _Flag) -> bool:
+    return value.lower() == "true" if isinstance(value, str) else value
 
 
 def text(value: Any) -> str:
+    """An attribute's value as text, whatever type it was given."""
     if type(value) is str:
         return value
     if value is None:
@@ -231,13 +245,7 @@ def text(value: Any) -> str:
     return json.dumps(value, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
 
 
-def _text_or_none(value: Any) -> str | None:
-    return None if value is None else text(value)
-
-
 def count(value: Any) -> int | None:
-    if value is None:
-        return None
     try:
         number = int(value)
     except (TypeError, ValueError, OverflowError):
@@ -245,5 +253,7 @@ def count(value: Any) -> int | None:
     return number if 0 <= number <= _LARGEST_COUNT else None
 
 
-def flag(value: Any) -> bool:
-    return value is True or (isinstance(value, str) and value.lower() == "true")
+# By attribute: how to make any value fit its field.
+_COERCIONS: dict[str, Callable[[Any], Any]] = {
+    each.encode_name: count if each.type == _Count | None else text for each in fields(_Attributes)
+}

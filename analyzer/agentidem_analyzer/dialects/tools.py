@@ -1,13 +1,15 @@
-"""Tool spans of any known instrumentation, as calls, and those as operations under a rule."""
+"""Other instrumentations' tool spans: recognising them, and reading them under a tool rule."""
 
 import json
 from typing import Any
+
+from msgspec.structs import replace
 
 from agentidem_otel import attributes as attr
 from agentidem_otel.internal.capture import MAX_CHARACTERS
 from agentidem_otel.tools.rules import ToolRule
 
-from ..model import Record, Span, ToolCall
+from ..model import Record, Span
 from . import adk, contract, genai, mcp, openinference, strands, traceloop
 from .tool_span import ToolSpan, arguments_of, result_of
 
@@ -20,7 +22,8 @@ _DIALECTS = {
     "traceloop": traceloop,
     "genai": genai,
 }
-_TELLING = frozenset(
+# A span with none of these attributes is in none of the dialects.
+_TOOL_ATTRIBUTES = frozenset(
     {
         genai.NAME,
         "gen_ai.operation.name",
@@ -30,15 +33,17 @@ _TELLING = frozenset(
         "gcp.vertex.agent.tool_call_args",
     }
 )
-# Where its outputs are hidden it leaves a mark, so with none the tool did not finish.
+# These write a stand-in where results are hidden, so a span with no result did not finish.
 ALWAYS_RECORD_RESULTS = {"openinference"}
+# Every tool span has one of these somewhere in its bytes.
 MARKERS = (b"tool", b"TOOL")
 
 
 def recognise(span: Span) -> tuple[str, ToolSpan] | None:
+    """If this is a tool span: its dialect's name, which is its layer, and what it says."""
     # Logfire sends a copy of each span as it starts, under a new id.
     if (
-        _TELLING.isdisjoint(span.attributes)
+        _TOOL_ATTRIBUTES.isdisjoint(span.attributes)
         or span.attributes.get("logfire.span_type") == "pending_span"
     ):
         return None
@@ -48,69 +53,74 @@ def recognise(span: Span) -> tuple[str, ToolSpan] | None:
     return None
 
 
-def setting_for(dialect: str) -> str | None:
+def setting_for(layer: str) -> str | None:
     """What would make this instrumentation record arguments."""
-    return _DIALECTS[dialect].SETTING if dialect in _DIALECTS else None
+    return _DIALECTS[layer].SETTING if layer in _DIALECTS else None
 
 
-def as_call(span: Span, dialect: str, tool: ToolSpan) -> ToolCall:
+def as_record(span: Span, layer: str, tool: ToolSpan) -> Record:
+    """What the span says of its call. It has no kind and no identity until a rule is applied."""
     arguments = arguments_of(tool.arguments)
     result, is_error = result_of(tool.result)
     exceptions = [
         fields.get("exception.type") for name, fields in span.events if name == "exception"
     ]
     error = span.attributes.get(attr.ERROR_TYPE) or next(iter(exceptions), None)
-    troubled = span.failed or is_error or attr.ERROR_TYPE in span.attributes
-    # An exception beside a result was handled; one with no result is an interrupt.
-    troubled = troubled or (bool(exceptions) and tool.result is None)
-    return ToolCall(
-        span.span_id,
-        span.parent_id,
-        span.start,
-        span.end,
-        tool.name,
-        dialect,
-        span.environment,
-        tool.status or (attr.UNKNOWN if troubled else attr.SUCCESS),
-        contract.text(error) if troubled and error else None,
-        None if arguments is None else _json(arguments),
-        None if tool.result is None else _json(result),
+    # An exception event beside a result was handled. One with no result is an interrupt.
+    interrupted = bool(exceptions) and tool.result is None
+    raised = span.failed or is_error or attr.ERROR_TYPE in span.attributes or interrupted
+    status = tool.status or (attr.UNKNOWN if raised else attr.SUCCESS)
+    return Record(
+        trace_id=span.trace_id,
+        span_id=span.span_id,
+        start=span.start,
+        end=span.end,
+        kind="",
+        name=tool.name,
+        status=status,
+        observation=attr.USUAL_OBSERVATION[status],
+        environment=span.environment,
+        parent_id=span.parent_id,
+        error=contract.text(error) if raised and error else None,
+        arguments=None if arguments is None else _json(arguments),
+        result=None if tool.result is None else _json(result),
+        layer=layer,
+        foreign=True,
     )
+
+
+def under_rule(call: Record, rule: ToolRule) -> Record:
+    """A tool span's record as the read or write that its rule makes of it."""
+    record = replace(call, kind=rule.kind.upper())
+    if record.kind == attr.READ:
+        if record.status == attr.UNKNOWN:
+            record.status = record.observation = attr.FAILED
+        return record
+    attributes = rule.attributes_for(call.arguments and json.loads(call.arguments))
+    if rule.effect_id and call.result and call.status == attr.SUCCESS:
+        result = json.loads(call.result)
+        if not (isinstance(result, str) and attr.is_scrubbed(result)):
+            attributes[attr.EFFECT_ID] = rule.effect_id_in(result) or ""
+            if not attributes[attr.EFFECT_ID]:  # a rejection, or an error, that came as a result
+                record.status, record.observation = attr.UNKNOWN, attr.LOST
+    contract.describe_write(record, attributes)
+    return record
+
+
+def within_size_limit(record: Record) -> Record:
+    """Hold a tool span's arguments and result to the limit on what we capture ourselves."""
+
+    def limited(text: str | None) -> str | None:
+        return _json(attr.TOO_LARGE) if text and len(text) > MAX_CHARACTERS else text
+
+    return replace(record, arguments=limited(record.arguments), result=limited(record.result))
+
+
+def names_are_related(one: str, other: str) -> bool:
+    """Frameworks put the server's name in front of an MCP tool's: `billing_refund`."""
+    shorter, longer = sorted((one, other), key=len)
+    return longer == shorter or (longer.endswith(shorter) and longer[-len(shorter) - 1] in "_-./:")
 
 
 def _json(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"))
-
-
-def as_operation(trace_id: str, call: ToolCall, observation: str, rule: ToolRule) -> Record:
-    attributes = {attr.KIND: rule.kind, attr.NAME: call.name, attr.HOOK: call.dialect}
-    status = call.status
-    if rule.kind == "write":
-        attributes |= rule.attributes_for(call.arguments and json.loads(call.arguments))
-        result = call.result and json.loads(call.result)
-        hidden = isinstance(result, str) and attr.is_scrubbed(result)
-        if rule.effect_id and call.result and status == attr.SUCCESS and not hidden:
-            attributes[attr.EFFECT_ID] = rule.effect_id_in(result) or ""
-            if not attributes[attr.EFFECT_ID]:  # a rejection, or an error, that came as a result
-                status, observation = attr.UNKNOWN, attr.LOST
-    elif status == attr.UNKNOWN:
-        status = observation = attr.FAILED
-    attributes |= {attr.STATUS: status, attr.OBSERVATION: observation}
-    span = Span(
-        trace_id,
-        call.span_id,
-        call.parent_id,
-        call.name,
-        call.start,
-        call.end,
-        attributes,
-        call.environment,
-    )
-    operation = contract.parse(span, [])
-    assert isinstance(operation, Record)
-    operation.error = call.error
-    operation.arguments, operation.result = (
-        _json(attr.TOO_LARGE) if text and len(text) > MAX_CHARACTERS else text
-        for text in (call.arguments, call.result)
-    )
-    return operation

@@ -1,8 +1,5 @@
-"""Map and reduce over the input, in one process or many.
+"""Divides the work of an analysis, and moves rows between its stages. It holds no rule.
 
-    map          splits -> rows, partitioned for the two stages that follow
-    invocations  by invocation: is it whole? It passes on what needed its seal.
-    writes       by logical write, by key and by history: the findings and the invariants
-
-Whatever is no larger than the findings travels beside the rows as a `Summary`.
+`pipeline` has the order of the stages, `mapping` and `reducing` what each does with its rows, and
+`executors/` the places where they can run. `dispatch` chooses among those.
 """

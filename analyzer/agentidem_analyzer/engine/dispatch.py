@@ -1,19 +1,22 @@
 """Choosing where a job runs, and in how many pieces."""
 
 import os
+import threading
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 
+from ..dialects import tools
 from ..model import Span
-from ..readers.framing import tasks
+from ..readers.framing import splits, tasks
 from ..readers.framing.splits import Split
-from ..readers.read_state import MIB
+from ..readers.read_state import MIB, Prefilter
 from ..readers.sources.files import InputFile
 from ..report import Report
-from .executors.inline import run_inline
+from . import pipeline
+from .executors.inline import InlineExecutor
 from .job import Job
-from .mapping import map_spans, map_splits
 from .progress import Meter, Progress
-from .stages import collector_paused
 
 # In bytes of input. Below the first, starting workers would take longer than the work.
 INLINE_BYTES = 24 * MIB
@@ -28,34 +31,44 @@ def cores() -> int:
 
 def run(
     job: Job,
-    sources: list[InputFile],
+    files: list[InputFile],
     spans: list[Span],
     *,
     jobs: int | None,
     scheduler: str | None,
     progress: Progress | None,
 ) -> Report:
-    weights = {source: tasks.weight_of(source) for source in sources}
+    analyze = partial(
+        pipeline.run, spans=spans, has_tool_spans=partial(_has_tool_spans, files, spans)
+    )
+    weights = {file: tasks.weight_of(file) for file in files}
     total = sum(weights.values())
-    with collector_paused():
-        if total <= INLINE_BYTES and not scheduler:
-            return run_inline(
-                job, [map_splits(job, list(map(Split, sources))), map_spans(job, spans)]
-            )
-    jobs = jobs or min(cores(), total // tasks.SPLIT_BYTES + 1)
+    if total <= INLINE_BYTES and not scheduler:
+        return analyze(job, InlineExecutor(job), tasks=[list(map(Split, files))])
+
+    jobs = min(jobs or _default_jobs(), total // tasks.SPLIT_BYTES + 1)
     # Invariants and tool rules keep a row for nearly every span, so their partitions take less.
-    partition_bytes = PARTITION_BYTES // (3 if job.invariants or job.rules else 1)
+    partition_bytes = PARTITION_BYTES // (3 if job.invariants or job.tool_rules else 1)
     job = replace(job, partitions=max(4 * jobs, total // partition_bytes))
-    mapped, meter = map_spans(job, spans), Meter(total, progress)
+    meter = Meter(total, progress)
     if scheduler:
-        from .executors.dask import run_on_cluster
+        from .executors.dask import dask_executor
 
         size = min(CLUSTER_TASK_BYTES, max(tasks.SPLIT_BYTES, total // 16))
-        return run_on_cluster(
-            job, tasks.tasks(weights, size, for_cluster=True), mapped, scheduler, meter
-        )
-    from .executors.local import run_local
+        with dask_executor(job, scheduler, meter) as cluster:
+            return analyze(job, cluster, tasks=tasks.tasks(weights, size, for_cluster=True))
+    from .executors.local import local_executor
 
     size = min(TASK_BYTES, max(tasks.SPLIT_BYTES // 2, total // (16 * jobs)))
-    with collector_paused():
-        return run_local(job, tasks.tasks(weights, size), mapped, jobs, meter)
+    with local_executor(job, jobs, meter) as local:
+        return analyze(job, local, tasks=tasks.tasks(weights, size))
+
+
+def _default_jobs() -> int:
+    """A forked worker would inherit the locks that other threads hold, and could hang on one."""
+    return cores() if threading.active_count() == 1 else 1
+
+
+def _has_tool_spans(files: list[InputFile], spans: list[Span]) -> bool:
+    candidates = chain(spans, splits.read_all(files, Prefilter(tools.MARKERS)))
+    return any(map(tools.recognise, candidates))

@@ -1,29 +1,50 @@
 """The analysis of spans that are already decoded, such as those of one test run."""
 
-from ..checks.effects import in_order
-from ..checks.layers import without_outer_layers
+from collections import defaultdict
+from operator import attrgetter
+
+from msgspec.structs import replace
+
+from ..checks.grouping import group_by
 from ..dialects import contract
+from ..dialects.folding import ToolContext, fold
+from ..dialects.survey import ToolSeen
 from ..invariants.evaluation import Invariant
 from ..model import Record, Settings, Span
 from ..report import Report
-from .executors.inline import run_inline
+from ..resends import in_order
+from . import pipeline
+from .executors.inline import InlineExecutor
 from .job import Job
-from .mapping import map_spans
 
 
 def analyze_spans(
     spans: list[Span], settings: Settings, invariants: tuple[Invariant, ...] = ()
 ) -> Report:
-    job = Job(settings, invariants)
-    return run_inline(job, [map_spans(job, spans)])
+    job = Job(settings=settings, invariants=invariants)
+    return pipeline.run(job, InlineExecutor(job), spans=spans)
 
 
 def records_in(spans: list[Span]) -> list[Record]:
     """Every record once, in start order. `wraps_writes` marks a hook's record that gave way."""
-    rows = (contract.parse(span, []) for span in spans)
-    return in_order(row for row in rows if isinstance(row, Record))
+    records = _parsed(spans)
+    attempts = {record.span_id for record in _folded(records)}
+    return [replace(x, wraps_writes=False) if x.span_id in attempts else x for x in records]
 
 
 def folded_records_in(spans: list[Span]) -> list[Record]:
     """The same with one record for each call, however many layers saw it."""
-    return without_outer_layers(records_in(spans))
+    return _folded(_parsed(spans))
+
+
+def _parsed(spans: list[Span]) -> list[Record]:
+    rows = (contract.parse(span, []) for span in spans)
+    return in_order(row for row in rows if isinstance(row, Record))
+
+
+def _folded(records: list[Record]) -> list[Record]:
+    return in_order(
+        record
+        for trace in group_by(records, attrgetter("trace_id")).values()
+        for record in fold(trace, {}, ToolContext(), defaultdict(ToolSeen))
+    )

@@ -1,114 +1,88 @@
-"""The map stage: spans to rows, each sent to the partition of the check that needs it."""
+"""The first stage: spans become rows, each addressed to the stage that needs it."""
 
-from itertools import filterfalse, groupby, repeat
-from operator import attrgetter
+from collections import defaultdict
+from functools import cache
 
 from agentidem_otel import attributes as attr
 
-from ..checks.completeness import FINISHED, NOT_AN_OPERATION, PENDING, Members
-from ..checks.ledger import stretches
-from ..dialects import contract
+from ..checks.invocation import member_of
+from ..dialects import contract, tools
+from ..dialects.survey import ToolSeen
 from ..model import Record, Seal, Span
 from ..readers.framing import splits
 from ..readers.framing.splits import Split
 from ..readers.read_state import ReadState
-from .job import Job, Outbox, Summary
-from .traces import ToolMapper
+from .job import Job, Summary
+from .rows import Outbox
 
 
 def map_splits(job: Job, task: list[Split]) -> tuple[Summary, Outbox]:
-    mapper = Mapper(job)
-    reading = ReadState(job.prefilter)
+    mapper = _Mapper(job)
+    dense = False
     for split in task:
-        reading = ReadState(job.prefilter, dense=reading.dense)
-        for spans in splits.read(split, reading):
+        state = ReadState(job.prefilter, dense=dense)
+        for spans in splits.read(split, state):
             mapper.add(spans)
-        mapper.summary.readings.append((split.source, split.order, reading))
+        dense = state.dense
+        mapper.summary.splits_read.append((split.source, split.order, state))
     return mapper.finish()
 
 
 def map_spans(job: Job, spans: list[Span]) -> tuple[Summary, Outbox]:
-    mapper = Mapper(job)
+    mapper = _Mapper(job)
     mapper.add(spans)
-    mapper.summary.spans = len(spans)
+    mapper.summary.totals.counted.spans = len(spans)
     return mapper.finish()
 
 
-def waits_for_seal(operation: Record) -> bool:
-    """Its scope is the delivery, whose id may be on the invocation's span alone."""
-    return operation.per_invocation and not operation.delivery_id
-
-
-class Mapper:
-    """It works a batch at a time, to make as few calls for each span as it can."""
-
+class _Mapper:
     def __init__(self, job: Job) -> None:
         self.summary = Summary()
-        self.outbox = Outbox(job.partitions)
-        self._keeps_histories = bool(job.invariants)
-        self._needs_extent = bool(job.settings.grace)
-        self._tools = ToolMapper(job, self.summary, self.outbox) if job.rules else None
-        self._members: dict[str, Members] = {}
+        self._job = job
+        self._outbox = Outbox(job.partitions)
+        self._writes: list[Record] = []
+        self._tools: defaultdict[str, ToolSeen] = defaultdict(ToolSeen)
+        # A read matters only for the count of its invocation, unless one of these looks at it.
+        self._keeps_reads = bool(job.invariants or job.tool_rules)
+        self._may_have_a_rule = cache(
+            lambda name: any(tools.names_are_related(name, rule) for rule in job.tool_rules)
+        )
 
     def add(self, spans: list[Span]) -> None:
-        if self._needs_extent and (ends := [span.end for span in spans if span.end]):
-            self.summary.merge(Summary(extent=[min(ends), max(ends)]))
-        rows = list(map(contract.parse, spans, repeat(self.summary.problems)))
-        operations = [row for row in rows if isinstance(row, Record)]
-        self._add_marks(operations)
-        self._add_writes([each for each in operations if each.kind != attr.READ])
-        for seal in (row for row in rows if isinstance(row, Seal)):
-            self._add_seal(seal)
-        for operation in operations if self._keeps_histories else ():
-            self._hold(operation)
-        if self._tools:
-            for span, row in zip(spans, rows, strict=True):
-                self._tools.add(span, row if isinstance(row, Record) else None)
+        outbox, seen = self._outbox, self.summary.totals.input
+        if self._job.settings.grace:
+            seen.note_end_times([span.end for span in spans if span.end])
+        for span in spans:
+            row = contract.parse(span, seen.damaged_spans)
+            if isinstance(row, Record):
+                outbox.invocation_of(row).members.append(member_of(row))
+                if row.kind != attr.READ or row.layer or self._keeps_reads:
+                    outbox.for_trace(row.trace_id).records.append(row)
+                if row.kind == attr.WRITE:
+                    self._writes.append(row)
+            elif isinstance(row, Seal):
+                outbox.for_invocation(
+                    invocation_id=row.invocation_id, trace_id=row.trace_id, run_id=row.run_id
+                ).seals.append(row)
+            if self._job.tool_rules:
+                self._add_for_tool_rules(span, row)
+
+    def _add_for_tool_rules(self, span: Span, row: Record | Seal | None) -> None:
+        rows = self._outbox.for_trace(span.trace_id)
+        if span.parent_id:
+            rows.parents.setdefault(span.trace_id, {})[span.span_id] = span.parent_id
+        if isinstance(row, Record):
+            if row.kind in (attr.READ, attr.WRITE):
+                self._tools[row.name].own_records += 1
+        elif found := tools.recognise(span):
+            layer, tool = found
+            self._tools[tool.name].dialects.add(layer)
+            if tool.result is not None:
+                self.summary.totals.layers_with_results.add(layer)
+            if self._may_have_a_rule(tool.name):
+                rows.records.append(tools.as_record(span, layer, tool))
 
     def finish(self) -> tuple[Summary, Outbox]:
-        self.summary.ledgers = {k: stretches(v) for k, v in self.summary.ledgers.items() if v}
-        return self.summary, self.outbox
-
-    def _add_seal(self, seal: Seal) -> None:
-        self.outbox.for_invocation(seal.invocation_id).seals.append(seal)
-
-    def _add_marks(self, operations: list[Record]) -> None:
-        for o in operations:
-            members = self._members_of(o.invocation_id, o.trace_id, o.run_id)
-            state = PENDING if o.pending else FINISHED
-            if o.kind not in (attr.READ, attr.WRITE):
-                state = NOT_AN_OPERATION
-            members.marks += (o.index, o.span_id, o.start, state)
-
-    def _members_of(self, invocation_id: str, trace_id: str, run_id: str) -> Members:
-        group = invocation_id or trace_id
-        members = self._members.get(group)
-        if members is None:
-            members = self._members[group] = Members(invocation_id, trace_id, run_id, [])
-            self.outbox.for_invocation(group).members.append(members)
-        elif trace_id < members.trace_id:
-            members.trace_id = trace_id
-        return members
-
-    def _add_writes(self, records: list[Record]) -> None:
-        """Probes and approvals go where their writes do."""
-        if not records:
-            return
-        self.summary.note_writes([each for each in records if each.kind == attr.WRITE])
-        for ledger, writes in groupby(records, attrgetter("ledger_id", "run_id")):
-            if ledger[0]:
-                entries = [
-                    (w.sequence, w.sequence, w.start, w.start)
-                    for w in writes
-                    if w.sequence is not None
-                ]
-                self.summary.ledgers.setdefault(ledger, []).extend(entries)
-        waiting = [each for each in records if each.per_invocation and waits_for_seal(each)]
-        self.outbox.send_writes(list(filterfalse(waits_for_seal, records)) if waiting else records)
-        for operation in () if self._keeps_histories else waiting:
-            self._hold(operation)
-
-    def _hold(self, operation: Record) -> None:
-        self.outbox.for_invocation(operation.invocation_id or operation.trace_id).held.append(
-            operation
-        )
+        self.summary.totals.input.note_ledgers(self._writes)
+        self.summary.totals.tools = dict(self._tools)
+        return self.summary, self._outbox

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from .rows import Stage
+
 # The work done, the work in all, and what is happening.
 Progress = Callable[[int, int, str], None]
 
@@ -19,9 +21,9 @@ class Meter:
         self._read += size
         self._update(f"read {self._read / 1e6:,.0f} MB")
 
-    def reduced(self, stage: str, of_tasks: int) -> None:
+    def reduced(self, stage: Stage, of_tasks: int) -> None:
         self._read = self._total
-        self._checked += 1 / of_tasks / 2
+        self._checked += 1 / of_tasks / len(Stage)
         self._update(f"checking {stage}")
 
     def _update(self, label: str) -> None:

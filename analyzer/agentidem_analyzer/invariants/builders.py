@@ -5,8 +5,8 @@ from collections.abc import Callable
 from agentidem_otel import attributes as attr
 
 from ..checks.findings import label
-from .evaluation import Invariant, Per
-from .history import History, Inconclusive, logical_effects
+from .evaluation import Check, Invariant, Per
+from .history import History, Inconclusive, writes_in
 
 
 def _require(condition: bool, message: str) -> None:
@@ -19,18 +19,18 @@ def at_most_once(operation: str, *, name: str | None = None) -> Invariant:
 
     def check(history: History) -> None:
         doubt = None
-        for effects, (least, most) in logical_effects(history, operation):
-            first = effects[0].attempts[0] if effects else None
-            write = label(first) if first else operation
-            if most > 1 and first and not first.identity_hash:
+        for write in writes_in(history, operation):
+            least, most = write.bounds
+            first = write.records[0]
+            if most > 1 and not first.identity_hash:
                 doubt = f"{operation} has no identity, so its {most} effects cannot be compared"
             elif most > 1:
-                _require(least <= 1, f"{write} took effect {least} times")
-                doubt = f"{write} may have taken effect {most} times"
+                _require(least <= 1, f"{label(first)} took effect {least} times")
+                doubt = f"{label(first)} may have taken effect {most} times"
         if doubt:
             raise Inconclusive(doubt)
 
-    return Invariant(name or f"at_most_once({operation})", check, "identity", True, True, operation)
+    return _for_each_identity(name or f"at_most_once({operation})", check, operation)
 
 
 def exactly_once(
@@ -62,7 +62,11 @@ def exactly_once(
             raise AssertionError(f"execution succeeded, but {operation} never took effect")
 
     return Invariant(
-        name or f"exactly_once({operation})", check, per, monotonic=True, about=operation
+        name=name or f"exactly_once({operation})",
+        check=check,
+        per=per,
+        monotonic=True,
+        operation=operation,
     )
 
 
@@ -74,8 +78,8 @@ def never_after(operation: str, after: str, *, name: str | None = None) -> Invar
         may_stop = min((step.start_us for step in stops), default=None)
         stopped = min((s.end_us for s in stops if s.status == attr.SUCCESS), default=None)
         doubt = None
-        for effects, _ in logical_effects(history, operation):
-            for effect in effects:
+        for write in writes_in(history, operation):
+            for effect in write.effects:
                 first = effect.attempts[0]
                 if stopped is not None and effect.confirmed and first.identity_hash:
                     late = all(attempt.start >= stopped for attempt in effect.attempts)
@@ -90,6 +94,15 @@ def never_after(operation: str, after: str, *, name: str | None = None) -> Invar
         if doubt:
             raise Inconclusive(doubt)
 
+    return _for_each_identity(name or f"never_after({operation}, {after})", check, operation)
+
+
+def _for_each_identity(name: str, check: Check, operation: str) -> Invariant:
     return Invariant(
-        name or f"never_after({operation}, {after})", check, "identity", True, True, operation
+        name=name,
+        check=check,
+        per="identity",
+        monotonic=True,
+        handles_missing_identity=True,
+        operation=operation,
     )

@@ -1,14 +1,15 @@
-"""Invariants: the user's own rules over a history."""
+"""What an invariant is, how it is called, and how its outcomes add up."""
 
 import inspect
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, get_args, overload
+from typing import Any, Literal, NamedTuple, get_args, overload
 
 from agentidem_otel.internal.errors import describe
 
 from ..checks.findings import MAX_ATTEMPTS_LISTED
+from ..checks.totals import Context
 from ..model import Record
 from ..report import InvariantResult, Outcome
 from .history import History, Inconclusive
@@ -16,8 +17,10 @@ from .history import History, Inconclusive
 Per = Literal["run", "invocation", "identity"]
 Check = Callable[[History], object]
 
+_HOLDS_BUT_GAPS = "it holds for the spans present, but some are missing"
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Invariant:
     name: str
     check: Check
@@ -25,8 +28,9 @@ class Invariant:
     # No missing span could undo a violation, so one seen over gaps still counts.
     monotonic: bool = False
     # It decides for itself what writes with no identity mean to it.
-    handles_anonymous: bool = False
-    about: str | None = None  # the write that a builder was given
+    handles_missing_identity: bool = False
+    # The name of the write that a builder was given.
+    operation: str | None = None
 
     def __call__(self, history: History) -> object:
         return self.check(history)
@@ -55,9 +59,8 @@ def invariant(
         lazy = inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function)
         if lazy or not callable(function):
             raise TypeError(f"an invariant is a plain function of a history, not {function!r}")
-        return Invariant(
-            name or getattr(function, "__name__", "invariant"), function, per, monotonic
-        )
+        shown = name or getattr(function, "__name__", "invariant")
+        return Invariant(name=str(shown), check=function, per=per, monotonic=monotonic)
 
     return mark if check is None else mark(check)
 
@@ -66,50 +69,80 @@ def as_invariants(given: Iterable[Invariant | Check]) -> tuple[Invariant, ...]:
     return tuple(each if isinstance(each, Invariant) else invariant(each) for each in given)
 
 
-def evaluate(rule: Invariant, history: History) -> tuple[Outcome, str]:
-    outcome, message = _call(rule, history)
-    if history.has_gaps and outcome == "passed":
-        return "inconclusive", "it holds for the spans present, but some are missing"
-    if history.has_gaps and outcome == "failed" and not rule.monotonic:
-        return "inconclusive", f"spans are missing, and without them: {message}"
-    return outcome, message
+class Verdict(NamedTuple):
+    outcome: Outcome
+    message: str = ""
 
 
-def _call(rule: Invariant, history: History) -> tuple[Outcome, str]:
+def evaluate(invariant: Invariant, history: History) -> Verdict:
+    verdict = _call(invariant, history)
+    if history.has_gaps and verdict.outcome == "passed":
+        return Verdict("inconclusive", _HOLDS_BUT_GAPS)
+    if history.has_gaps and verdict.outcome == "failed" and not invariant.monotonic:
+        return Verdict("inconclusive", f"spans are missing, and without them: {verdict.message}")
+    return verdict
+
+
+def _call(invariant: Invariant, history: History) -> Verdict:
     try:
-        verdict = rule.check(history)
+        return _verdict_of(invariant.check(history))
     except AssertionError as error:
         line = traceback.extract_tb(error.__traceback__)[-1].line
-        return "failed", str(error) or line or "an assertion failed"
+        return Verdict("failed", str(error) or line or "an assertion failed")
     except Inconclusive as error:
-        return "inconclusive", str(error)
+        return Verdict("inconclusive", str(error))
     except KeyboardInterrupt:
         raise
     except BaseException as error:
         if type(error).__name__ == "Failed":  # pytest.fail
-            return "failed", str(error)
-        return "inconclusive", f"it raised {describe(error)}"
-    if inspect.iscoroutine(verdict):
-        verdict.close()
-        return "inconclusive", "it returned a coroutine, which is never awaited"
-    return ("passed", "") if verdict is None or verdict else ("failed", "it returned False")
+            return Verdict("failed", str(error))
+        return Verdict("inconclusive", f"it raised {describe(error)}")
+
+
+def _verdict_of(returned: object) -> Verdict:
+    """Python takes nearly any object as true, including one whose checks have not run yet."""
+    if inspect.iscoroutine(returned):
+        returned.close()  # or Python warns that it was never awaited
+    if inspect.isawaitable(returned):
+        return Verdict("inconclusive", "it returned a coroutine, which is never awaited")
+    if isinstance(returned, Iterator | AsyncIterator):
+        reason = "it returned a generator or an iterator, which is never run; wrap it in all(...)"
+        return Verdict("inconclusive", reason)
+    if callable(returned):
+        return Verdict("inconclusive", "it returned a function, which is never called")
+    if isinstance(returned, list | tuple | set) and any(each is False for each in returned):
+        return Verdict("failed", f"it returned a {type(returned).__name__} with False in it")
+    if returned is None or returned:
+        return Verdict("passed")
+    return Verdict("failed", "it returned False")
+
+
+class _Example(NamedTuple):
+    """A history that did not pass. The smallest is shown, so a failure comes first."""
+
+    is_only_inconclusive: bool
+    where: str
+    message: str
+    trace_ids: list[str]
 
 
 @dataclass
 class Tally:
-    """One invariant's outcomes over many histories, with the first example of each."""
+    """One invariant's outcomes over many histories."""
 
     failed: int = 0
     inconclusive: int = 0
     histories: int = 0
-    example: tuple[int, str, str, list[str]] | None = None
+    example: _Example | None = None
 
-    def add(self, outcome: Outcome, message: str, where: str, records: list[Record]) -> None:
-        example = None
-        if outcome != "passed":
-            traces = sorted({record.trace_id for record in records})[:MAX_ATTEMPTS_LISTED]
-            example = (int(outcome != "failed"), where, message, traces)
-        self.merge(Tally(outcome == "failed", outcome == "inconclusive", 1, example))
+    def add(self, verdict: Verdict, where: str, records: list[Record]) -> None:
+        self.histories += 1
+        if verdict.outcome == "passed":
+            return
+        failed = verdict.outcome == "failed"
+        traces = sorted({record.trace_id for record in records})[:MAX_ATTEMPTS_LISTED]
+        example = _Example(not failed, where, verdict.message, traces)
+        self.merge(Tally(failed=int(failed), inconclusive=int(not failed), example=example))
 
     def merge(self, other: "Tally") -> None:
         self.failed += other.failed
@@ -117,19 +150,22 @@ class Tally:
         self.histories += other.histories
         self.example = min(filter(None, (self.example, other.example)), default=None)
 
-    def result(self, rule: Invariant, writes: set[str], *, evidence_lost: bool) -> InvariantResult:
-        if self.example is None:
-            if evidence_lost:
-                message = "it holds for the spans present, but some are missing"
-                return InvariantResult(name=rule.name, outcome="inconclusive", message=message)
-            message = "" if self.histories else "there was nothing for it to check"
-            if rule.about and rule.about not in writes:
-                known = ", ".join(sorted(writes)[:10]) or "none"
-                message = f"no write is named {rule.about}; the writes are: {known}"
-            return InvariantResult(name=rule.name, outcome="passed", message=message)
-        _, where, message, traces = self.example
-        if self.histories > 1 and (rule.per != "identity" or self.failed > 1):
-            number = self.failed or self.inconclusive
-            message = f"{message} ({where}; {number:,} of {self.histories:,} histories)"
-        outcome: Outcome = "failed" if self.failed else "inconclusive"
-        return InvariantResult(name=rule.name, outcome=outcome, message=message, trace_ids=traces)
+    def result(self, invariant: Invariant, context: Context) -> InvariantResult:
+        name, example = invariant.name, self.example
+        if example is not None:
+            message = example.message
+            if self.histories > 1 and (invariant.per != "identity" or self.failed > 1):
+                number = self.failed or self.inconclusive
+                message += f" ({example.where}; {number:,} of {self.histories:,} histories)"
+            outcome: Outcome = "failed" if self.failed else "inconclusive"
+            return InvariantResult(
+                name=name, outcome=outcome, message=message, trace_ids=example.trace_ids
+            )
+        if context.completeness.something_is_lost:
+            return InvariantResult(name=name, outcome="inconclusive", message=_HOLDS_BUT_GAPS)
+        message = "" if self.histories else "there was nothing for it to check"
+        writes = context.write_names.all
+        if invariant.operation and invariant.operation not in writes:
+            known = ", ".join(sorted(writes)[:10]) or "none"
+            message = f"no write is named {invariant.operation}; the writes are: {known}"
+        return InvariantResult(name=name, outcome="passed", message=message)

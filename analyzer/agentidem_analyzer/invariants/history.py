@@ -1,14 +1,14 @@
 """What an invariant is given: the operations of a run, an invocation or an identity."""
 
 import json
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, overload
 
 from agentidem_otel import attributes as attr
 
-from ..checks.effects import Effect
-from ..checks.probes import logical_writes
+from ..checks.effects import Bounds
+from ..checks.findings import has_default_identity
+from ..checks.grouping import IdentityOf, LogicalWrite, logical_writes
 from ..model import Record, Settings
 from ..report import Effects
 
@@ -18,6 +18,8 @@ class Inconclusive(Exception):
 
 
 class _Captured(dict[str, Any]):
+    """Captured data. To read a value that was withheld makes the invariant inconclusive."""
+
     def __getitem__(self, name: str) -> Any:
         value = super().__getitem__(name)
         if value in (attr.MASKED, attr.TOO_LARGE):
@@ -29,35 +31,35 @@ class _Captured(dict[str, Any]):
 
 
 class Step:
-    """One attempt at a read or a write."""
+    """One attempt at a read or a write, as an invariant sees it."""
 
-    def __init__(self, operation: Record) -> None:
-        self._operation = operation
-        self.kind = operation.kind
-        self.name = operation.name
-        self.status = operation.status
-        self.observation = operation.observation
-        self.identity = operation.identity
-        self.idempotency_key = operation.key
-        self.effect_id = operation.effect_id
-        self.index = operation.index
-        self.invocation_id = operation.invocation_id or None
-        self.trace_id = operation.trace_id
-        self.span_id = operation.span_id
-        self.start_us = operation.start
-        self.end_us = operation.end
+    def __init__(self, record: Record) -> None:
+        self._record = record
+        self.kind = record.kind
+        self.name = record.name
+        self.status = record.status
+        self.observation = record.observation
+        self.identity = record.identity
+        self.idempotency_key = record.key
+        self.effect_id = record.effect_id
+        self.index = record.index
+        self.invocation_id = record.invocation_id or None
+        self.trace_id = record.trace_id
+        self.span_id = record.span_id
+        self.start_us = record.start
+        self.end_us = record.end
 
     @property
     def arguments(self) -> Any:
         """By name. Where they were not captured, the invariant is inconclusive."""
-        return self._decode("arguments", self._operation.arguments)
+        return self._decode("arguments", self._record.arguments)
 
     @property
     def result(self) -> Any:
         """None if the operation did not succeed."""
-        if self._operation.result is None and self.status != attr.SUCCESS:
+        if self._record.result is None and self.status != attr.SUCCESS:
             return None
-        return self._decode("result", self._operation.result)
+        return self._decode("result", self._record.result)
 
     def _decode(self, what: str, text: str | None) -> Any:
         if text is None:
@@ -118,30 +120,49 @@ class History(Sequence[Step]):
     def effects(self, name: str | None = None) -> list[Step]:
         """One attempt for each effect, in order. Inconclusive if one is in doubt."""
         made = []
-        for effects, bounds in logical_effects(self, name):
-            # A probe can show that all the doubtful attempts took effect, or that none did.
-            real = effects if bounds[0] == len(effects) else [e for e in effects if e.confirmed]
-            if bounds != (len(real), len(real)):
+        for write in writes_in(self, name):
+            real = write.effects
+            # A probe can show that all the doubtful effects exist. Else only the confirmed count.
+            if write.bounds.least != len(real):
+                real = [effect for effect in real if effect.confirmed]
+            if write.bounds != Bounds(least=len(real), most=len(real)):
                 raise Inconclusive(f"the effects of {name or 'a write'} are not known for certain")
             made += [min(e.attempts, key=lambda a: a.status != attr.SUCCESS) for e in real]
         return [Step(each) for each in sorted(made, key=lambda each: each.start)]
 
     def effect_count(self, name: str | None = None) -> Effects:
         """Bounds on the number of effects, over all identities."""
-        bounds = [each for _, each in logical_effects(self, name)]
-        return Effects(least=sum(b[0] for b in bounds), most=sum(b[1] for b in bounds))
+        bounds = [write.bounds for write in writes_in(self, name)]
+        return Effects(least=sum(b.least for b in bounds), most=sum(b.most for b in bounds))
 
 
-def logical_effects(
-    history: History, name: str | None
-) -> Iterator[tuple[list[Effect], tuple[int, int]]]:
-    """The effects of each logical write in a history, with their bounds."""
-    groups: defaultdict[tuple[str, str, str], list[Record]] = defaultdict(list)
-    for record in history._records:
-        if record.kind != attr.READ and name in (None, record.name):
-            # A default identity may drift between attempts, and then the key tells more.
-            same = record.key_hash if record.identity is None and record.key_hash else None
-            groups[record.environment, record.name, same or record.identity_hash].append(record)
-    for records in groups.values():
-        for write in logical_writes(records, history._settings):
-            yield write.effects, write.bounds
+def writes_in(history: History, name: str | None) -> Iterator[LogicalWrite]:
+    """The logical writes of a history, with their effects counted."""
+    records = [record for record in history._records if name in (None, record.name)]
+    return logical_writes(records, history._settings, identity_of=_joined_by_key(records))
+
+
+def _joined_by_key(records: list[Record]) -> IdentityOf:
+    """Take default identities that share an idempotency key as one identity.
+
+    A default identity changes with any argument, such as a retry's timestamp, while the key shows
+    that the service saw one write. A key can only join identities. It never divides one, so a
+    retry under a fresh key is still a repeat.
+    """
+    joined: dict[tuple[str, str], str] = {}
+
+    def identity_of(record: Record) -> str:
+        identity, path = record.identity_hash, []
+        while (record.name, identity) in joined:
+            path.append((record.name, identity))
+            identity = joined[path[-1]]
+        joined.update(dict.fromkeys(path, identity))  # so that the next look is quick
+        return identity
+
+    first_with_key: dict[tuple[str, str], Record] = {}
+    for record in records:
+        if record.key_hash and has_default_identity(record):
+            first = first_with_key.setdefault((record.name, record.key_hash), record)
+            if identity_of(record) != identity_of(first):
+                joined[record.name, identity_of(record)] = identity_of(first)
+    return identity_of

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 from agentidem_otel.internal.identity import is_key_name
 
-from ..checks.catalogue import ToolSeen
 from ..checks.findings import plural
+from ..dialects.survey import ToolSeen
 from ..dialects.tools import setting_for
 from .text import visible
 

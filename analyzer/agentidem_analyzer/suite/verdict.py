@@ -18,7 +18,7 @@ from agentidem_otel import attributes as attr
 from agentidem_otel.faults.scenarios import find
 from agentidem_otel.internal.harness import SUITE_DELIVERY_PREFIX, FaultOutcome
 
-from ..checks.effects import Effect, count_effects, is_live
+from ..checks.effects import Bounds, Effect, count_effects, is_live
 from ..checks.findings import (
     DEFAULT_IDENTITY_NOTE,
     finding,
@@ -274,7 +274,7 @@ def _repeats_with_other_arguments(
                 "possible_duplicate_write",
                 message,
                 [record for record in records if record.name == name],
-                bounds=(1, made - allowed + 1),
+                bounds=Bounds(1, made - allowed + 1),
                 about_identity=False,
                 default_identity=True,
                 cause="respelled",
@@ -338,7 +338,7 @@ def _repeats_across_invocations(
             "duplicate_write" if least > 1 else "possible_duplicate_write",
             message,
             attempts,
-            bounds=(least, most),
+            bounds=Bounds(least, most),
             cause="redelivery",
             fix=fix,
         )

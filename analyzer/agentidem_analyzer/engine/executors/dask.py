@@ -6,19 +6,21 @@ Every task is a pure function of its inputs, which lets Dask redo the work of a 
 import pickle
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain
-from operator import itemgetter
+from operator import attrgetter
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
+from ...checks.totals import Context
 from ...errors import AgentidemError, InputError
 from ...readers.framing.splits import Split
-from ...report import Report
-from .. import stages
-from ..conclusion import after_reading, conclude, what_is_known
-from ..job import Job, Known, Outbox, Overview, Summary
+from ..job import Job, Summary
+from ..mapping import map_splits
 from ..progress import Meter
+from ..reducing import reduce
+from ..rows import EncodedRows, Outbox, Partition, Stage, decode_rows
 
 # One Dask task takes several partitions, or the graph would grow as the square of the input.
 _PARTITIONS_PER_TASK = 32
@@ -26,23 +28,22 @@ _CONNECT_SECONDS = 10
 _WORKER_SECONDS = 60
 _QUIET_SECONDS = 2
 
-# A summary, and the parcels that come with it.
-_Output = tuple[Summary, list[stages.Parcels]]
+
+class _Output(NamedTuple):
+    """What a task returns. Only the summary is fetched; the rows stay on the cluster."""
+
+    summary: Summary
+    rows: list[EncodedRows]
 
 
-def run_on_cluster(
-    job: Job,
-    tasks: Iterable[list[Split]],
-    mapped: tuple[Summary, Outbox],
-    address: str,
-    meter: Meter,
-) -> Report:
+@contextmanager
+def dask_executor(job: Job, address: str, meter: Meter) -> Iterator["DaskExecutor"]:
     try:
         with _connect(address) as client, warnings.catch_warnings():
             # Dask would have standard input scattered, but then a lost worker's share is gone.
             warnings.filterwarnings("ignore", "Sending large graph")
             _wait_for_a_worker(client)
-            return _Run(client, job, meter).report(tasks, mapped)
+            yield DaskExecutor(client, job, meter)
     except AgentidemError:
         raise
     except Exception as error:
@@ -73,59 +74,58 @@ def _wait_for_a_worker(client: Any) -> None:
         ) from None
 
 
-class _Run:
+class DaskExecutor:
     def __init__(self, client: Any, job: Job, meter: Meter) -> None:
         self._client = client
-        self._job = job
         self._meter = meter
-        self._sent_job = stages.portable(job)
+        self._job = job.pickled()
         threads = sum(client.nthreads().values())
-        self._groups = min(job.partitions, max(2 * threads, job.partitions // _PARTITIONS_PER_TASK))
+        wanted = max(2 * threads, job.partitions // _PARTITIONS_PER_TASK)
+        self._tasks_per_stage = min(job.partitions, wanted)
+        # The future of every task so far, since any of them may hold rows for a later stage.
+        self._outputs: list[Any] = []
+
+    def keep(self, outbox: Outbox) -> None:
+        output = _Output(Summary(), [outbox.encode()])
+        self._outputs.append(self._submit(pickle.loads, pickle.dumps(output)))
+
+    def map(self, tasks: Iterable[list[Split]]) -> Iterator[Summary]:
+        outputs, weights = [], []
+        for task in tasks:  # pickled here, since Dask would search every split for futures
+            outputs.append(self._submit(_map, self._job, pickle.dumps(task)))
+            weights.append(sum(split.weight for split in task))
+        self._outputs += outputs
+        for position, summary in self._as_finished(outputs):
+            self._meter.read(weights[position])
+            yield summary
+
+    def reduce(self, stage: Stage, context: Context) -> Iterator[Summary]:
+        outputs, count = [], self._tasks_per_stage
+        for task in range(count):
+            shares = [self._submit(_share, each, stage, task, count) for each in self._outputs]
+            outputs.append(self._submit(_reduce, self._job, pickle.dumps(context), *shares))
+        self._outputs += outputs
+        for _, summary in self._as_finished(outputs):
+            self._meter.reduced(stage, count)
+            yield summary
 
     def _submit(self, function: Callable[..., object], *args: object) -> Any:
         return self._client.submit(function, *args, pure=False)
 
-    def report(self, tasks: Iterable[list[Split]], mapped: tuple[Summary, Outbox]) -> Report:
-        summary, weights = mapped[0], []
-        outputs = []
-        for task in tasks:  # pickled here, since Dask would search every split for futures
-            outputs.append(self._submit(_map, self._sent_job, pickle.dumps(task)))
-            weights.append(sum(split.weight for split in task))
-        self._gather(outputs, summary, lambda at: self._meter.read(weights[at]))
-        outputs.append(
-            self._submit(pickle.loads, pickle.dumps((Summary(), [stages.pack(mapped[1])])))
-        )
-        outputs += self._reduce(
-            stages.INVOCATIONS, after_reading(self._job, summary), outputs, summary
-        )
-        self._reduce(stages.WRITES, what_is_known(summary), outputs, summary)
-        return conclude(self._job, summary)
-
-    def _reduce(
-        self, stage: str, given: Overview | Known, inputs: list[Any], summary: Summary
-    ) -> list[Any]:
-        outputs = []
-        for group in range(self._groups):
-            shares = [self._submit(_share, each, stage, group, self._groups) for each in inputs]
-            outputs.append(self._submit(_reduce, self._sent_job, pickle.dumps(given), *shares))
-        self._gather(outputs, summary, lambda _: self._meter.reduced(stage, self._groups))
-        return outputs
-
-    def _gather(self, outputs: list[Any], summary: Summary, done: Callable[[int], None]) -> None:
-        places = {self._submit(itemgetter(0), output): at for at, output in enumerate(outputs)}
+    def _as_finished(self, outputs: list[Any]) -> Iterator[tuple[int, Summary]]:
+        """Each output's position in the list, and its summary."""
+        positions = {self._submit(attrgetter("summary"), x): at for at, x in enumerate(outputs)}
         finished: SimpleQueue[Any] = SimpleQueue()
-        for future in places:
+        for future in positions:
             future.add_done_callback(finished.put)
-        while places:
+        while positions:
             try:
                 future = finished.get(timeout=_QUIET_SECONDS)
-                # It waits again if the result was lost with its worker.
-                part = self._result(future)
             except Empty:
                 _wait_for_a_worker(self._client)
             else:
-                summary.merge(part)
-                done(places.pop(future))
+                # This waits again if the result was lost with its worker.
+                yield positions.pop(future), self._result(future)
 
     def _result(self, future: Any) -> Any:
         while True:
@@ -138,26 +138,30 @@ class _Run:
 
 
 def _map(job: bytes, task: bytes) -> _Output:
-    summary, parcels = stages.map_task(pickle.loads(job), pickle.loads(task))
-    return summary, [parcels]
+    summary, outbox = map_splits(pickle.loads(job), pickle.loads(task))
+    return _Output(summary, [outbox.encode()])
 
 
-def _share(output: _Output, stage: str, group: int, groups: int) -> list[tuple[int, bytes]]:
-    parcels = (item for some in output[1] for item in some.items())
-    return [(at, rows) for (of, at), rows in parcels if of == stage and at % groups == group]
+def _share(output: _Output, stage: Stage, task: int, tasks: int) -> list[tuple[Partition, bytes]]:
+    """The rows of one output that one task of a stage is to get."""
+    return [
+        (partition, encoded)
+        for rows in output.rows
+        for partition, encoded in rows.items()
+        if partition.stage == stage and partition.number % tasks == task
+    ]
 
 
-def _reduce(sent_job: bytes, sent_given: bytes, *shares: list[tuple[int, bytes]]) -> _Output:
-    job, given = pickle.loads(sent_job), pickle.loads(sent_given)
-    partitions: defaultdict[int, list[bytes]] = defaultdict(list)
-    for at, rows in chain.from_iterable(shares):
-        partitions[at].append(rows)
-    summary, passed_on = Summary(), []
-    for parcels in partitions.values():
-        if isinstance(given, Known):
-            summary.merge(stages.writes_task(job, given, parcels))
-        else:
-            part, more = stages.invocations_task(job, given, parcels)
-            summary.merge(part)
-            passed_on.append(more)
-    return summary, passed_on
+def _reduce(
+    sent_job: bytes, sent_context: bytes, *shares: list[tuple[Partition, bytes]]
+) -> _Output:
+    job, context = pickle.loads(sent_job), pickle.loads(sent_context)
+    partitions: defaultdict[Partition, list[bytes]] = defaultdict(list)
+    for partition, encoded in chain.from_iterable(shares):
+        partitions[partition].append(encoded)
+    output = _Output(Summary(), [])
+    for (stage, _), pieces in partitions.items():
+        summary, outbox = reduce(job, stage, context, decode_rows(stage, pieces))
+        output.summary.merge(summary)
+        output.rows.append(outbox.encode())
+    return output

@@ -1,24 +1,34 @@
 """The stages in this process and in memory: for small input, and for a test run's spans."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
-from ...report import Report
-from ..conclusion import after_reading, conclude, what_is_known
-from ..invocations import reduce_invocations
-from ..job import Job, Outbox, Summary
-from ..writes import reduce_writes
+from ...checks.totals import Context
+from ...readers.framing.splits import Split
+from ..job import Job, Summary
+from ..mapping import map_splits
+from ..reducing import reduce
+from ..rows import Outbox, Stage
 
 
-def run_inline(job: Job, mapped: Iterable[tuple[Summary, Outbox]]) -> Report:
-    summary, outboxes = Summary(), []
-    for part, outbox in mapped:
-        summary.merge(part)
-        outboxes.append(outbox)
-    overview = after_reading(job, summary)
-    part, passed_on = reduce_invocations(
-        job, overview, (outbox.invocations[0] for outbox in outboxes)
-    )
-    summary.merge(part)
-    rows = (outbox.writes[0] for outbox in (*outboxes, passed_on))
-    summary.merge(reduce_writes(job, what_is_known(summary), rows))
-    return conclude(job, summary)
+class InlineExecutor:
+    """It treats each stage's rows as one partition, and never encodes them."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._rows: defaultdict[Stage, list[object]] = defaultdict(list)
+
+    def keep(self, outbox: Outbox) -> None:
+        for partition, rows in outbox.rows():
+            self._rows[partition.stage].append(rows)
+
+    def map(self, tasks: Iterable[list[Split]]) -> Iterator[Summary]:
+        for task in tasks:
+            summary, outbox = map_splits(self._job, task)
+            self.keep(outbox)
+            yield summary
+
+    def reduce(self, stage: Stage, context: Context) -> Iterator[Summary]:
+        summary, outbox = reduce(self._job, stage, context, self._rows.pop(stage, []))
+        self.keep(outbox)
+        yield summary

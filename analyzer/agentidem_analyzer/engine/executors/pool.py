@@ -3,20 +3,25 @@
 `ProcessPoolExecutor` can hang for good when a worker is killed while it sends a result.
 """
 
+import gc
 import multiprocessing
 import pickle
 import signal
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...errors import AgentidemError
 
-# The name of a worker's method, and its arguments.
-Call = tuple[str, tuple[Any, ...]]
+
+class Call(NamedTuple):
+    """A call of one of a worker's methods."""
+
+    method: str
+    arguments: tuple[Any, ...]
+
 
 # Forking saves each worker the imports. Elsewhere it is not safe, or not there.
 FORKS = sys.platform == "linux"
@@ -25,8 +30,31 @@ FORKS = sys.platform == "linux"
 class Pool:
     """Results come back pickled, so that large ones can wait in that smaller form."""
 
-    def __init__(self, links: list[Connection]) -> None:
-        self._links = links
+    def __init__(self) -> None:
+        self._links: list[Connection] = []
+        self._processes: list[Any] = []
+
+    def start(self, make: Callable[[int], Any], size: int) -> None:
+        context: Any = multiprocessing.get_context("fork" if FORKS else "spawn")
+        for number in range(size):
+            ours, theirs = context.Pipe()
+            self._links.append(ours)
+            # A forked worker must close its copies of our ends, or it would never see us die.
+            inherited = self._links if FORKS else []
+            process = context.Process(
+                target=_serve, args=(make, number, theirs, inherited), daemon=True
+            )
+            process.start()
+            self._processes.append(process)
+            theirs.close()
+
+    def stop(self) -> None:
+        for process in self._processes:
+            process.kill()
+        for process in self._processes:
+            process.join()
+        for link in self._links:
+            link.close()
 
     def run(self, calls: Iterable[Call]) -> Iterator[bytes]:
         idle = list(self._links)
@@ -57,6 +85,8 @@ class Pool:
 
 
 class SameProcess:
+    """A pool of one worker, which is this process."""
+
     def __init__(self, worker: object) -> None:
         self._worker = worker
 
@@ -65,6 +95,9 @@ class SameProcess:
 
     def on_each(self, call: Call) -> list[bytes]:
         return list(self.run([call]))
+
+    def stop(self) -> None:
+        pass
 
 
 _DIED = "a worker process died, perhaps for lack of memory, so there is no report; try fewer --jobs"
@@ -94,28 +127,12 @@ def workers(make: Callable[[int], Any], size: int) -> Iterator[Pool | SameProces
     if size == 1 or multiprocessing.current_process().daemon:
         yield SameProcess(make(0))
         return
-    context: Any = multiprocessing.get_context("fork" if FORKS else "spawn")
-    links: list[Connection] = []
-    processes = []
+    pool = Pool()
     try:
-        for number in range(size):
-            ours, theirs = context.Pipe()
-            links.append(ours)
-            process = context.Process(
-                target=_serve, args=(make, number, theirs, links * FORKS), daemon=True
-            )
-            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-                process.start()  # a worker uses nothing that another thread could have locked
-            processes.append(process)
-            theirs.close()
-        yield Pool(links)
+        pool.start(make, size)
+        yield pool
     finally:
-        for process in processes:
-            process.kill()
-        for process in processes:
-            process.join()
-        for link in links:
-            link.close()
+        pool.stop()
 
 
 def _serve(
@@ -123,6 +140,7 @@ def _serve(
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears Ctrl-C, and ends us
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    gc.disable()  # rows hold no cycles, and the search for some takes a third of the time
     for other in inherited:
         other.close()
     worker = make(number)

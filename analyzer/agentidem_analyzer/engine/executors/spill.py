@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...errors import AgentidemError
-from ..stages import Parcels
+from ..rows import EncodedRows, Partition
 
 _BUFFER_BYTES = 16 << 20
 _LENGTH_BYTES = 8
@@ -14,23 +14,24 @@ _LENGTH_BYTES = 8
 class Spill:
     """One file for each partition and each writer, so that writers need no lock."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, writer: int) -> None:
+        self.written: set[Partition] = set()
         self._folder = folder
-        self.written: set[tuple[str, int]] = set()
-        self._waiting: defaultdict[tuple[str, int], list[bytes]] = defaultdict(list)
+        self._writer = writer
+        self._waiting: defaultdict[Partition, list[bytes]] = defaultdict(list)
         self._size = 0
 
-    def add(self, writer: int, parcels: Parcels) -> None:
-        for key, parcel in parcels.items():
-            self._waiting[key] += (len(parcel).to_bytes(_LENGTH_BYTES), parcel)
-            self._size += len(parcel)
+    def add(self, rows: EncodedRows) -> None:
+        for partition, encoded in rows.items():
+            self._waiting[partition] += (len(encoded).to_bytes(_LENGTH_BYTES), encoded)
+            self._size += len(encoded)
         if self._size > _BUFFER_BYTES:
-            self.flush(writer)
+            self.flush()
 
-    def flush(self, writer: int) -> None:
+    def flush(self) -> None:
         try:
-            for (stage, partition), pieces in self._waiting.items():
-                with self._path(stage, partition, writer).open("ab") as file:
+            for partition, pieces in self._waiting.items():
+                with self._path(partition, self._writer).open("ab") as file:
                     file.write(b"".join(pieces))
         except OSError as error:
             cause = f"cannot write temporary files in {self._folder.parent}: {error.strerror}"
@@ -39,13 +40,13 @@ class Spill:
         self._waiting.clear()
         self._size = 0
 
-    def take(self, stage: str, partition: int, writers: list[int]) -> Iterator[bytes]:
-        """A file that should be there and is not raises: it must never pass for an empty one."""
-        for path in (self._path(stage, partition, writer) for writer in writers):
+    def take(self, partition: Partition, writers: list[int]) -> Iterator[bytes]:
+        """Read and delete what these writers spilled. A missing file raises: it is no empty one."""
+        for path in (self._path(partition, writer) for writer in writers):
             with path.open("rb") as file:
                 while length := file.read(_LENGTH_BYTES):
                     yield file.read(int.from_bytes(length))
             path.unlink()
 
-    def _path(self, stage: str, partition: int, writer: int) -> Path:
-        return self._folder / f"{stage}-{partition}-{writer}"
+    def _path(self, partition: Partition, writer: int) -> Path:
+        return self._folder / f"{partition.stage}-{partition.number}-{writer}"

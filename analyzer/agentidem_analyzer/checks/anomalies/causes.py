@@ -1,45 +1,53 @@
 """Why a write was repeated, and the usual fix."""
 
+from typing import NamedTuple
+
 from agentidem_otel import attributes as attr
 
-from ..model import Record
+from ...model import Record
 
 _STABLE_KEY = "an idempotency key derived from the write's identity"
 
+
+class Explanation(NamedTuple):
+    story: str
+    fix: str
+
+
 # By cause: what happened, and what to do about it.
 EXPLANATIONS = {
-    "lost_acknowledgement": (
+    "lost_acknowledgement": Explanation(
         "The caller never heard back from one attempt, and tried again.",
         f"Send {_STABLE_KEY}, the same on every attempt, and declare it with "
         "@write(idempotency_key=...). Looking before the retry is not enough: the first attempt "
         "can still land.",
     ),
-    "redelivery": (
+    "redelivery": Explanation(
         "The work was delivered again, and the write ran again.",
         f"Send {_STABLE_KEY}, or claim the work atomically before the write. A mark that is set "
         "after the write is lost in a crash.",
     ),
-    "race": (
+    "race": Explanation(
         "Two attempts were in flight at once.",
         f"Send {_STABLE_KEY}, or make the check and the write one atomic step (a unique "
         "constraint, a lock).",
     ),
-    "key_changed": (
+    "key_changed": Explanation(
         "The attempts did not carry the same idempotency key.",
         "Derive the key from the write's identity, not from the attempt or the delivery, and "
         "send it on every path, fallbacks included.",
     ),
-    "key_ignored": (
+    "key_ignored": Explanation(
         "The attempts carried the same idempotency key, and the service did not hold to it.",
         "Check that the key reaches the service, that this endpoint honours it, and for how long "
         "(--key-lifetime). If it does not, claim the work atomically yourself.",
     ),
-    "respelled": (
+    "respelled": Explanation(
         "The same arguments were spelled in two ways.",
         f"Normalise the arguments before the write, and send {_STABLE_KEY}. If the spellings do "
         'mean the same, set match = "loose" for this tool.',
     ),
-    "repeated_call": (
+    "repeated_call": Explanation(
         "The agent called the write again although it had been acknowledged.",
         f"Send {_STABLE_KEY}, or resume after the steps that are done. If the repeat is meant, add "
         "what tells the two apart to the identity.",
@@ -69,7 +77,7 @@ def _is_redelivery(earlier: Record, later: Record) -> bool:
         return False
     if earlier.invocation_id or later.invocation_id:
         return earlier.invocation_id != later.invocation_id
-    if earlier.ledger_id != later.ledger_id:
+    if earlier.ledger_id != later.ledger_id:  # another process
         return True
-    # A write with no parent is a trace of its own, so there a new trace shows nothing.
+    # A write with no parent starts a new trace even on a plain retry, so that proves nothing.
     return earlier.trace_id != later.trace_id and bool(earlier.parent_id and later.parent_id)

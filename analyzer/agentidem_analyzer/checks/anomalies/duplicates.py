@@ -1,0 +1,121 @@
+"""Writes that took effect more than once, or may have."""
+
+from collections.abc import Iterator
+from operator import attrgetter
+
+from ...model import Record, Settings
+from ...report import Finding
+from ..effects import Bounds, Effect, count_effects, is_live
+from ..findings import finding, label, plural
+from ..grouping import LogicalWrite, group_by, logical_writes, scope_of
+from .causes import EXPLANATIONS, cause_of
+
+
+def check_effects(write: LogicalWrite, *, identity_is_partial: bool = False) -> Iterator[Finding]:
+    """Judge a logical write by the bounds on its effects.
+
+    `identity_is_partial`: its tool rule names an identity field that no call has. The identity is
+    then broader than was meant, so it proves a duplicate only of calls that are alike throughout.
+    """
+    least, most = write.bounds
+    first = write.records[0]
+    name = label(first)
+    if least >= 2 and first.per_invocation and not scope_of(first):
+        message = (
+            f'{name} ran {least:,} times with scope="invocation", but in no invocation. Open one '
+            "with `with invocation(...)`, so that a repeat can be told from a new delivery."
+        )
+        yield _duplicate("possible_duplicate_write", message, write, bounds=Bounds(1, most))
+    elif least >= 2:
+        times = plural(least, "time") if least == most else f"{least:,} to {most:,} times"
+        message = f"{name} took effect {times}."
+        if identity_is_partial and any(x.arguments != first.arguments for x in write.records):
+            but = "But their arguments differ, and part of the identity is missing."
+            yield _duplicate("possible_duplicate_write", message, write, caveat=but)
+        else:
+            yield _duplicate("duplicate_write", message, write)
+    elif most >= 2:
+        yield _possible_duplicate(write)
+    elif least < most:
+        # If a write inside the call may be its effect, that write's own outcome is known.
+        if not all(record.maybe_same_as for record in filter(is_live, write.records)):
+            message = f"{name} may or may not have taken effect: its outcome never came back."
+            yield finding("unknown_outcome", message, write.records, bounds=write.bounds)
+    elif most == 1 and len(write.effects) == 1 and write.effects[0].rests_on:
+        [effect] = write.effects
+        attempts, basis = plural(len(effect.attempts), "attempt"), sorted(effect.rests_on)
+        message = f"{name} took effect once in {attempts}. That rests on {' and '.join(basis)}."
+        yield finding("deduplicated_write", message, write.records, bounds=write.bounds)
+
+
+def _possible_duplicate(write: LogicalWrite) -> Finding:
+    least, most = write.bounds
+    first = write.records[0]
+    message = f"{label(first)} may have taken effect {most:,} times; the evidence confirms {least}."
+    inner = next((record.maybe_same_as for record in write.records if record.maybe_same_as), None)
+    if inner is None:
+        return _duplicate("possible_duplicate_write", message, write)
+    caveat = (
+        f"The tool called {inner}, which may or may not be the effect that its rule describes. "
+        f'If it is, say so with @write(name="{first.name}"), or drop the rule.'
+    )
+    return _duplicate("possible_duplicate_write", message, write, caveat=caveat)
+
+
+def check_probes(write: LogicalWrite) -> Iterator[Finding]:
+    """Report the probes that the spans cannot explain."""
+    for code, verb, disagreement in (
+        ("unrecorded_effect", "account for at most", write.surplus),
+        ("missing_effect", "confirm", write.shortfall),
+    ):
+        if disagreement:
+            probe = disagreement.probe
+            found = f"A probe found {plural(probe.count, 'effect')} of {label(probe)}"
+            message = f"{found}, where the spans {verb} {disagreement.expected:,}."
+            yield finding(code, message, write.records, bounds=write.bounds)
+
+
+def check_respelling(records: list[Record], settings: Settings) -> Iterator[Finding]:
+    """Find ordered writes that differ only in spelling, under a rule that matches exactly."""
+    for write in logical_writes(records, settings, identity_of=attrgetter("loose_hash")):
+        live = filter(is_live, write.records)
+        spellings = list(group_by(live, attrgetter("identity_hash")).values())
+        # A repeat within one spelling has a finding of its own.
+        alone = (len(count_effects(each, settings.key_lifetime)) for each in spellings)
+        least, most = write.bounds
+        if most > max(alone, default=0):
+            one, other = label(spellings[0][0]), label(spellings[1][0])
+            message = f"{one} and {other} may be one write that took effect {most:,} times."
+            bounds = Bounds(min(least, 1), most)
+            yield _duplicate(
+                "possible_duplicate_write", message, write, bounds=bounds, cause="respelled"
+            )
+
+
+def _duplicate(
+    code: str,
+    message: str,
+    write: LogicalWrite,
+    *,
+    bounds: Bounds | None = None,
+    cause: str | None = None,
+    caveat: str = "",
+) -> Finding:
+    bounds, cause = bounds or write.bounds, cause or _cause(write.effects)
+    story, fix = EXPLANATIONS[cause]
+    if len(write.effects) < bounds.least:
+        story = "A probe of the real resource shows it."
+    message = f"{message} {story} {caveat}".rstrip()
+    return finding(code, message, write.records, bounds=bounds, cause=cause, fix=fix)
+
+
+def _cause(effects: list[Effect]) -> str:
+    """The cause of the first repeat, going by confirmed effects where there are two."""
+    if len(effects) < 2:  # a probe has shown more effects than the spans do
+        attempts = effects[0].attempts if effects else []
+        return cause_of(attempts[0], attempts[1]) if len(attempts) > 1 else "repeated_call"
+    confirmed = [effect for effect in effects if effect.confirmed]
+    first, second = (confirmed if len(confirmed) >= 2 else effects)[:2]
+    repeat = second.attempts[0]
+    before = [attempt for attempt in first.attempts if attempt.start <= repeat.start]
+    return cause_of(before[-1] if before else first.attempts[0], repeat)

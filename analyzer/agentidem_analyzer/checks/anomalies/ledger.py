@@ -1,0 +1,84 @@
+"""Gaps in a ledger: the sequence numbers that one process gives its writes, 0, 1, 2 and so on.
+
+A seal shows a span that is missing from an invocation. Only the ledger shows a whole trace that is
+missing, as after sampling.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+from ...report import Finding
+from ..findings import finding, plural
+from ..invocation import Edges
+
+_MAX_GAPS_NAMED = 3
+
+
+class LedgerKey(NamedTuple):
+    ledger_id: str
+    run_id: str
+
+
+class SequenceRange(NamedTuple):
+    """Sequence numbers with no gap, and the start times of the first and last of their writes."""
+
+    first: int
+    last: int
+    first_time: int
+    last_time: int
+
+
+@dataclass
+class LedgerResult:
+    finding: Finding | None
+    # Nothing is known to be lost, but the export starts after the ledger did, or cuts into it.
+    unsealed: bool
+
+
+def join_ranges(ranges: Iterable[SequenceRange]) -> list[SequenceRange]:
+    """The fewest ranges that hold the same numbers, in order."""
+    joined: list[SequenceRange] = []
+    first, *rest = sorted(ranges)
+    last = first
+    for each in rest:
+        if each.first > last.last + 1:
+            joined.append(first._replace(last=last.last, last_time=last.last_time))
+            first = last = each
+        elif each.last > last.last:
+            last = each
+    return [*joined, first._replace(last=last.last, last_time=last.last_time)]
+
+
+def check_ledger(key: LedgerKey, ranges: list[SequenceRange], edges: Edges) -> LedgerResult:
+    present = join_ranges(ranges)
+    gaps = [
+        range(before.last + 1, after.first)
+        for before, after in pairwise(present)
+        if not edges.near_start(after.first_time) and not edges.near_end(before.last_time)
+    ]
+    some_gap_is_excused = len(gaps) < len(present) - 1
+    return LedgerResult(
+        finding=_missing_writes(key, gaps) if gaps else None,
+        unsealed=present[0].first > 0 or some_gap_is_excused,
+    )
+
+
+def _missing_writes(key: LedgerKey, gaps: list[range]) -> Finding:
+    missing = sum(map(len, gaps))
+    named = [f"{gap[0]}-{gap[-1]}" if gap[1:] else str(gap[0]) for gap in gaps[:_MAX_GAPS_NAMED]]
+    if len(gaps) > _MAX_GAPS_NAMED:
+        named.append("…")
+    message = (
+        f"{plural(missing, 'write')} {'is' if missing == 1 else 'are'} missing between those "
+        f"that are here (ledger {key.ledger_id}, sequence {', '.join(named)}): lost to sampling, "
+        "a full queue or a filter."
+    )
+    return finding(
+        "incomplete_evidence",
+        message,
+        missing=missing,
+        run_id=key.run_id or None,
+        ledger_id=key.ledger_id,
+    )

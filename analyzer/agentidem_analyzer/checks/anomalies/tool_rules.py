@@ -1,0 +1,55 @@
+"""Tool rules that name a tool or a field which the input does not have."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from difflib import get_close_matches
+
+from agentidem_otel.tools.rules import ToolRule, nearest
+
+from ...dialects.survey import ToolSeen
+from ...report import Finding
+from ..findings import finding
+
+# How alike two names must be, from 0 to 1, for one to pass as a misspelling of the other.
+_TYPO_SIMILARITY = 0.75
+
+
+def check_tool_rules(
+    rules: Mapping[str, ToolRule], tools: Mapping[str, ToolSeen]
+) -> Iterator[Finding]:
+    for name, rule in rules.items():
+        if name in tools:
+            yield from _check_paths(name, rule, tools[name])
+            continue
+        # A config lists every tool, and not each is called in every export. So an absent tool is
+        # a mistake only if it was asked for by name, or if a tool with no rule is spelled like it.
+        is_mistake = rule.from_command_line or _is_typo(name, tools.keys() - rules.keys())
+        message = f"No span is of a tool named {name!r}; the nearest are: {nearest(name, tools)}."
+        yield _unmatched(name, message, could_hide_a_duplicate=is_mistake and rule.kind == "write")
+
+
+def has_partial_identity(rule: ToolRule, seen: ToolSeen) -> bool:
+    """Whether the rule's identity has a field that no call of the tool has."""
+    return bool(seen.arguments) and not seen.arguments.issuperset(rule.identity or ())
+
+
+def _check_paths(name: str, rule: ToolRule, seen: ToolSeen) -> Iterator[Finding]:
+    wanted: list[tuple[str, str | None]] = [("identity", path) for path in rule.identity or ()]
+    wanted += [("idempotency_key", rule.idempotency_key), ("effect_id", rule.effect_id)]
+    for setting, path in wanted:
+        known = seen.results if setting == "effect_id" else seen.arguments
+        if path and known and path not in known:
+            near = nearest(path, known)
+            message = f"No call of {name} has the {setting} {path!r}; the nearest are: {near}."
+            # A key is often optional, so calls without one need not be a mistake.
+            is_mistake = setting != "idempotency_key" or _is_typo(path, known)
+            yield _unmatched(name, message, could_hide_a_duplicate=is_mistake)
+
+
+def _is_typo(name: str, known: Iterable[str]) -> bool:
+    candidates = [each.lower() for each in known]
+    return bool(get_close_matches(name.lower(), candidates, n=1, cutoff=_TYPO_SIMILARITY))
+
+
+def _unmatched(name: str, message: str, *, could_hide_a_duplicate: bool) -> Finding:
+    severity = "WARNING" if could_hide_a_duplicate else "INFO"
+    return finding("unmatched_rule", message, operation=name, severity=severity)

@@ -1,0 +1,126 @@
+"""What the checks add up over the whole input, and what they are told of it in return."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Self
+
+from agentidem_otel.tools.rules import ToolRule
+
+from ..dialects.folding import ToolContext
+from ..dialects.survey import ToolSeen
+from ..dialects.tools import ALWAYS_RECORD_RESULTS
+from ..merging import Mergeable
+from ..model import Problem, Record, Settings
+from ..report import Finding
+from .anomalies.ledger import LedgerKey, SequenceRange, join_ranges
+from .anomalies.missing_identity import SameNameWrites, WriteNames
+from .anomalies.tool_rules import has_partial_identity
+from .grouping import WriteKey, group_by
+from .invocation import Edges, InvocationResult
+
+
+@dataclass
+class Counted(Mergeable):
+    spans: int = 0
+    operations: int = 0
+    writes: int = 0
+
+
+@dataclass
+class Completeness(Mergeable):
+    """How many things speak for or against the evidence being whole."""
+
+    seals: int = 0
+    # Invocations, traces and ledgers that nothing proves whole.
+    unsealed: int = 0
+    incomplete_invocations: int = 0
+    # Losses that could lie in any trace: unreadable input, and gaps in a ledger.
+    unplaced_gaps: int = 0
+
+    @property
+    def something_is_lost(self) -> bool:
+        return bool(self.incomplete_invocations or self.unplaced_gaps)
+
+
+@dataclass
+class InputTotals(Mergeable):
+    """What reading the spans has shown, before they are grouped."""
+
+    damaged_spans: list[Problem] = field(default_factory=list)
+    ledgers: dict[LedgerKey, list[SequenceRange]] = field(default_factory=dict)
+    # When the first and the last span ended. Only `--grace` needs it.
+    end_times: list[int] = field(default_factory=list)
+
+    def merge(self, other: Self) -> None:
+        super().merge(other)
+        self.note_end_times([])
+
+    def note_end_times(self, times: list[int]) -> None:
+        if times := self.end_times + times:
+            self.end_times = [min(times), max(times)]
+
+    def note_ledgers(self, writes: Iterable[Record]) -> None:
+        numbered = (each for each in writes if each.ledger_id and each.sequence is not None)
+        for (ledger_id, run_id), group in group_by(numbered, _ledger_of).items():
+            ranges = [
+                SequenceRange(each.sequence, each.sequence, each.start, each.start)
+                for each in group
+                if each.sequence is not None
+            ]
+            self.ledgers.setdefault(LedgerKey(ledger_id, run_id), []).extend(join_ranges(ranges))
+
+
+def _ledger_of(write: Record) -> tuple[str, str]:
+    return write.ledger_id, write.run_id
+
+
+@dataclass
+class Totals(Mergeable):
+    """The results of checking some of the input. They are never much larger than the findings."""
+
+    findings: list[Finding] = field(default_factory=list)
+    counted: Counted = field(default_factory=Counted)
+    completeness: Completeness = field(default_factory=Completeness)
+    input: InputTotals = field(default_factory=InputTotals)
+    write_names: WriteNames = field(default_factory=WriteNames)
+    same_name_writes: dict[WriteKey, SameNameWrites] = field(default_factory=dict)
+    tools: dict[str, ToolSeen] = field(default_factory=dict)
+    layers_with_results: set[str] = field(default_factory=set)
+
+    def add_invocation(self, result: InvocationResult) -> None:
+        self.findings += result.findings
+        self.counted.operations += result.operations
+        self.completeness.seals += result.seal is not None
+        self.completeness.unsealed += not result.sealed
+        self.completeness.incomplete_invocations += result.incomplete
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """What a check of one part needs to know about the whole input, as far as it is known yet."""
+
+    settings: Settings
+    edges: Edges
+    tools: ToolContext
+    tools_with_partial_identity: frozenset[str]
+    write_names: WriteNames
+    completeness: Completeness
+
+
+def context_of(totals: Totals, settings: Settings, rules: Mapping[str, ToolRule]) -> Context:
+    first, last = totals.input.end_times or (0, 0)
+    tools = totals.tools
+    return Context(
+        settings=settings,
+        edges=Edges(first=first, last=last, grace=settings.grace),
+        tools=ToolContext(
+            rules=rules,
+            layers_with_results=frozenset(totals.layers_with_results | ALWAYS_RECORD_RESULTS),
+            tools_with_own_spans=frozenset(name for name in tools if tools[name].own_records),
+        ),
+        tools_with_partial_identity=frozenset(
+            name for name in rules.keys() & tools if has_partial_identity(rules[name], tools[name])
+        ),
+        write_names=totals.write_names,
+        completeness=totals.completeness,
+    )

@@ -1,0 +1,74 @@
+"""The entry point for the whole input: what is missing from it, and the report's findings."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..model import Problem
+from ..report import Evidence, Finding
+from .anomalies.ledger import check_ledger
+from .anomalies.tool_rules import check_tool_rules
+from .findings import finding, in_report_order
+from .totals import Context, Totals
+
+_MAX_DAMAGED_SPANS_NAMED = 20
+
+_REPAIR = "Repair or export again what could not be read. The rest has been analyzed."
+_NOT_SEALED = "Nothing is known to be lost, but no seal proves it, and sealed evidence is required."
+_SEAL_IT = "Run each delivery in `with invocation(...)`, and export from the start of the process."
+_NEEDS_RULES = (
+    "There are tool spans here, and no rule says which are writes. Run `agentidem-otel init "
+    "INPUT` for a starter agentidem.toml, or name one: --write refund:payment_id."
+)
+
+
+@dataclass
+class Conclusion:
+    findings: list[Finding]
+    evidence: Evidence
+    notes: list[str]
+
+
+def check_input(totals: Totals, unreadable: list[Problem], context: Context) -> Totals:
+    """Once everything is read: find the losses that could lie in any trace."""
+    result = Totals()
+    damaged = sorted({str(problem): problem for problem in totals.input.damaged_spans}.values())
+    problems = unreadable + damaged[:_MAX_DAMAGED_SPANS_NAMED]
+    if more := len(damaged[_MAX_DAMAGED_SPANS_NAMED:]):
+        problems.append(Problem("the input", "", f"{more:,} more spans are damaged"))
+    result.findings += [finding("incomplete_evidence", f"{p}.", fix=_REPAIR) for p in problems]
+    # With `--scope trace` nothing is compared across traces, so a lost trace does not matter.
+    if not context.settings.per_trace:
+        for key, ranges in totals.input.ledgers.items():
+            ledger = check_ledger(key, ranges, context.edges)
+            result.completeness.unsealed += ledger.unsealed
+            if ledger.finding:
+                result.findings.append(ledger.finding)
+    result.completeness.unplaced_gaps = len(result.findings)
+    return result
+
+
+def check_whole(totals: Totals, context: Context, has_tool_spans: Callable[[], bool]) -> Conclusion:
+    """Once every part is checked: add the findings that only the totals can show.
+
+    `has_tool_spans` reads the input again, so it is asked only if there is no write at all.
+    """
+    findings, counted, rules = list(totals.findings), totals.counted, context.tools.rules
+    for writes in totals.same_name_writes.values():
+        findings += writes.findings()
+    findings += check_tool_rules(rules, totals.tools)
+    evidence = _evidence(totals)
+    if context.settings.require_sealed and evidence == "unsealed":
+        findings.append(finding("incomplete_evidence", _NOT_SEALED, fix=_SEAL_IT))
+    has_writes = bool(totals.write_names.all)
+    needs_rules = not rules and not has_writes and has_tool_spans()
+    if not has_writes and not totals.completeness.seals:
+        message = f"There is no write and no sealed invocation among the {counted.spans:,} spans."
+        findings.append(finding("no_writes", message, fix=_NEEDS_RULES if needs_rules else None))
+    return Conclusion(in_report_order(findings), evidence, [_NEEDS_RULES] if needs_rules else [])
+
+
+def _evidence(totals: Totals) -> Evidence:
+    completeness = totals.completeness
+    if completeness.something_is_lost:
+        return "incomplete"
+    return "complete" if completeness.seals and not completeness.unsealed else "unsealed"

@@ -1,0 +1,338 @@
+"""One call that was seen at several layers is one attempt.
+
+A single refund can leave a framework's tool span, a hook's span, MCP's client and server spans and
+the span of a `@write`. Counted as they stand they would look like duplicates, so they are folded:
+
+- The innermost record knows the status, and the outermost what the caller saw. A server span that
+  succeeded under a client span that timed out is a write whose reply was lost.
+- Where there is a record of ours, it gives the name, identity and key, since someone declared them.
+- A layer gives way only to a record of the same write (see `same_write`).
+- Each innermost record stays an attempt of its own, so a retry inside a call is never lost.
+
+Parent ids say which record is inside which. Some instrumentations keep a tree of their own, and
+exports lose spans, so calls that parents leave apart are then joined if they overlap in time and
+are evidently the same.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from agentidem_otel import attributes as attr
+from agentidem_otel.tools.rules import ToolRule
+
+from ..model import APPROVAL, PROBE, Record
+from ..resends import in_order
+from .ancestry import MAX_LAYERS, Ancestry
+from .same_write import Match, match_of, may_share_a_value
+from .survey import ToolSeen
+from .tools import names_are_related, under_rule, within_size_limit
+
+# How many earlier calls each is compared with, which keeps the work linear in a busy trace.
+_MAX_NEIGHBOURS = 32
+
+_UNSEEN_WRITE = "a write that is not among its spans"
+
+
+@dataclass(frozen=True)
+class ToolContext:
+    """What folding needs to know beyond one trace."""
+
+    rules: Mapping[str, ToolRule] = field(default_factory=dict)
+    # The layers that record a result for each call that finishes.
+    layers_with_results: frozenset[str] = frozenset()
+    # The tools that leave a span of ours whenever they really run.
+    tools_with_own_spans: frozenset[str] = frozenset()
+
+
+@dataclass
+class _Call:
+    """One attempt so far, and the records that it stands for, innermost first."""
+
+    record: Record
+    layers: list[Record]
+
+
+def fold(
+    records: list[Record],
+    parents: Mapping[str, str],
+    context: ToolContext,
+    tools: defaultdict[str, ToolSeen],
+) -> list[Record]:
+    """One trace's records, with one for each attempt. Tool spans with no rule are dropped.
+
+    Args:
+        parents: The parent of each other span of the trace, as far as that is known.
+        tools: Gets the fields that the calls under each rule had.
+    """
+    has_tool_spans = any(record.foreign for record in records)
+    candidates, others = [], []
+    for record in in_order(records):
+        is_marked_read = record.kind == attr.READ and not record.layer
+        if record.kind in (PROBE, APPROVAL) or (is_marked_read and not has_tool_spans):
+            others.append(record)
+        else:
+            candidates.append(record)
+    return others + _Folder(candidates, parents, context, tools).attempts()
+
+
+class _Folder:
+    def __init__(
+        self,
+        records: list[Record],
+        parents: Mapping[str, str],
+        context: ToolContext,
+        tools: defaultdict[str, ToolSeen],
+    ) -> None:
+        self._records = records
+        self._ancestry = Ancestry(records, parents)
+        self._context = context
+        self._rules = context.rules
+        self._tools = tools
+        # By the id of a call's record: a write inside it that may be its own effect.
+        self._unsure: dict[int, str] = {}
+        self._with_a_write_inside: set[int] = set()
+
+    def attempts(self) -> list[Record]:
+        chains = self._chains()
+        # The chain that an outer record speaks of: the last attempt inside it, ours if any is.
+        last_inside: dict[int, list[Record]] = {}
+        for chain in sorted(chains, key=lambda each: not each[0].foreign):
+            last_inside |= {id(outer): chain for outer in chain}
+        calls = [call for chain in chains if (call := self._call_of(chain, last_inside))]
+        return [self._finished(call) for call in self._join_overlapping(calls)]
+
+    def _chains(self) -> list[list[Record]]:
+        """Each innermost record, followed by the ancestors that are the same call."""
+        chains = [self._chain_from(record) for record in self._records]
+        outer = {id(record) for chain in chains for record in chain[1:]}
+        innermost = [chain for chain in chains if id(chain[0]) not in outer]
+        # In a loop of parents none is innermost. Those stand alone, so that no attempt is lost.
+        reached = {id(record) for chain in innermost for record in chain}
+        return innermost + [[record] for record in self._records if id(record) not in reached]
+
+    def _chain_from(self, record: Record) -> list[Record]:
+        chain: list[Record] = [record]
+        passed: list[Record] = []
+        for outer in self._ancestry.ancestors(record):
+            if self._is_same_call(outer, chain[-1]) or (
+                len(chain) > 1 and not record.foreign and self._is_same_call(outer, record)
+            ):
+                # The outer layer may have known more than one between, such as the arguments.
+                chain += [each for each in passed if each.layer and each.name == outer.name]
+                chain.append(outer)
+                passed = []
+            else:
+                passed.append(outer)
+        return chain
+
+    def _is_same_call(self, outer: Record, inner: Record) -> bool:
+        if inner.foreign:
+            if outer.layer == inner.layer and outer.arguments and inner.arguments:
+                # With other arguments, the tool has called itself.
+                return (outer.name, outer.arguments) == (inner.name, inner.arguments)
+            hides_a_write = outer.kind == attr.READ and self._writes(inner)
+            return _names_agree(outer, inner) and not hides_a_write
+        if inner.kind == attr.READ:
+            return outer.foreign and outer.name == inner.name and not self._writes(outer)
+        if not outer.layer:  # nested `@write`s each count; one around a hook may be the same call
+            return bool(inner.layer) and _is_same_identity(outer, inner)
+        return self._is_its_write(outer, inner)
+
+    def _is_its_write(self, call: Record, write: Record) -> bool:
+        self._with_a_write_inside.add(id(call))
+        if _names_agree(call, write):
+            return True
+        needs_its_rule = not call.kind and call.name in self._rules
+        match = match_of(
+            under_rule(call, self._rules[call.name]) if needs_its_rule else call, write
+        )
+        if match is Match.UNSURE and write.status != attr.FAILED:
+            self._unsure.setdefault(id(call), write.name)
+        return match is Match.SAME
+
+    def _writes(self, tool_span: Record) -> bool:
+        rule = self._rules.get(tool_span.name)
+        return rule is not None and rule.kind == "write"
+
+    def _call_of(self, chain: list[Record], last_inside: dict[int, list[Record]]) -> _Call | None:
+        """The attempt that a chain's innermost record stands for, if it is one."""
+        size = next((n for n, x in enumerate(chain) if last_inside[id(x)] is not chain), len(chain))
+        layers = chain[:size]
+        if not all(record.foreign for record in layers):
+            return _Call(_combine(layers), chain)
+        last = last_inside[id(chain[size])] if size < len(chain) else chain
+        if all(record.foreign for record in last):
+            return self._call_under_rule(chain, layers)
+        # Only tool spans saw this, beside a later attempt that has a record of ours.
+        beside = last[_place_in(last, chain[size]) - 1]
+        if beside.layer != layers[-1].layer:
+            return None  # another instrumentation's view of that same attempt
+        if beside.arguments != layers[-1].arguments:
+            return self._call_under_rule(layers, layers)
+        return _Call(_retry_of(_combine(last), _combine(layers)), chain)
+
+    def _call_under_rule(self, chain: list[Record], layers: list[Record]) -> _Call | None:
+        """A call that only tool spans saw. `layers` are those that speak of this attempt."""
+        chain = [record for record in chain if record.foreign]
+        name = max(
+            (record.name for record in chain if record.name in self._rules),
+            key=lambda name: _specificity(self._rules[name]),
+            default=None,
+        )
+        if name is None:
+            return None
+        call = _combine([self._unknown_if_unfinished(record) for record in layers])
+        reply_lost = call.status == attr.SUCCESS and call.observation == attr.LOST
+        if not reply_lost:
+            call.result = next((record.result for record in layers if record.result), None)
+        call.name, call.layer = name, chain[-1].layer
+        call.arguments = next((record.arguments for record in chain if record.arguments), None)
+        if self._writes(call):
+            self._tools[name].note_fields(call, self._rules[name])
+        return _Call(under_rule(call, self._rules[name]), chain)
+
+    def _unknown_if_unfinished(self, record: Record) -> Record:
+        """A call that should have a result and has none may have paused, after its effect."""
+        expects_result = (
+            record.layer in self._context.layers_with_results
+            or record.name in self._context.tools_with_own_spans
+        )
+        lacks_result = record.result is None and record.arguments is not None
+        if record.status == attr.SUCCESS and expects_result and lacks_result:
+            return replace(record, status=attr.UNKNOWN, observation=attr.LOST)
+        return record
+
+    def _join_overlapping(self, calls: list[_Call]) -> list[_Call]:
+        """Each call takes in at most one record of each other layer, so no attempt is lost."""
+        joined: list[_Call] = []
+        recent: deque[_Call] = deque(maxlen=_MAX_NEIGHBOURS)
+        by_identity: defaultdict[tuple[str, str], deque[_Call]] = defaultdict(
+            lambda: deque(maxlen=_MAX_NEIGHBOURS)
+        )
+        for call in sorted(calls, key=lambda each: (each.record.start, -each.record.end)):
+            alike = by_identity[call.record.name, call.record.identity_hash]
+            outer = next((x for x in (*alike, *recent) if self._is_around(x, call)), None)
+            if outer is None:
+                for calls_so_far in (joined, recent, alike):
+                    calls_so_far.append(call)
+            else:
+                outer.record = _combine([call.record, outer.record])
+                outer.layers = call.layers + _not_in(call.layers, outer.layers)
+        return joined
+
+    def _is_around(self, earlier: _Call, later: _Call) -> bool:
+        """Whether `later`, which parents do not place inside `earlier`, is the same call."""
+        outer, inner = earlier.record, later.record
+        only_outer = _not_in(later.layers, earlier.layers)
+        only_inner = _not_in(earlier.layers, later.layers)
+        if not only_outer or inner.start > max(record.end for record in only_outer):
+            return False
+        if {record.layer for record in only_outer} & {record.layer for record in only_inner}:
+            return False  # one layer does not see a call twice
+        if outer.effect_hash and inner.effect_hash not in ("", outer.effect_hash):
+            return False
+        if outer.foreign and inner.foreign:
+            # These may be two agents at work at once. Only an equal result shows one call.
+            same_result = outer.result is not None and outer.result == inner.result
+            return same_result and _is_same_identity(outer, inner)
+        if outer.foreign:
+            return _is_beside_its_tool_span(later, outer)
+        if inner.foreign:
+            ends_inside = inner.end <= max(record.end for record in only_outer)
+            return ends_inside and _is_beside_its_tool_span(earlier, inner)
+        if not outer.layer or (not inner.layer and inner.parent_id == outer.parent_id):
+            return False  # a write inside a hook would not be its sibling
+        if outer.wraps_writes and inner.kind == attr.WRITE and inner.ledger_id == outer.ledger_id:
+            hook = next(record for record in earlier.layers if record.span_id == outer.span_id)
+            same_tool = any(record.name == outer.name for record in later.layers)
+            return self._is_its_write(hook, inner) or same_tool
+        return _is_same_identity(outer, inner)
+
+    def _finished(self, call: _Call) -> Record:
+        record = within_size_limit(call.record) if call.record.foreign else call.record
+        if not record.layer or record.kind != attr.WRITE or record.status == attr.FAILED:
+            return record
+        # The layers that may have given way to a write inside: those as far as our innermost.
+        size = next((n + 1 for n, each in enumerate(call.layers) if not each.foreign), MAX_LAYERS)
+        layers = [id(each) for each in call.layers[:size]]
+        inner = next((self._unsure[each] for each in layers if each in self._unsure), None)
+        if record.wraps_writes and self._with_a_write_inside.isdisjoint(map(id, call.layers)):
+            inner = _UNSEEN_WRITE
+        if inner is None:
+            return replace(record, wraps_writes=False)
+        return replace(record, status=attr.UNKNOWN, maybe_same_as=inner, wraps_writes=False)
+
+
+def _combine(layers: list[Record]) -> Record:
+    """One new record for these layers of one attempt, which come innermost first."""
+    ours = [record for record in layers if not record.foreign]
+    # A tool span shows only that there was an error, where our own spans have classified it.
+    judge = ours[0] if ours else layers[0]
+    status = judge.status
+    if status == attr.UNKNOWN and (judge.error or judge.pending):
+        status = attr.SUCCESS if layers[0].status == attr.SUCCESS else status
+    observation = judge.observation
+    callers = layers[_place_in(layers, judge) :]
+    if status == attr.SUCCESS and any(each.observation != attr.RECEIVED for each in callers):
+        observation = attr.LOST
+    declared = next((record for record in ours if not record.layer), judge)
+    fault = next((record.fault for record in layers if record.fault), None)
+    return replace(declared, status=status, observation=observation, fault=fault)
+
+
+def _retry_of(declared: Record, attempt: Record) -> Record:
+    """An attempt that only tool spans saw, as one more attempt at a write of ours."""
+    return replace(
+        declared,
+        span_id=attempt.span_id,
+        parent_id=attempt.parent_id,
+        start=attempt.start,
+        end=attempt.end,
+        status=attempt.status,
+        observation=attempt.observation,
+        error=attempt.error,
+        result=None,
+        effect_id=None,
+        effect_hash="",
+        replayed=False,
+        fault=None,
+    )
+
+
+def _is_beside_its_tool_span(ours: _Call, tool_span: Record) -> bool:
+    """Some instrumentations keep a tree of their own, which leaves our span outside theirs."""
+    record = ours.record
+    if any(each.foreign for each in ours.layers):
+        # Two instrumentations, of which one is around our span already.
+        same_result = any(x.result == tool_span.result for x in ours.layers if x.result)
+        return same_result and _is_same_identity(record, tool_span)
+    hides_a_write = record.kind == attr.READ and tool_span.kind == attr.WRITE
+    same_name = any(each.name == tool_span.name for each in ours.layers)
+    return same_name and not hides_a_write and may_share_a_value(tool_span, record)
+
+
+def _names_agree(outer: Record, inner: Record) -> bool:
+    over_mcp = inner.layer.partition(".")[0] == "mcp"
+    return outer.name == inner.name or (over_mcp and names_are_related(outer.name, inner.name))
+
+
+def _is_same_identity(one: Record, other: Record) -> bool:
+    both_write = one.kind == other.kind == attr.WRITE
+    same = (one.name, one.identity_hash) == (other.name, other.identity_hash)
+    return both_write and same and bool(one.identity_hash)
+
+
+def _specificity(rule: ToolRule) -> tuple[bool, bool, bool]:
+    """Each layer of a call may have a rule under its own name. The highest of these is used."""
+    return (rule.from_command_line, rule.kind == "write", bool(rule.identity))
+
+
+def _place_in(records: list[Record], wanted: Record) -> int:
+    return next(at for at, record in enumerate(records) if record is wanted)
+
+
+def _not_in(known: list[Record], records: list[Record]) -> list[Record]:
+    return [record for record in records if not any(record is each for each in known)]

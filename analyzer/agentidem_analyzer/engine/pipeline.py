@@ -1,0 +1,76 @@
+"""The order of the stages, which is the same wherever they run.
+
+    map          splits of the input -> records and seals
+    traces       each trace's records -> one record for each attempt
+    invocations  each invocation -> what is missing from it
+    writes       each identity, key and history -> duplicates, and the invariants' outcomes
+
+Rows go from stage to stage inside the executor. Only summaries come back here, and between
+stages they are turned into the context that the next one is given.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Protocol
+
+from ..checks.totals import Context, context_of
+from ..checks.whole import check_input, check_whole
+from ..invariants.evaluation import Tally
+from ..model import Span
+from ..readers.framing.splits import Split
+from ..readers.problems import summarize
+from ..report import Counts, Report
+from .job import Job, Summary
+from .mapping import map_spans
+from .rows import Outbox, Stage
+
+
+class Executor(Protocol):
+    """Runs tasks, and keeps the rows that they make until the stage that those are for."""
+
+    def keep(self, outbox: Outbox) -> None:
+        """Keep rows that were made in this process."""
+
+    def map(self, tasks: Iterable[list[Split]]) -> Iterator[Summary]:
+        """Run `mapping.map_splits` on each task."""
+
+    def reduce(self, stage: Stage, context: Context) -> Iterator[Summary]:
+        """Run `reducing.reduce` on each partition of a stage."""
+
+
+def run(
+    job: Job,
+    executor: Executor,
+    *,
+    spans: list[Span],
+    tasks: Iterable[list[Split]] = (),
+    has_tool_spans: Callable[[], bool] = lambda: False,
+) -> Report:
+    """Analyze spans that are decoded already, together with those that the tasks read."""
+    summary, outbox = map_spans(job, spans)
+    totals = summary.totals
+
+    def context() -> Context:
+        return context_of(totals, job.settings, job.tool_rules)
+
+    executor.keep(outbox)
+    for part in executor.map(tasks):
+        summary.merge(part)
+    spans_read, unreadable = summarize(summary.splits_read)
+    totals.counted.spans += spans_read
+    totals.merge(check_input(totals, unreadable, context()))
+
+    for stage in (Stage.TRACES, Stage.INVOCATIONS, Stage.WRITES):
+        for part in executor.reduce(stage, context()):
+            summary.merge(part)
+
+    conclusion, counted = check_whole(totals, context(), has_tool_spans), totals.counted
+    return Report(
+        evidence=conclusion.evidence,
+        counts=Counts(spans=counted.spans, operations=counted.operations, writes=counted.writes),
+        findings=conclusion.findings,
+        invariants=[
+            summary.tallies.get(position, Tally()).result(invariant, context())
+            for position, invariant in enumerate(job.invariants)
+        ],
+        notes=conclusion.notes,
+    )

@@ -1,0 +1,144 @@
+"""The stages that follow: each gathers one partition's rows into groups, and calls a check."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
+from typing import Any
+
+from msgspec import msgpack
+
+from agentidem_otel import attributes as attr
+
+from ..checks.grouping import group_by, needs_delivery_id
+from ..checks.invocation import Invocation, check_invocation, member_of
+from ..checks.totals import Context
+from ..checks.write import check_writes, needs_every_write
+from ..dialects.folding import fold
+from ..dialects.survey import ToolSeen
+from ..invariants.grouping import HistoryPart, check_history, history_parts
+from ..model import Record
+from ..resends import in_order
+from .job import Job, Summary
+from .rows import Hashed, InvocationRows, Outbox, Stage, TraceRows, WriteRows
+
+_decode_record = msgpack.Decoder(Record).decode
+
+
+def reduce(job: Job, stage: Stage, context: Context, rows: Iterable[Any]) -> tuple[Summary, Outbox]:
+    """Run a stage on all the rows of one of its partitions."""
+    summary, outbox = Summary(), Outbox(job.partitions)
+    _STAGES[stage](job, context, list(rows), summary, outbox)
+    return summary, outbox
+
+
+def _reduce_traces(
+    job: Job, context: Context, parts: list[TraceRows], summary: Summary, outbox: Outbox
+) -> None:
+    """Fold the layers of each call, and pass the attempts on."""
+    for record in _folded(parts, context, summary, outbox):
+        if record.kind == attr.WRITE:
+            summary.totals.write_names.note(record)
+        needs_seal = needs_delivery_id(record)
+        if needs_seal or job.invariants:
+            outbox.invocation_of(record).records.append(record)
+        if not needs_seal and record.kind != attr.READ:
+            outbox.send_write(record)
+
+
+def _folded(
+    parts: list[TraceRows], context: Context, summary: Summary, outbox: Outbox
+) -> Iterator[Record]:
+    records = [record for part in parts for record in part.records]
+    layered = {record.trace_id for record in records if record.layer}
+    yield from (record for record in records if record.trace_id not in layered)
+    parents: defaultdict[str, dict[str, str]] = defaultdict(dict)
+    for part in parts:
+        for trace_id in part.parents.keys() & layered:
+            parents[trace_id] |= part.parents[trace_id]
+    tools: defaultdict[str, ToolSeen] = defaultdict(ToolSeen)
+    traces = group_by(
+        (each for each in records if each.trace_id in layered), attrgetter("trace_id")
+    )
+    for trace_id, trace in traces.items():
+        attempts = fold(trace, parents[trace_id], context.tools, tools)
+        # The next stage counts each invocation's members. Our own records are members already,
+        # whether or not they were folded away, and those of tool spans become members here.
+        ours_before = len(in_order(record for record in trace if not record.foreign))
+        ours_after = sum(not record.foreign for record in attempts)
+        summary.totals.counted.operations += ours_after - ours_before
+        for record in attempts:
+            if record.foreign:
+                outbox.invocation_of(record).members.append(member_of(record))
+        yield from attempts
+    summary.totals.tools = dict(tools)
+
+
+def _reduce_invocations(
+    job: Job, context: Context, parts: list[InvocationRows], summary: Summary, outbox: Outbox
+) -> None:
+    """Check each invocation against its seal, and pass on what had to wait for that."""
+    invocations: dict[str, Invocation] = {}
+    for part in parts:
+        for key, piece in part.invocations.items():
+            if invocations.setdefault(key, piece) is not piece:
+                invocations[key].merge(piece)
+    for invocation in invocations.values():
+        result = check_invocation(invocation, context.edges)
+        summary.totals.add_invocation(result)
+        for record in filter(needs_delivery_id, invocation.records):
+            record.delivery_id = result.seal.delivery_id if result.seal else ""
+            if record.kind != attr.READ:
+                outbox.send_write(record)
+        if job.invariants:
+            for history in history_parts(job.invariants, invocation, result, job.settings):
+                outbox.for_writes(history.key).histories.append(history)
+
+
+def _reduce_writes(
+    job: Job, context: Context, parts: list[WriteRows[Any]], summary: Summary, _outbox: Outbox
+) -> None:
+    """Check the writes, and run the invariants."""
+    always = [record for part in parts for record in part.always_checked]
+    by_identity = [part.by_identity for part in parts]
+    if needs_every_write(context):
+        repeated = [_decoded(record) for each in by_identity for record in each.records]
+    else:
+        repeated = _repeated(by_identity, also=[record.identity_hash for record in always])
+    summary.totals = check_writes(
+        context,
+        by_identity=always + repeated,
+        by_key=_repeated([part.by_key for part in parts]),
+        by_spelling=_repeated([part.by_spelling for part in parts]),
+    )
+    never_decoded = sum(len(each.records) for each in by_identity) - len(repeated)
+    summary.totals.counted.writes += never_decoded
+    histories: defaultdict[tuple[str, str], list[HistoryPart]] = defaultdict(list)
+    for part in parts:
+        for piece in part.histories:
+            histories[piece.per, piece.key].append(piece)
+    for pieces in histories.values():
+        check_history(job.invariants, pieces, context, summary.tallies)
+
+
+def _repeated(parts: list[Hashed[Any]], also: Iterable[str] = ()) -> list[Record]:
+    """The records whose hash occurs more than once, counting the hashes in `also`."""
+    times = Counter(also)
+    for part in parts:
+        times.update(part.hashes)
+    return [
+        _decoded(record)
+        for part in parts
+        for its_hash, record in zip(part.hashes, part.records, strict=True)
+        if times[its_hash] > 1
+    ]
+
+
+def _decoded(record: Any) -> Record:
+    return record if isinstance(record, Record) else _decode_record(record)
+
+
+_STAGES: dict[Stage, Callable[[Job, Context, list[Any], Summary, Outbox], None]] = {
+    Stage.TRACES: _reduce_traces,
+    Stage.INVOCATIONS: _reduce_invocations,
+    Stage.WRITES: _reduce_writes,
+}

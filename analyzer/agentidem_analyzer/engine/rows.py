@@ -1,0 +1,139 @@
+"""The rows that travel between stages, and the partition that each goes to.
+
+A partition holds every row with some hashes, so a group is never divided between two tasks.
+"""
+
+from collections.abc import Iterable, Iterator
+from enum import StrEnum
+from typing import Any, Generic, NamedTuple, TypeVar
+from zlib import crc32
+
+from msgspec import Raw, Struct, field, msgpack
+
+from ..checks.invocation import Invocation
+from ..checks.write import matters_only_if_repeated
+from ..invariants.grouping import HistoryPart
+from ..model import Record
+
+# A `Record`, or one that has come from another process and is still encoded.
+R = TypeVar("R")
+
+
+class Stage(StrEnum):
+    """The stages that take rows, by what each groups them on."""
+
+    TRACES = "traces"
+    INVOCATIONS = "invocations"
+    WRITES = "writes"
+
+
+class Partition(NamedTuple):
+    stage: Stage
+    number: int
+
+
+EncodedRows = dict[Partition, bytes]
+
+
+class TraceRows(Struct, gc=False, array_like=True):
+    records: list[Record] = []
+    # By trace id, each span's parent. It is kept only where there are tool rules.
+    parents: dict[str, dict[str, str]] = {}
+
+
+class InvocationRows(Struct, gc=False, array_like=True):
+    # By invocation id, or else by trace id.
+    invocations: dict[str, Invocation] = {}
+
+
+class Hashed(Struct, Generic[R], gc=False, array_like=True):
+    """Records, each beside a hash of it, so that only those whose hash repeats need decoding."""
+
+    hashes: list[str] = []
+    records: list[R] = []
+
+    def add(self, its_hash: str, record: R) -> None:
+        self.hashes.append(its_hash)
+        self.records.append(record)
+
+
+class WriteRows(Struct, Generic[R], gc=False, array_like=True):
+    # Records that may have a finding even alone, such as an UNKNOWN write or a probe.
+    always_checked: list[Record] = []
+    by_identity: Hashed[R] = field(default_factory=Hashed)
+    by_key: Hashed[R] = field(default_factory=Hashed)
+    by_spelling: Hashed[R] = field(default_factory=Hashed)
+    histories: list[HistoryPart] = []
+
+
+_ROW_TYPES: dict[Stage, Any] = {
+    Stage.TRACES: TraceRows,
+    Stage.INVOCATIONS: InvocationRows,
+    Stage.WRITES: WriteRows[Raw],
+}
+
+
+class Outbox:
+    """The rows that one task makes for later stages."""
+
+    def __init__(self, partitions: int) -> None:
+        self._partitions = partitions
+        self._traces = [TraceRows() for _ in range(partitions)]
+        self._invocations = [InvocationRows() for _ in range(partitions)]
+        self._writes = [WriteRows[Record]() for _ in range(partitions)]
+        self._open_invocations: dict[str, Invocation] = {}
+
+    def for_trace(self, trace_id: str) -> TraceRows:
+        return self._traces[crc32(trace_id.encode()) % self._partitions]
+
+    def for_invocation(self, *, invocation_id: str, trace_id: str, run_id: str) -> Invocation:
+        key = invocation_id or trace_id
+        invocation = self._open_invocations.get(key)
+        if invocation is None:
+            invocation = Invocation(invocation_id=invocation_id, trace_id=trace_id, run_id=run_id)
+            self._open_invocations[key] = invocation
+            self._invocations[crc32(key.encode()) % self._partitions].invocations[key] = invocation
+        elif trace_id < invocation.trace_id:  # so that the report does not depend on the order
+            invocation.trace_id = trace_id
+        return invocation
+
+    def invocation_of(self, record: Record) -> Invocation:
+        return self.for_invocation(
+            invocation_id=record.invocation_id, trace_id=record.trace_id, run_id=record.run_id
+        )
+
+    def for_writes(self, key: str) -> WriteRows[Record]:
+        return self._writes[crc32(key.encode()) % self._partitions]
+
+    def send_write(self, record: Record) -> None:
+        """Send a write, probe or approval to each check of `checks.write` that takes it."""
+        identity = record.identity_hash
+        rows = self.for_writes(identity or record.name)
+        if matters_only_if_repeated(record):
+            rows.by_identity.add(identity, record)
+        else:
+            rows.always_checked.append(record)
+        if record.key_hash:
+            self.for_writes(record.key_hash).by_key.add(record.key_hash, record)
+        if record.loose_hash:
+            self.for_writes(record.loose_hash).by_spelling.add(record.loose_hash, record)
+
+    def rows(self) -> Iterator[tuple[Partition, Any]]:
+        """The rows for each partition that has any."""
+        stages: list[tuple[Stage, list[Any], object]] = [
+            (Stage.TRACES, self._traces, TraceRows()),
+            (Stage.INVOCATIONS, self._invocations, InvocationRows()),
+            (Stage.WRITES, self._writes, WriteRows()),
+        ]
+        for stage, partitions, empty in stages:
+            for number, rows in enumerate(partitions):
+                if rows != empty:
+                    yield Partition(stage, number), rows
+
+    def encode(self) -> EncodedRows:
+        encode = msgpack.Encoder().encode
+        return {partition: encode(rows) for partition, rows in self.rows()}
+
+
+def decode_rows(stage: Stage, encoded: Iterable[bytes]) -> Iterator[Any]:
+    return map(msgpack.Decoder(_ROW_TYPES[stage]).decode, encoded)

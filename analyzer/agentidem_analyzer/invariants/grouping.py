@@ -1,0 +1,103 @@
+"""Which records make up each history, and running the invariants on one."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from agentidem_otel import attributes as attr
+
+from ..checks.grouping import group_by, write_key
+from ..checks.invocation import Invocation, InvocationResult
+from ..checks.totals import Context
+from ..model import Execution, Record, Settings
+from ..resends import in_order
+from .evaluation import Invariant, Per, Tally, Verdict, evaluate
+from .history import History
+
+
+class HistoryPart(Struct, gc=False, array_like=True, kw_only=True):
+    """What one invocation adds to one history. Parts with equal `per` and `key` belong together."""
+
+    per: Per
+    key: str
+    records: list[Record]
+    execution: Execution | None
+    sealed: bool
+    has_gaps: bool
+
+
+def history_parts(
+    invariants: tuple[Invariant, ...],
+    invocation: Invocation,
+    result: InvocationResult,
+    settings: Settings,
+) -> Iterator[HistoryPart]:
+    for per in {invariant.per for invariant in invariants}:
+        for key, records in _divide(per, invocation, result, settings).items():
+            yield HistoryPart(
+                per=per,
+                key=key,
+                records=records,
+                execution=result.seal.outcome if result.seal else None,
+                sealed=result.sealed,
+                has_gaps=result.has_gaps,
+            )
+
+
+def _divide(
+    per: Per, invocation: Invocation, result: InvocationResult, settings: Settings
+) -> dict[str, list[Record]]:
+    records = invocation.records
+    if per == "invocation":
+        if invocation.invocation_id:
+            return {f"invocation {invocation.invocation_id}": records}
+        return {f"trace {invocation.trace_id}": records}
+    if per == "run":
+        runs = group_by(records, lambda record: _run_key(record.run_id, record.trace_id))
+        if result.seal:  # an invocation that did nothing is a history too
+            runs.setdefault(_run_key(result.seal.run_id, result.seal.trace_id), [])
+        return runs
+    # One identity's history has all its operations, so that `never_after` can compare two names.
+    relevant = (record for record in records if record.kind != attr.READ or record.identity_hash)
+    return group_by(
+        relevant, lambda record: "\0".join(write_key(record, settings)._replace(name="", scope=""))
+    )
+
+
+def _run_key(run_id: str, trace_id: str) -> str:
+    return f"run {run_id}" if run_id else f"trace {trace_id}"
+
+
+def check_history(
+    invariants: tuple[Invariant, ...],
+    parts: list[HistoryPart],
+    context: Context,
+    tallies: dict[int, Tally],
+) -> None:
+    """Run the invariants on one history, and add to `tallies`, which go by their positions."""
+    per, where = parts[0].per, parts[0].key
+    records = in_order(record for part in parts for record in part.records)
+    lacks_identity = False
+    if per == "identity":
+        # Any lost span may have had this identity.
+        has_gaps = context.completeness.something_is_lost
+        where = f"identity {records[0].identity or records[0].identity_hash}"
+        lacks_identity = not records[0].identity_hash
+    else:
+        unplaced = bool(context.completeness.unplaced_gaps)
+        has_gaps = any(part.has_gaps or (unplaced and not part.sealed) for part in parts)
+    history = History(records, context.settings, _succeeded(parts), has_gaps)
+    for position, invariant in enumerate(invariants):
+        if invariant.per != per:
+            continue
+        if lacks_identity and not invariant.handles_missing_identity:
+            verdict = Verdict("inconclusive", f"{records[0].name} has no identity")
+        else:
+            verdict = evaluate(invariant, history)
+        tallies.setdefault(position, Tally()).add(verdict, where, records)
+
+
+def _succeeded(parts: list[HistoryPart]) -> bool | None:
+    """None if no seal says. A crash counts as a failure only if no other delivery finished."""
+    executions = {part.execution for part in parts if part.execution}
+    return executions - {"crashed"} == {"succeeded"} if executions else None
