@@ -188,6 +188,11 @@ def test_our_span_beside_the_tool_span_of_the_same_call(tool_time, our_time):
     assert writes(kind="READ", identity=None) == 1
 
 
+def test_a_hook_is_another_layer_than_the_spans_of_its_framework():
+    spans = [hook(layer="genai", at=0, lasts=5), tool(at=1)]
+    assert judge(*spans, write=RULE).counts.writes == 1
+
+
 def test_the_innermost_knows_the_status_and_the_outermost_the_observation():
     outer = tool(failed=True, result=None)
     [finding] = judge(outer, op(parent=outer), op(), write=RULE).findings

@@ -130,7 +130,7 @@ class _Folder:
 
     def _is_same_call(self, outer: Record, inner: Record) -> bool:
         if inner.foreign:
-            if outer.layer == inner.layer and outer.arguments and inner.arguments:
+            if _layer_of(outer) == _layer_of(inner) and outer.arguments and inner.arguments:
                 # With other arguments, the tool has called itself.
                 return (outer.name, outer.arguments) == (inner.name, inner.arguments)
             hides_a_write = outer.kind == attr.READ and self._writes(inner)
@@ -168,7 +168,7 @@ class _Folder:
             return self._call_under_rule(chain, layers)
         # Only tool spans saw this, beside a later attempt that has a record of ours.
         beside = last[_place_in(last, chain[size]) - 1]
-        if beside.layer != layers[-1].layer:
+        if _layer_of(beside) != _layer_of(layers[-1]):
             return None  # another instrumentation's view of that same attempt
         if beside.arguments != layers[-1].arguments:
             return self._call_under_rule(layers, layers)
@@ -230,7 +230,7 @@ class _Folder:
         only_inner = _not_in(earlier.layers, later.layers)
         if not only_outer or inner.start > max(record.end for record in only_outer):
             return False
-        if {record.layer for record in only_outer} & {record.layer for record in only_inner}:
+        if set(map(_layer_of, only_outer)) & set(map(_layer_of, only_inner)):
             return False  # one layer does not see a call twice
         if outer.effect_hash and inner.effect_hash not in ("", outer.effect_hash):
             return False
@@ -312,6 +312,11 @@ def _is_beside_its_tool_span(ours: _Call, tool_span: Record) -> bool:
     hides_a_write = record.kind == attr.READ and tool_span.kind == attr.WRITE
     same_name = any(each.name == tool_span.name for each in ours.layers)
     return same_name and not hides_a_write and may_share_a_value(tool_span, record)
+
+
+def _layer_of(record: Record) -> tuple[str, bool]:
+    """Our hook for a framework has the same name as that framework's own spans."""
+    return record.layer, record.foreign
 
 
 def _names_agree(outer: Record, inner: Record) -> bool:
