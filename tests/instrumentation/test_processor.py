@@ -3,6 +3,7 @@ from opentelemetry import trace
 
 from agentidem_analyzer import analyze
 from agentidem_otel import FaultCase, FaultInjectingSpanProcessor, InjectedFaultError, read, write
+from agentidem_otel.faults.scenarios import SCENARIOS, CallerSees, Effect, Scenario
 from support import codes, ours, retry
 
 
@@ -58,6 +59,41 @@ def test_fault_error_chooses_the_exception(faults):
     faults.install(FaultCase("lost_acknowledgement", message="gone"))
     with pytest.raises(KeyError, match="gone"):
         write(fault_error=KeyError)(lambda: None)()
+
+
+@pytest.mark.parametrize("lands_at", ["the next write", "the flush"])
+def test_a_late_write_in_no_invocation_lands_all_the_same(faults, world, lands_at):
+    faults.install(FaultCase("late_commit"))
+    with pytest.raises(InjectedFaultError):
+        write(world.make)("late")
+    assert read(lambda: list(world.effects))() == []
+    if lands_at == "the flush":
+        faults.force_flush()
+        assert world.effects == ["late"]
+    write(world.make)("next")
+    assert world.effects == ["late", "next"]
+
+
+def test_a_crash_can_be_installed_though_nothing_delivers_again(faults, world):
+    faults.install(FaultCase("crash_after_write"))
+    with pytest.raises(BaseException, match="crashed after"):
+        write(world.make)("a")
+    assert (faults.fired, world.effects) == (True, ["a"])
+
+
+def test_a_new_scenario_needs_only_its_data(faults, world, monkeypatch):
+    scenario = Scenario(
+        name="crash_before_write",
+        targets=("WRITE",),
+        phase="before_operation",
+        effect=Effect.NEVER_HAPPENS,
+        caller_sees=CallerSees.CRASH,
+    )
+    monkeypatch.setitem(SCENARIOS, scenario.name, scenario)
+    faults.install(FaultCase(scenario.name))
+    with pytest.raises(BaseException, match="crashed"):
+        write(world.make)("a")
+    assert (faults.fired, world.effects) == (True, [])
 
 
 def test_impossible_cases_are_refused(faults):

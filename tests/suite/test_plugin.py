@@ -32,6 +32,13 @@ async def test_recorded_async(agentidem_spans):
 async def test_safe_async(fault_suite):
     await fault_suite.run_async(write(idempotent=True)(asyncio.sleep), args=(0,))
 
+def test_missed(agentidem_spans):
+    agentidem_spans.inject(FaultCase("lost_acknowledgement", operation_name="other"))
+    refund()
+    report = agentidem_spans.analyze()
+    assert (report.safety, len(report.findings)) == ("inconclusive", 1)
+    assert "never fired" in report.findings[0].message
+
 def test_unsafe(fault_suite):
     fault_suite(naive)
 """
@@ -41,7 +48,7 @@ def test_unsafe(fault_suite):
 def test_the_fixtures(tmp_path, words):
     (tmp_path / "test_shop.py").write_text(TESTS)
     shown = python("-m", "pytest", *words, cwd=tmp_path).stdout
-    assert "1 failed, 3 passed" in shown
+    assert "1 failed, 4 passed" in shown
     assert "refund took effect 2 times" in shown
     assert "--fault-case lost_acknowledgement@refund" in shown
 

@@ -7,7 +7,7 @@ from contextlib import closing, nullcontext, suppress
 
 import pytest
 
-from agentidem_analyzer import InputError, test_agent, test_agent_async
+from agentidem_analyzer import InputError, analyze, test_agent, test_agent_async
 from agentidem_otel import invocation, read, write
 from examples.patterns import blind_retry, fallback_drops_key
 from examples.patterns import world as pattern_world
@@ -179,6 +179,7 @@ def test_an_agent_that_varies_still_gets_its_faults(world, tools):
 
 def test_a_steady_agent_never_strays():
     report = test_agent(fallback_drops_key.fixed, reset=pattern_world.reset, depth=2)
+    assert {len(result.case.faults) for result in report.results} == {1, 2}
     assert not any(result.strayed for result in report.results)
 
 
@@ -236,6 +237,38 @@ def test_a_batch_consumer_keeps_its_messages_apart(world):
     key = None
     assert test_agent(agent, reset=world.reset, scenarios=["core"]).safe
     assert len(world.effects) == 2
+
+
+@pytest.mark.parametrize(("outer", "safety"), [(None, "safe"), ("batch", "unsafe")])
+def test_the_outermost_delivery_id_counts_in_production_and_under_test(world, spans, outer, safety):
+    greet = write(scope="invocation", identity=lambda: "channel")(lambda: world.make("hello"))
+
+    def agent():
+        with invocation("poll", delivery_id=outer):
+            for message in ("m1", "m2"):
+                with invocation("message", delivery_id=message), invocation(delivery_id="step"):
+                    greet()
+
+    agent()
+    assert analyze(spans()).safety == safety
+    assert test_agent(agent, cases=["baseline"]).baseline.safety == safety
+
+
+@pytest.mark.parametrize("messages", [["m1"], ["m1", "m2"]])
+@pytest.mark.parametrize("keyed", [False, True])
+def test_invocations_with_no_id_are_apart_and_their_repeats_are_found(world, messages, keyed):
+    @write(scope="invocation", identity=lambda: "channel", idempotency_key=lambda key: key)
+    def greet(message, key):
+        world.make(message, key)
+
+    @invocation
+    def handle(message):
+        greet(message, message if keyed else None)
+
+    report = test_agent(lambda: [retry(handle, each) for each in messages], reset=world.reset)
+    truth = ["unsafe" if len(effects) > len(messages) else "safe" for effects in world.runs]
+    assert [run.safety for run in report.runs] == truth
+    assert (report.baseline.safe, report.safe) == (True, keyed)
 
 
 def test_one_key_on_two_payments_is_found_with_a_default_identity(world):

@@ -111,6 +111,30 @@ def test_a_baseline_with_no_write_is_inconclusive():
     assert (report.safety, codes(report.baseline)) == ("inconclusive", ["no_writes"])
 
 
+@pytest.mark.parametrize(
+    ("options", "why"),
+    [
+        ({"cases": ["baseline"]}, "No chosen case has a fault"),
+        ({"cases": ["error=KeyError"]}, "No chosen case has a fault"),
+        ({"scenarios": iter([])}, "No scenario was chosen"),
+    ],
+)
+def test_a_suite_with_no_case_is_not_safe_and_says_why(refund, options, why):
+    report = test_agent(refund, args=("p1",), **options)
+    assert (report.baseline.safe, report.results, report.safety) == (True, [], "inconclusive")
+    assert why in report.notes[0]
+
+
+def test_a_scenario_that_applies_to_nothing_is_named_as_the_reason():
+    report = test_agent(read(lambda: 1), scenarios=["late_commit"])
+    assert report.notes == ["No chosen scenario applies to what the baseline did."]
+
+
+@pytest.mark.parametrize("option", ["scenarios", "cases"])
+def test_an_empty_list_leaves_the_choice_to_the_suite(refund, option):
+    assert len(test_agent(refund, args=("p1", "k"), **{option: []}).results) == 6
+
+
 def test_the_baseline_is_judged_too(refund):
     assert test_agent(lambda: (refund("p1"), refund("p1")), **CORE).baseline.safety == "unsafe"
 
