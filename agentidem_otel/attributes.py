@@ -70,6 +70,9 @@ PER_INVOCATION: Final = "invocation"
 BEFORE_OPERATION: Final = "before_operation"
 AFTER_OPERATION: Final = "after_operation"
 
+# It begins every delivery id that the suite makes up, as against those that the agent gives.
+SUITE_DELIVERY_PREFIX: Final = "agentidem-suite-"
+
 # What the caller sees when nothing gets between it and the operation.
 USUAL_OBSERVATION: Final = {SUCCESS: RECEIVED, FAILED: FAILED, UNKNOWN: LOST}
 

@@ -16,7 +16,6 @@ from ..faults.processor import fault_outcomes
 
 __all__ = [
     "POLL_INTERVAL",
-    "SUITE_DELIVERY_PREFIX",
     "ErrorSource",
     "FaultOutcome",
     "FaultPlan",
@@ -37,12 +36,9 @@ __all__ = [
     "was_injected",
 ]
 
-# It begins every delivery id that the suite makes up, as against those that the agent gives.
-SUITE_DELIVERY_PREFIX = "agentidem-suite-"
-
 
 def new_delivery_id() -> str:
-    return SUITE_DELIVERY_PREFIX + new_id()
+    return attr.SUITE_DELIVERY_PREFIX + new_id()
 
 
 class SuiteInvocation(OpenInvocation):

@@ -93,6 +93,13 @@ class Agent:
     def shares_a_key(self):
         return any(len(meant) > 1 for meant in self.meant_by_key.values())
 
+    def shares_a_key_between_ids(self):
+        """With no delivery id, a second use of a key looks like a redelivery done right."""
+        return any(
+            len(meant) > 1 and all(isinstance(scope, str) for _, _, scope in meant)
+            for meant in self.meant_by_key.values()
+        )
+
     def is_ambiguous(self):
         """It repeats a write in invocations with no id, so its spans cannot show a retry."""
         return any(len(scopes) > 1 for scopes in self.scopes_with_no_id.values())
@@ -133,6 +140,8 @@ def gist(findings):
 @given(**agents)
 @example(tools=[Tool()], blocks=[Block((Call(),)), Block((Call(),))])
 @example(tools=[Tool()], blocks=[Block((Block((Call(),), "m1"), Block((Call(),), "m2")))])
+@example(tools=[Tool(key="narrow")], blocks=[Block((Call(),)), Block((Call(),))])
+@example(tools=[Tool(key="narrow")], blocks=[Block((Call(),), "m1"), Block((Call(),), "m2")])
 def test_the_baseline_is_judged_as_production_would_be(use_provider, tools, blocks):
     agent = Agent(tools, blocks)
     exporter = use_provider(TracerProvider())
@@ -140,7 +149,7 @@ def test_the_baseline_is_judged_as_production_would_be(use_provider, tools, bloc
     in_production = analyze(exporter.get_finished_spans())
     codes = {finding.code for finding in in_production.findings}
     assert ("duplicate_write" in codes) == agent.has_duplicate()
-    assert ("key_reused" in codes) == agent.shares_a_key()
+    assert agent.shares_a_key_between_ids() <= ("key_reused" in codes) <= agent.shares_a_key()
     baseline = test_agent(agent, reset=agent.world.reset, cases=["baseline"]).baseline
     assert gist(baseline.findings) == gist(in_production.findings)
     assert baseline.safety == in_production.safety
@@ -170,8 +179,7 @@ def test_each_case_is_judged_as_its_spans_are_and_as_the_world_was(tools, blocks
         ours = result.findings
         if agent.is_ambiguous() and result.case.faults:
             # Only beside the baseline can a retry be told from the next piece of work.
-            ours = [f for f in ours if f.code != "key_reused" and "baseline" not in f.message]
-            theirs = [f for f in theirs if f.code != "key_reused"]
+            ours = [f for f in ours if "baseline" not in f.message]
         assert ours == theirs
 
         if duplicated[result.operations[0].span_id]:

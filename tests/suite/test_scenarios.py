@@ -8,7 +8,7 @@ from contextlib import closing, nullcontext, suppress
 import pytest
 
 from agentidem_analyzer import InputError, analyze, test_agent, test_agent_async
-from agentidem_otel import invocation, read, write
+from agentidem_otel import invocation, read, record_probe, write
 from examples.patterns import blind_retry, fallback_drops_key
 from examples.patterns import world as pattern_world
 from support import case, retry
@@ -269,6 +269,22 @@ def test_invocations_with_no_id_are_apart_and_their_repeats_are_found(world, mes
     truth = ["unsafe" if len(effects) > len(messages) else "safe" for effects in world.runs]
     assert [run.safety for run in report.runs] == truth
     assert (report.baseline.safe, report.safe) == (True, keyed)
+
+
+@pytest.mark.parametrize("delivery_ids", [("m1", "m2"), (None, None)])
+def test_a_probe_speaks_of_its_own_delivery(world, spans, delivery_ids):
+    greet = write(name="greet", scope="invocation", identity=lambda: "c")(lambda: world.make("hi"))
+
+    def agent():
+        with invocation("poll") if all(delivery_ids) else nullcontext():
+            for delivery_id in delivery_ids:
+                with invocation("message", delivery_id=delivery_id):
+                    greet()
+                    record_probe("greet", "c", 1, settled=True)
+
+    agent()
+    assert analyze(spans()).safe
+    assert test_agent(agent, cases=["baseline"]).baseline.safe
 
 
 def test_one_key_on_two_payments_is_found_with_a_default_identity(world):

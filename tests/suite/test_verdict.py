@@ -22,8 +22,9 @@ from agentidem_analyzer.suite.runs import (
     RunRecord,
 )
 from agentidem_analyzer.suite.verdict import judge, with_untested_faults
+from agentidem_otel.attributes import SUITE_DELIVERY_PREFIX
 from agentidem_otel.internal.canonical import digest
-from agentidem_otel.internal.harness import SUITE_DELIVERY_PREFIX, FaultOutcome
+from agentidem_otel.internal.harness import FaultOutcome
 from support import batch, codes, lines, op, seal, span
 
 LOST_ACK = "lost_acknowledgement"
@@ -483,13 +484,12 @@ def test_a_retry_under_its_key_is_no_reused_key():
     assert result(LOST_ACK, *spans, baseline=greets("a", "b")).safe
 
 
-def test_any_other_reuse_of_a_key_stands():
+def test_only_the_agents_own_delivery_ids_show_a_key_to_be_reused():
     def uses(first, second):
         return [op(idempotency_key="k", **first), op(idempotency_key="k", **second)]
 
-    assert codes(result("baseline", *uses(unnamed(1), unnamed(2)))) == ["key_reused"]
+    assert codes(result("baseline", *uses(unnamed(1), unnamed(2)))) == []
     assert codes(result(LOST_ACK, *uses(message("m1"), message("m2")))) == ["key_reused"]
-    assert codes(result(LOST_ACK, *uses(unnamed(1), message("m2")))) == ["key_reused"]
 
 
 def test_one_key_on_two_writes_stands_and_so_does_a_duplicate():

@@ -63,6 +63,11 @@ def scope_of(record: Record) -> str:
     return (record.delivery_id or _enclosing_work(record)) if record.per_invocation else ""
 
 
+def given_delivery_id(record: Record) -> str:
+    """The delivery id that the agent gave. One that the suite made up names no message."""
+    return "" if record.delivery_id.startswith(attr.SUITE_DELIVERY_PREFIX) else record.delivery_id
+
+
 def needs_delivery_id(record: Record) -> bool:
     """Its scope is a delivery whose id it lacks. The id may be on its invocation's span."""
     return record.per_invocation and not record.delivery_id
@@ -100,10 +105,14 @@ def by_scope(records: list[Record]) -> Iterable[list[Record]]:
     scopes = {_enclosing_work(each): scope_of(each) for each in records if each.per_invocation}
     if not scopes:
         return [records]
+    with_writes = {scope_of(each) for each in records if each.per_invocation}
 
     def scope(record: Record) -> str:
         if record.kind == attr.WRITE:
             return scope_of(record)
+        # One invocation can hold several deliveries, each in a nested one.
+        if given_delivery_id(record) or (record.delivery_id and record.delivery_id in with_writes):
+            return record.delivery_id
         work = _enclosing_work(record)
         return scopes.get(work, record.delivery_id or work)
 

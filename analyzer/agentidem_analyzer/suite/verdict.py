@@ -16,7 +16,7 @@ from msgspec import structs
 
 from agentidem_otel import attributes as attr
 from agentidem_otel.faults.scenarios import find
-from agentidem_otel.internal.harness import SUITE_DELIVERY_PREFIX, FaultOutcome
+from agentidem_otel.internal.harness import FaultOutcome
 
 from ..checks.effects import Bounds, Effect, count_effects, is_live
 from ..checks.findings import (
@@ -87,7 +87,9 @@ def judge(
     folded = folded_records_in(run.spans)
     operations = [report_record(record) for record in records]
 
-    findings = [each for each in analysis.findings if _stands(each, plan, run, folded)]
+    findings = list(analysis.findings)
+    if run.cut_short:  # it may not have got as far as its writes
+        findings = [each for each in findings if each.code != "no_writes"]
     findings += _about_the_run(plan, run, folded, findings)
     if baseline is not None:
         if plan.separates_invocations:
@@ -133,20 +135,6 @@ def with_untested_faults(report: Report, run: RunRecord, settings: Settings) -> 
 
 
 # How the run ended
-
-
-def _stands(found: Finding, plan: RunPlan, run: RunRecord, records: list[Record]) -> bool:
-    """Whether a finding of the analysis holds, given what the suite knows of the run."""
-    if found.code == "no_writes":
-        return not run.cut_short  # it may not have got as far as its writes
-    if found.code == "key_reused" and plan.faults:
-        # One write with one key, in invocations that only the suite told apart, is a retry done
-        # right. An agent that shares a key between different messages is found in the baseline.
-        span_ids = {each.span_id for each in found.operations}
-        attempts = [record for record in records if record.span_id in span_ids]
-        is_one_write = len({attempt.identity_hash for attempt in attempts}) == 1
-        return not (is_one_write and all(map(_is_scoped_by_the_suite, attempts)))
-    return True
 
 
 def _about_the_run(
@@ -376,14 +364,14 @@ def _effects_scoped_by_the_suite(
 
 def _is_scoped_by_the_suite(record: Record) -> bool:
     """A `scope="invocation"` write whose delivery id the suite made up, as the agent gave none."""
-    return record.per_invocation and record.delivery_id.startswith(SUITE_DELIVERY_PREFIX)
+    return record.per_invocation and record.delivery_id.startswith(attr.SUITE_DELIVERY_PREFIX)
 
 
 def _in_one_delivery(records: list[Record]) -> list[Record]:
     """The records as they would be if all the delivery ids that the suite made up were one."""
     return [
-        structs.replace(record, delivery_id=SUITE_DELIVERY_PREFIX)
-        if record.delivery_id.startswith(SUITE_DELIVERY_PREFIX)
+        structs.replace(record, delivery_id=attr.SUITE_DELIVERY_PREFIX)
+        if record.delivery_id.startswith(attr.SUITE_DELIVERY_PREFIX)
         else record
         for record in records
     ]

@@ -10,7 +10,7 @@ from ...report import Finding
 from ...volatile import without_volatile
 from ..effects import ids_differ, is_live
 from ..findings import finding, label
-from ..grouping import scope_of
+from ..grouping import given_delivery_id, scope_of
 
 
 def check_key_reuse(records: list[Record], settings: Settings) -> Iterator[Finding]:
@@ -62,7 +62,8 @@ def _are_different_writes(one: Record, other: Record) -> bool:
 
 def _are_for_different_deliveries(one: Record, other: Record) -> bool:
     """Without delivery ids, a second invocation may be a redelivery, whose key should be equal."""
-    return bool(one.delivery_id and other.delivery_id) and scope_of(one) != scope_of(other)
+    both_have_ids = bool(given_delivery_id(one) and given_delivery_id(other))
+    return both_have_ids and scope_of(one) != scope_of(other)
 
 
 def _key_reused(first: Record, swallowed: list[Record]) -> Finding:
