@@ -503,6 +503,15 @@ def test_writes_with_a_scope_of_their_own_are_not_held_to_the_baselines_number()
     assert result(LOST_ACK, *spans, baseline=greets(None, None)).safe
 
 
+def test_a_key_holds_across_the_deliveries_of_a_run():
+    spans = [
+        op(idempotency_key=key, invocation__id=delivery, **unnamed(delivery + key))
+        for delivery in "12"
+        for key in "ab"
+    ]
+    assert result("duplicate_delivery", *spans, baseline=greets("a", "b")).safe
+
+
 def test_effects_in_every_window_count_towards_that_number():
     spans = [op(at=10 * n, **unnamed(n)) for n in range(3)]
     got = result(LOST_ACK, *spans, baseline=greets(None, None), settings=Settings(window=SECONDS))
