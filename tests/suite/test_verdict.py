@@ -505,10 +505,11 @@ def test_writes_with_a_scope_of_their_own_are_not_held_to_the_baselines_number()
 
 def test_a_key_holds_across_the_deliveries_of_a_run():
     spans = [
-        op(idempotency_key=key, invocation__id=delivery, **unnamed(delivery + key))
+        op(idempotency_key=key, invocation__id=delivery, index=index, **unnamed(delivery + key))
         for delivery in "12"
-        for key in "ab"
+        for index, key in enumerate("ab")
     ]
+    spans += [seal("1", 2), seal("2", 2)]
     assert result("duplicate_delivery", *spans, baseline=greets("a", "b")).safe
 
 
