@@ -71,6 +71,7 @@ UNSURE = "possible_duplicate_write"
         ({"name": "mark_seen", "idempotent": True}, '"ok"', UNSURE),
         ({"name": "mark_seen", "idempotent": True, "effect_id": "p1"}, '"p1"', UNSURE),
         ({"name": "log_refund", "identity": "x", "idempotent": True}, '"ok"', UNSURE),
+        ({"name": "log_refund", **KEYED}, '"ok"', UNSURE),
         ({"name": "send_refund_email", **KEYED}, '"ok"', UNSURE),
         ({"name": "book", "identity": "[25,7]", **KEYED}, '"ok"', UNSURE),
         ({"name": "audit", "identity": None, "identity_hash": "a" * 32, **KEYED}, '"ok"', UNSURE),
@@ -117,6 +118,11 @@ def test_a_write_whose_identity_varies_by_call_cannot_hide_a_repeat(identity):
         op(name="log", identity=identity.format(n=f"t{n}"), parent=c) for n, c in enumerate(calls)
     ]
     assert not judge(*calls, *logs, write=RULE).safe
+
+
+def test_a_notice_that_is_sent_once_cannot_hide_a_repeat():
+    first, second = tool(), tool()
+    assert codes(judge(first, op(name="notify", parent=first), second, write=RULE)) == [UNSURE]
 
 
 def test_a_hook_whose_inner_write_is_lost_still_counts_as_possible():

@@ -14,8 +14,8 @@ all ended UNKNOWN. Three rules let a probe move them.
 3. Only a settled probe can lower them. An ordinary probe that finds nothing proves nothing: a
    request that timed out may still be on its way, and land a moment later. `settled=True` is the
    user's word that this cannot happen, so an UNKNOWN attempt that the probe did not find never
-   landed. If it finds fewer than the successes before it, that shortfall is reported, and the probe
-   is believed.
+   landed. (A later retry under the same key can still make that effect.) If it finds fewer than the
+   successes before it, that shortfall is reported, and the probe is believed.
 
 Take two attempts with no key, UNKNOWN and then SUCCESS. The spans give 1 to 2 effects. A later
 probe that finds 2 makes that exactly 2, settled or not. One that finds 1 leaves 1 to 2, unless it
@@ -57,7 +57,7 @@ def apply_probes(records: list[Record], effects: list[Effect], made_earlier: int
     if not probes:
         return result
     timeline = _Timeline(records, effects)
-    # The last settled probe knows all that the earlier ones did, so it alone has to lower.
+    # Rule 3 is applied for the last settled probe only: it has seen all that earlier ones saw.
     if settled := [probe for probe in probes if probe.settled]:
         result = _lower(timeline, settled[-1], made_earlier)
     for probe in probes:
@@ -133,8 +133,8 @@ def _lower(timeline: _Timeline, probe: Record, made_earlier: int) -> Probed:
     # Whatever it found beyond these is a surplus, which rule 2 deals with.
     found = min(max(0, probe.count - made_earlier), len(before))
     shortfall = Disagreement(probe, confirmed_by_then) if found < confirmed_by_then else None
-    # After a shortfall, the successes before the probe are no longer believed. Either way the
-    # effects found may be the very ones that are confirmed, so the two numbers are not added.
+    # A shortfall discredits the successes before the probe, which leaves only the later ones.
     confirmed = confirmed_later if shortfall else bounds_of(before).least
+    # `found` and `confirmed` may count the very same effects, so take the larger and not the sum.
     least, most = max(found, confirmed), min(len(before), found + can_still_land)
     return Probed(Bounds(least + after.least, most + after.most), shortfall=shortfall)

@@ -18,6 +18,14 @@ from ..model import Record
 
 _WORD = re.compile(r"[^\W_]+")
 _ID = re.compile(r"[\w-]+")
+_BOOKKEEPING = frozenset(
+    re.findall(
+        r"\w+",
+        """ack alert announce audit cache count email emit event flag history journal log mail mark
+        metric metrics note notification notify ping publish receipt record remember report seen
+        slack sms tag telemetry touch trace track""",
+    )
+)
 _CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 
 
@@ -35,12 +43,14 @@ def match_of(tool: Record, write: Record) -> Match:
         return Match.SAME
     same_subject = _has_same_subject(tool, write)
     tool_name, write_name = _name_words(tool.name), _name_words(write.name)
-    # A write that is marked idempotent never shows a repeat, so it needs the proof above.
-    if not write.idempotent:
+    # The rest is inference. It is not made for an idempotent write, which never shows a repeat,
+    # nor for one whose name says that it only reports on the tool's work.
+    is_bookkeeping = not _BOOKKEEPING.isdisjoint(set(write_name) - set(tool_name))
+    if not write.idempotent and not is_bookkeeping:
         if write.key_hash and write_name[-1:] and write_name[-1] in tool_name:
             return Match.SAME  # `stripe_refund` in `refund`, but not `send_refund_email`
         if not write.key_hash and same_subject:
-            return Match.SAME  # whenever the tool is repeated, this write shows it
+            return Match.SAME  # a repeat of the tool shows as a repeat of this write
     if same_subject or set(tool_name) & set(write_name) or may_share_a_value(tool, write):
         return Match.UNSURE
     return Match.UNRELATED

@@ -2,7 +2,7 @@
 
 import inspect
 import traceback
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Set, ValuesView
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args, overload
 
@@ -110,11 +110,17 @@ def _verdict_of(returned: object) -> Verdict:
         return Verdict("inconclusive", reason)
     if callable(returned):
         return Verdict("inconclusive", "it returned a function, which is never called")
-    if isinstance(returned, list | tuple | set) and any(each is False for each in returned):
-        return Verdict("failed", f"it returned a {type(returned).__name__} with False in it")
+    if _holds_false(returned):
+        return Verdict("failed", "it returned a collection with False in it")
     if returned is None or returned:
         return Verdict("passed")
     return Verdict("failed", "it returned False")
+
+
+def _holds_false(value: object) -> bool:
+    if isinstance(value, list | tuple | Set | ValuesView):
+        return any(each is False or _holds_false(each) for each in value)
+    return False
 
 
 class _Example(NamedTuple):
