@@ -22,7 +22,14 @@ PACKAGE = ROOT / "analyzer" / "agentidem_analyzer"
 COPY = ROOT / "build" / "mutate"
 MUTANTS = COPY / "mutants"
 
-MODULES = ["checks", "invariants", "dialects/folding.py", "suite/verdict.py"]
+MODULES = [
+    "checks",
+    "invariants",
+    "dialects/folding.py",
+    "dialects/same_write.py",
+    "resends.py",
+    "suite/verdict.py",
+]
 TESTS = ["tests/checks", "tests/dialects", "tests/suite/test_verdict.py"]
 IMPORTED_BY_TESTS = ["agentidem_otel", "benchmarks", "examples", "scripts"]
 # A mutant that hangs or crashes the tests has been noticed too.
