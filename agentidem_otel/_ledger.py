@@ -16,11 +16,11 @@ class Ledger:
         self.restart()
 
     def restart(self) -> None:
-        self._id = new_id()
+        self.id = new_id()
         self._sequence = itertools.count()
 
     def enter(self, attributes: dict[str, object]) -> None:
-        attributes[attr.LEDGER_ID] = self._id
+        attributes[attr.LEDGER_ID] = self.id
         attributes[attr.LEDGER_SEQUENCE] = next(self._sequence)
 
 

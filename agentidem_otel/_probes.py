@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from . import attributes as attr
 from ._context import app_tracer, is_probing, locate, log
+from ._ledger import process_ledger
 from ._spans import Attributes, end_span, start_span
 from .internal.canonical import canonical_text, digest, encodable
 
@@ -51,6 +52,8 @@ def _record(what: str, name: str, identity: object, attributes: Attributes) -> N
     if tracer is None or (invocation is not None and invocation.killed):
         return
     attributes[attr.NAME] = name
+    # It takes no number in the ledger. The id shows whose clock its time is by.
+    attributes[attr.LEDGER_ID] = (run.ledger if run else process_ledger).id
     try:
         if identity is not None:
             text = canonical_text(identity)

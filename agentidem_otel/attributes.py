@@ -24,6 +24,10 @@ PENDING: Final = "agentidem.operation.pending"
 ARGUMENTS: Final = "agentidem.operation.arguments"
 RESULT: Final = "agentidem.operation.result"
 INDEX: Final = "agentidem.operation.index"
+# What the status rests on, where that is weak: UNCLASSIFIED or OWN_ERROR.
+BASIS: Final = "agentidem.operation.status_basis"
+KEY_LIFETIME: Final = "agentidem.operation.key_lifetime_seconds"
+TRANSACTIONAL: Final = "agentidem.operation.transactional"
 
 # On the spans of the framework hooks.
 HOOK: Final = "agentidem.operation.hook"
@@ -59,6 +63,8 @@ OLD_ENVIRONMENT: Final = "deployment.environment"
 
 READ: Final = "READ"
 WRITE: Final = "WRITE"
+# The kind of the span around a transaction's commit, which is neither a read nor a write.
+COMMIT: Final = "COMMIT"
 SUCCESS: Final = "SUCCESS"
 FAILED: Final = "FAILED"
 UNKNOWN: Final = "UNKNOWN"
@@ -66,6 +72,10 @@ RECEIVED: Final = "RECEIVED"
 LOST: Final = "LOST"
 APPROVED: Final = "APPROVED"
 DENIED: Final = "DENIED"
+# UNKNOWN only because the error or result is of no kind that we know.
+UNCLASSIFIED: Final = "unclassified"
+# FAILED only because the app's own code raised the error.
+OWN_ERROR: Final = "own_error"
 PER_INVOCATION: Final = "invocation"
 BEFORE_OPERATION: Final = "before_operation"
 AFTER_OPERATION: Final = "after_operation"

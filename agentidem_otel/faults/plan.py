@@ -62,7 +62,7 @@ class FaultPlan:
                     return fault
         return None
 
-    def take_redelivery(self) -> bool:
+    def take_redelivery(self, *, delivery_failed: bool) -> bool:
         """Ask after each delivery: does a fault bring another? Each brings one at most."""
         for fault in self.faults:
             if fault.scenario.redelivery is not Redelivery.AFTERWARDS or fault.redelivered:

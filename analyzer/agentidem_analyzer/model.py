@@ -7,7 +7,7 @@ from typing import Any, Final, Literal
 
 from msgspec import Struct
 
-# The kinds of record that are not attempts. An attempt's kind is READ or WRITE.
+# The kinds of record that are not attempts. An attempt's kind is READ, WRITE or COMMIT.
 PROBE: Final = "PROBE"
 APPROVAL: Final = "APPROVAL"
 
@@ -25,13 +25,15 @@ class Span(Struct, gc=False):
     end: int
     attributes: dict[str, Any]
     environment: str
+    # Equal for the spans of one process, as far as their resource tells.
+    process: str = ""
     failed: bool = False
     message: str = ""
     events: tuple[tuple[str, dict[str, Any]], ...] = ()
 
 
 class Record(Struct, gc=False, array_like=True, omit_defaults=True, kw_only=True):
-    """One attempt at a read or a write, or one probe or approval.
+    """One attempt at a read, a write or a commit, or one probe or approval.
 
     Rare fields come last, because trailing defaults take no space when a record is encoded.
     """
@@ -49,6 +51,7 @@ class Record(Struct, gc=False, array_like=True, omit_defaults=True, kw_only=True
     invocation_id: str = ""
     run_id: str = ""
     environment: str = ""
+    process: str = ""
     parent_id: str = ""
     # The text is for people. A default identity has only the hash, which is what is compared.
     identity: str | None = None
@@ -67,6 +70,11 @@ class Record(Struct, gc=False, array_like=True, omit_defaults=True, kw_only=True
     per_invocation: bool = False
     # A start record: the copy that the journal saves before a write's body runs.
     pending: bool = False
+    # In place of `Settings.key_lifetime`.
+    key_lifetime: int | None = None
+    # What the status rests on, where that is weak: `attr.UNCLASSIFIED` or `attr.OWN_ERROR`.
+    basis: str = ""
+    transactional: bool = False
     fault: str | None = None
     error: str | None = None
     # JSON text, where it was captured.
@@ -80,6 +88,8 @@ class Record(Struct, gc=False, array_like=True, omit_defaults=True, kw_only=True
     wraps_writes: bool = False
     # The name of a write inside this call that may, or may not, be the call's own effect.
     maybe_same_as: str | None = None
+    # The name of a tool around this write that was taken to be the same write.
+    stands_for: str | None = None
     # Under a tool rule, the identity in its other spelling. With `match = "exact"`, the hash
     # that ignores spelling; with "loose", where `identity_hash` is that one, the exact hash.
     loose_hash: str = ""
@@ -128,3 +138,5 @@ class Settings(Struct, frozen=True, kw_only=True):
     per_trace: bool = False
     require_sealed: bool = False
     grace: int = 0
+    # Under `test`: a write that a fault causes to be lost is an error.
+    exactly_once: bool = False

@@ -138,13 +138,16 @@ class _Verdict(_Model):
         return self.safety == "safe"
 
 
-class _Versioned(_Model):
+class _WholeReport(_Model):
     schema_version: Literal[1] = 1
     # How many findings and invariants `--accept` knew. They count for `safety` all the same.
     accepted: int = 0
+    # What the verdict takes on trust, and what was left untried. Each says how to remove it.
+    assumptions: list[str] = []
+    not_covered: list[str] = []
 
 
-class Report(_Verdict, _Versioned):
+class Report(_Verdict, _WholeReport):
     """The result of `analyze`."""
 
     evidence: Evidence
@@ -211,7 +214,7 @@ class Coverage(_Model):
     left_out_cases: list[str] = []
 
 
-class SuiteReport(_Verdict, _Versioned):
+class SuiteReport(_Verdict, _WholeReport):
     """The result of `test_agent`."""
 
     target: str

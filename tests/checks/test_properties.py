@@ -84,6 +84,8 @@ def test_findings_and_invariants_agree_with_the_truth_under_any_identity_and_sco
         if fate in ("done", "ack lost", "timeout, landed"):
             world.make(write, key)
             swallowed |= key is not None and first_user.setdefault(key, write) != write
+        elif fate == "refused":  # as Stripe refuses a key that another write has used
+            swallowed |= first_user.get(key, write) != write
         status = {"done": "SUCCESS", "ack lost": "SUCCESS", "refused": "FAILED"}.get(
             fate, "UNKNOWN"
         )

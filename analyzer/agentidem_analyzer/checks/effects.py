@@ -17,6 +17,9 @@ from agentidem_otel import attributes as attr
 
 from ..model import Record
 
+BY_KEY = "the service honouring its idempotency key"
+BY_IDEMPOTENCE = "the write being marked idempotent"
+
 
 class Bounds(NamedTuple):
     """How many times a write took effect."""
@@ -37,13 +40,18 @@ class Effect:
 
 
 class _KeyUse(NamedTuple):
-    first_used: int
+    honoured_until: int
     effect: Effect
 
 
 def is_live(record: Record) -> bool:
     """Whether this is a write that took effect, or may have."""
     return record.kind == attr.WRITE and record.status != attr.FAILED
+
+
+def key_lifetime_of(attempt: Record, default: int) -> int:
+    """How long, from its first use, the service honours this attempt's key."""
+    return default if attempt.key_lifetime is None else attempt.key_lifetime
 
 
 def count_effects(records: Iterable[Record], key_lifetime: int) -> list[Effect]:
@@ -91,23 +99,25 @@ class _EffectCounter:
             effect.effect_hash = attempt.effect_hash
             self._by_id[attempt.effect_hash] = effect
         if attempt.key_hash and self._effect_under_key(attempt) is None:
-            self._by_key[attempt.key_hash] = _KeyUse(attempt.start, effect)
+            self._by_key[attempt.key_hash] = _KeyUse(
+                attempt.start + key_lifetime_of(attempt, self._key_lifetime), effect
+            )
 
     def _earlier_effect(self, attempt: Record) -> tuple[Effect | None, str]:
         if attempt.effect_hash in self._by_id:
             return self._by_id[attempt.effect_hash], "the same effect id"
         keyed = self._effect_under_key(attempt)
         if keyed is not None and not ids_differ(keyed.effect_hash, attempt.effect_hash):
-            return keyed, "the service honouring its idempotency key"
+            return keyed, BY_KEY
         if attempt.replayed:
             return self._any_earlier_effect(attempt), "the service's word that it replayed"
         if attempt.idempotent:
-            return self._any_earlier_effect(attempt), "the write being marked idempotent"
+            return self._any_earlier_effect(attempt), BY_IDEMPOTENCE
         return None, ""
 
     def _effect_under_key(self, attempt: Record) -> Effect | None:
         use = self._by_key.get(attempt.key_hash)
-        if use is None or attempt.start - use.first_used > self._key_lifetime:
+        if use is None or attempt.start > use.honoured_until:
             return None
         return use.effect
 

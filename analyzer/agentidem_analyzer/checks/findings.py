@@ -35,14 +35,19 @@ _CODES = {
     ),
     "key_reused": _Code(
         "ERROR",
-        "Derive the idempotency key from the write's identity, so that different writes never "
-        "share one.",
+        "Make the idempotency key of the operation's name and the write's identity, so that "
+        "different writes never share one.",
     ),
     "possible_duplicate_write": _Code("WARNING", None),
     "unknown_outcome": _Code(
         "WARNING",
         "Look at the real resource and call record_probe(...) before anyone repeats this write, "
         "or retry it under the same idempotency key.",
+    ),
+    "uncertain_order": _Code(
+        "WARNING",
+        "Record the probe or the approval in the process that makes the write, or in the same "
+        "invocation, so that their order does not rest on two clocks.",
     ),
     "identity_missing": _Code(
         "WARNING",
@@ -75,6 +80,11 @@ _CODES = {
     ),
     "unmatched_rule": _Code(
         "WARNING", "Correct the name. `agentidem-otel init INPUT` lists them all."
+    ),
+    "lost_write": _Code(
+        "INFO",
+        "Work that is claimed before its write is lost when the write then fails. Send an "
+        "idempotency key, and let the redelivery make the write again.",
     ),
     "deduplicated_write": _Code("INFO", None),
 }

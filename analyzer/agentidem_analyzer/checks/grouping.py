@@ -47,6 +47,11 @@ class LogicalWrite:
     shortfall: Disagreement | None = None
 
 
+def is_about_a_write(record: Record) -> bool:
+    """A write, a probe or an approval. Reads and commits belong to no logical write."""
+    return record.kind not in (attr.READ, attr.COMMIT)
+
+
 def write_key(record: Record, settings: Settings) -> WriteKey:
     return WriteKey(
         run_id=record.run_id,
@@ -123,8 +128,7 @@ def logical_writes(
     records: Iterable[Record], settings: Settings, identity_of: IdentityOf = _own_identity
 ) -> Iterator[LogicalWrite]:
     """Group ordered records by write key, currency and `--window`, and count their effects."""
-    not_reads = (record for record in records if record.kind != attr.READ)
-    for same_identity in across_scopes(not_reads, settings, identity_of):
+    for same_identity in across_scopes(filter(is_about_a_write, records), settings, identity_of):
         for same_scope in by_scope(same_identity):
             for same_currency in _by_currency(same_scope):
                 yield from _in_each_window(same_currency, settings)

@@ -25,7 +25,7 @@ class Member(Struct, gc=False, array_like=True, omit_defaults=True):
     start: int
     index: int | None
     pending: bool = False
-    is_attempt: bool = True
+    is_operation: bool = True
 
 
 def member_of(record: Record) -> Member:
@@ -35,7 +35,7 @@ def member_of(record: Record) -> Member:
         start=record.start,
         index=record.index,
         pending=record.pending,
-        is_attempt=record.kind in (attr.READ, attr.WRITE),
+        is_operation=record.kind in (attr.READ, attr.WRITE),
     )
 
 
@@ -84,6 +84,11 @@ class InvocationResult:
     incomplete: bool = False
     findings: list[Finding] = field(default_factory=list)
 
+    @property
+    def excused(self) -> bool:
+        """Records are missing, and only `--grace` keeps that from being reported."""
+        return self.has_gaps and not self.findings
+
 
 def check_invocation(invocation: Invocation, edges: Edges) -> InvocationResult:
     # Of seals that differ, the one that promises most is used.
@@ -91,7 +96,7 @@ def check_invocation(invocation: Invocation, edges: Edges) -> InvocationResult:
     if seal is not None and _is_plainly_whole(invocation.members, seal):
         return InvocationResult(seal.operation_count, seal, sealed=True)
     members = each_span_once(invocation.members, rank=_completeness)
-    operations = sum(member.is_attempt for member in members)
+    operations = sum(member.is_operation for member in members)
     if not invocation.invocation_id:
         return InvocationResult(operations)
     if seal is None:
@@ -110,7 +115,7 @@ def _promise(seal: Seal) -> tuple[int, int, str]:
 
 def _completeness(member: Member) -> tuple[bool, int, bool, int]:
     index = -1 if member.index is None else member.index
-    return (not member.pending, index, member.is_attempt, member.start)
+    return (not member.pending, index, member.is_operation, member.start)
 
 
 def _is_plainly_whole(members: list[Member], seal: Seal) -> bool:
@@ -118,7 +123,7 @@ def _is_plainly_whole(members: list[Member], seal: Seal) -> bool:
     expected = seal.operation_count
     if len(members) != expected or seal.unsettled_count:
         return False
-    finished = {each.index for each in members if each.is_attempt and not each.pending}
+    finished = {each.index for each in members if each.is_operation and not each.pending}
     return finished == set(range(expected))
 
 

@@ -36,6 +36,9 @@ class Completeness(Mergeable):
     incomplete_invocations: int = 0
     # Losses that could lie in any trace: unreadable input, and gaps in a ledger.
     unplaced_gaps: int = 0
+    # What is missing too, but excused by `--grace`.
+    excused_writes: int = 0
+    excused_invocations: int = 0
 
     @property
     def something_is_lost(self) -> bool:
@@ -79,6 +82,7 @@ class Totals(Mergeable):
     """The results of checking some of the input. They are never much larger than the findings."""
 
     findings: list[Finding] = field(default_factory=list)
+    assumptions: set[str] = field(default_factory=set)
     counted: Counted = field(default_factory=Counted)
     completeness: Completeness = field(default_factory=Completeness)
     input: InputTotals = field(default_factory=InputTotals)
@@ -93,6 +97,7 @@ class Totals(Mergeable):
         self.completeness.seals += result.seal is not None
         self.completeness.unsealed += not result.sealed
         self.completeness.incomplete_invocations += result.incomplete
+        self.completeness.excused_invocations += result.excused
 
 
 @dataclass(frozen=True, kw_only=True)

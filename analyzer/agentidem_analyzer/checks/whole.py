@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ..dialects.tools import names_are_related
 from ..model import Problem
 from ..report import Evidence, Finding
+from . import assumptions
 from .anomalies.ledger import check_ledger
 from .anomalies.tool_rules import check_tool_rules
 from .findings import finding, in_report_order
@@ -26,6 +28,8 @@ class Conclusion:
     findings: list[Finding]
     evidence: Evidence
     notes: list[str]
+    assumptions: list[str]
+    not_covered: list[str]
 
 
 def check_input(totals: Totals, unreadable: list[Problem], context: Context) -> Totals:
@@ -41,6 +45,7 @@ def check_input(totals: Totals, unreadable: list[Problem], context: Context) -> 
         for key, ranges in totals.input.ledgers.items():
             ledger = check_ledger(key, ranges, context.edges)
             result.completeness.unsealed += ledger.unsealed
+            result.completeness.excused_writes += ledger.excused
             if ledger.finding:
                 result.findings.append(ledger.finding)
     result.completeness.unplaced_gaps = len(result.findings)
@@ -64,7 +69,38 @@ def check_whole(totals: Totals, context: Context, has_tool_spans: Callable[[], b
     if not has_writes and not totals.completeness.seals:
         message = f"There is no write and no sealed invocation among the {counted.spans:,} spans."
         findings.append(finding("no_writes", message, fix=_NEEDS_RULES if needs_rules else None))
-    return Conclusion(in_report_order(findings), evidence, [_NEEDS_RULES] if needs_rules else [])
+    tools = totals.tools
+    return Conclusion(
+        findings=in_report_order(findings),
+        evidence=evidence,
+        notes=[_NEEDS_RULES] if needs_rules else [],
+        assumptions=_assumptions(totals, context, evidence),
+        not_covered=assumptions.not_covered(
+            context.settings,
+            writes=totals.write_names.all,
+            tools_without_rule={
+                name
+                for name, seen in tools.items()
+                if not seen.own_records and not any(names_are_related(name, x) for x in rules)
+            },
+        ),
+    )
+
+
+def _assumptions(totals: Totals, context: Context, evidence: Evidence) -> list[str]:
+    """Those about the evidence come first, since they bear on every write."""
+    settings, completeness = context.settings, totals.completeness
+    sentences = list(
+        assumptions.of_grace(
+            settings,
+            writes=completeness.excused_writes,
+            invocations=completeness.excused_invocations,
+            length=context.edges.last - context.edges.first,
+        )
+    )
+    if evidence == "unsealed" and not sentences and not settings.require_sealed:
+        sentences.append(assumptions.UNSEALED)
+    return sentences + sorted(totals.assumptions)
 
 
 def _evidence(totals: Totals) -> Evidence:

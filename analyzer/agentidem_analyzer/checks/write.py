@@ -1,17 +1,29 @@
 """The entry point for writes: what happened to each logical write, and to each key."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from operator import attrgetter
 
 from agentidem_otel import attributes as attr
 
+from ..durations import spell
 from ..model import Record
+from ..report import Finding, safety_of
 from ..resends import in_order
+from . import assumptions
 from .anomalies.approvals import check_approvals
-from .anomalies.duplicates import check_effects, check_probes, check_respelling
+from .anomalies.duplicates import (
+    check_effects,
+    check_probes,
+    check_respelling,
+    check_reworded,
+    may_be_reworded,
+)
 from .anomalies.keys import check_key_reuse
 from .anomalies.missing_identity import SameNameWrites, check_unmatched
+from .findings import finding, label
 from .grouping import across_scopes, group_by, logical_writes, write_key
+from .ordering import CLOCK_TOLERANCE, in_causal_order, other_possible_orders
 from .totals import Context, Totals
 
 
@@ -34,10 +46,25 @@ def check_writes(
     settings, totals = context.settings, Totals()
     for records in across_scopes(by_identity, settings):
         _check_identity(in_order(records), context, totals)
-    for records in across_scopes(by_key, settings, identity_of=attrgetter("key_hash")):
-        totals.findings += check_key_reuse(in_order(records), settings)
+    for same_key in group_by(by_key, attrgetter("key_hash")).values():
+        totals.assumptions.update(assumptions.of_key(same_key))
+        for records in across_scopes(same_key, settings, identity_of=attrgetter("key_hash")):
+            totals.findings += check_key_reuse(in_order(records), settings)
     totals.findings += check_respelling(in_order(by_spelling), settings)
     return totals
+
+
+def note_attempts(records: list[Record], totals: Totals) -> None:
+    """The part of the checks that needs whole traces, and sees each write before it is grouped."""
+    writes = [record for record in records if record.kind == attr.WRITE]
+    for write in writes:
+        totals.write_names.note(write)
+        if write.identity is None or write.per_invocation or write.stands_for:
+            totals.assumptions.update(assumptions.of_attempt(write))
+    if traces := {write.trace_id for write in writes if may_be_reworded(write)}:
+        candidates = (write for write in writes if write.trace_id in traces)
+        for trace in group_by(candidates, attrgetter("trace_id")).values():
+            totals.findings += check_reworded(in_order(trace))
 
 
 def matters_only_if_repeated(record: Record) -> bool:
@@ -63,14 +90,54 @@ def _check_identity(records: list[Record], context: Context, totals: Totals) -> 
     if others and (found := check_unmatched(others, context.write_names, has_writes=bool(writes))):
         totals.findings.append(found)
     elif first.identity_hash:
-        totals.findings += check_approvals(records, settings)
-        partial = first.name in context.tools_with_partial_identity
-        for write in logical_writes(records, settings):
-            totals.findings += check_effects(write, identity_is_partial=partial)
-            totals.findings += check_probes(write)
+        judged = _judge_in_any_order(records, context) if others else _judge(records, context)
+        totals.findings += judged.findings
+        totals.assumptions |= judged.assumptions
     if first.name in context.write_names.without_identity:
         for key, group in group_by(writes, lambda write: write_key(write, settings)).items():
             same_name = totals.same_name_writes.setdefault(
                 key._replace(identity_hash=""), SameNameWrites()
             )
             same_name.merge(SameNameWrites.of(group, settings))
+
+
+@dataclass
+class _Judged:
+    findings: list[Finding]
+    assumptions: set[str] = field(default_factory=set)
+    # How many probes found a number of effects that the spans cannot explain.
+    disagreements: int = 0
+
+
+def _judge(records: list[Record], context: Context) -> _Judged:
+    """Judge the records of one name and identity, taking their order as certain."""
+    settings = context.settings
+    judged = _Judged(list(check_approvals(records, settings)))
+    partial = records[0].name in context.tools_with_partial_identity
+    for write in logical_writes(records, settings):
+        disagreements = list(check_probes(write))
+        judged.findings += [*check_effects(write, identity_is_partial=partial), *disagreements]
+        judged.disagreements += len(disagreements)
+        judged.assumptions.update(assumptions.of_write(write, settings))
+    return judged
+
+
+def _judge_in_any_order(records: list[Record], context: Context) -> _Judged:
+    """The same where there are probes or approvals, whose place among the writes matters."""
+    records = in_causal_order(records)
+    judged = _judge(records, context)
+    verdict = safety_of(judged.findings, [])
+    if verdict == "inconclusive":
+        return judged
+    for order in other_possible_orders(records):
+        other = _judge(order, context)
+        # An order in which a probe finds what was not yet made is ruled out by that probe.
+        if other.disagreements <= judged.disagreements and safety_of(other.findings, []) != verdict:
+            doubtful = next(x for x in judged.findings + other.findings if x.severity != "INFO")
+            message = (
+                f"The verdict on {label(records[0])} depends on the order of records that "
+                f"different processes made within {spell(CLOCK_TOLERANCE)} of each other, and "
+                f"their clocks may differ by that much. In one order: {doubtful.message}"
+            )
+            return _Judged([finding("uncertain_order", message, records)])
+    return judged

@@ -14,9 +14,11 @@ from agentidem_otel.internal.errors import SimulatedCrash
 from ..model import APPROVAL, PROBE, Execution, Problem, Record, Seal, Span
 
 _LARGEST_COUNT = 2**53
+_LONGEST_SECONDS = 1e12
 _OBSERVATIONS = frozenset(attr.USUAL_OBSERVATION.values())
 
 _Count = Annotated[int, Meta(ge=0, le=_LARGEST_COUNT)]
+_Seconds = Annotated[float, Meta(ge=0, le=_LONGEST_SECONDS)]
 # Zipkin turns every value into text, so a flag may be "true".
 _Flag = bool | str
 
@@ -48,6 +50,9 @@ class _Attributes(Struct, gc=False):
     idempotent: _Flag = field(default=False, name=attr.IDEMPOTENT)
     scope: str = field(default="", name=attr.SCOPE)
     pending: _Flag = field(default=False, name=attr.PENDING)
+    key_lifetime: _Seconds | None = field(default=None, name=attr.KEY_LIFETIME)
+    basis: str = field(default="", name=attr.BASIS)
+    transactional: _Flag = field(default=False, name=attr.TRANSACTIONAL)
     started: _Flag = field(default=True, name=attr.STARTED)
     fault: str | None = field(default=None, name=attr.FAULT_SCENARIO)
     error: str | None = field(default=None, name=attr.ERROR_TYPE)
@@ -97,7 +102,7 @@ def _typed(attributes: Mapping[str, Any]) -> _Attributes:
 
 def _attempt(span: Span, given: _Attributes, problems: list[Problem]) -> Record | None:
     kind = (given.kind or "").upper()
-    if kind not in (attr.READ, attr.WRITE):
+    if kind not in (attr.READ, attr.WRITE, attr.COMMIT):
         problems.append(_problem(span, f"its {attr.KIND} is {kind!r}, not READ or WRITE"))
         return None
     status, observation = (given.status or "").upper(), given.observation.upper()
@@ -147,6 +152,7 @@ def _record(
         invocation_id=given.invocation_id,
         run_id=given.run_id,
         environment=span.environment,
+        process=span.process,
         parent_id=span.parent_id,
         ledger_id=given.ledger_id,
         sequence=given.sequence,
@@ -158,6 +164,8 @@ def _record(
         arguments=given.arguments,
         result=given.result,
     )
+    if given.basis or given.transactional:
+        record.basis, record.transactional = given.basis, _is_true(given.transactional)
     if given.pending:
         record.pending = _is_true(given.pending)
     if given.layer:
@@ -178,6 +186,8 @@ def _describe_write(record: Record, given: _Attributes) -> None:
     if given.key or given.key_hash:
         record.key = given.key or None
         record.key_hash = _hash_to_compare(record.key, given.key_hash)
+        if given.key_lifetime is not None:
+            record.key_lifetime = round(given.key_lifetime * 1e6)
     if given.effect_id or given.effect_hash:
         record.effect_id = given.effect_id or None
         record.effect_hash = _hash_to_compare(record.effect_id, given.effect_hash)
@@ -253,7 +263,19 @@ def count(value: Any) -> int | None:
     return number if 0 <= number <= _LARGEST_COUNT else None
 
 
+def _seconds(value: Any) -> float | None:
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return number if 0 <= number <= _LONGEST_SECONDS else None
+
+
+_COERCION_BY_TYPE: dict[Any, Callable[[Any], Any]] = {
+    _Count | None: count,
+    _Seconds | None: _seconds,
+}
 # By attribute: how to make any value fit its field.
 _COERCIONS: dict[str, Callable[[Any], Any]] = {
-    each.encode_name: count if each.type == _Count | None else text for each in fields(_Attributes)
+    each.encode_name: _COERCION_BY_TYPE.get(each.type, text) for each in fields(_Attributes)
 }

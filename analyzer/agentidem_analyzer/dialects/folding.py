@@ -71,7 +71,7 @@ def fold(
     candidates, others = [], []
     for record in in_order(records):
         is_marked_read = record.kind == attr.READ and not record.layer
-        if record.kind in (PROBE, APPROVAL) or (is_marked_read and not has_tool_spans):
+        if record.kind in (PROBE, APPROVAL, attr.COMMIT) or (is_marked_read and not has_tool_spans):
             others.append(record)
         else:
             candidates.append(record)
@@ -253,8 +253,13 @@ class _Folder:
 
     def _finished(self, call: _Call) -> Record:
         record = within_size_limit(call.record) if call.record.foreign else call.record
-        if not record.layer or record.kind != attr.WRITE or record.status == attr.FAILED:
+        if record.kind != attr.WRITE or record.status == attr.FAILED:
             return record
+        if not record.layer:
+            own_names = (record.name, record.name.rpartition(".")[2])
+            tools = (x.name for x in call.layers if x.kind == attr.WRITE or self._writes(x))
+            tool = next((name for name in tools if name not in own_names), None)
+            return replace(record, stands_for=tool) if tool else record
         # The layers that may have given way to a write inside: those as far as our innermost.
         size = next((n + 1 for n, each in enumerate(call.layers) if not each.foreign), MAX_LAYERS)
         layers = [id(each) for each in call.layers[:size]]
@@ -280,7 +285,8 @@ def _combine(layers: list[Record]) -> Record:
         observation = attr.LOST
     declared = next((record for record in ours if not record.layer), judge)
     fault = next((record.fault for record in layers if record.fault), None)
-    return replace(declared, status=status, observation=observation, fault=fault)
+    basis = judge.basis if status == judge.status else ""
+    return replace(declared, status=status, observation=observation, basis=basis, fault=fault)
 
 
 def _retry_of(declared: Record, attempt: Record) -> Record:
@@ -293,6 +299,7 @@ def _retry_of(declared: Record, attempt: Record) -> Record:
         end=attempt.end,
         status=attempt.status,
         observation=attempt.observation,
+        basis="",
         error=attempt.error,
         result=None,
         effect_id=None,

@@ -80,6 +80,7 @@ def as_record(span: Span, layer: str, tool: ToolSpan) -> Record:
         status=status,
         observation=attr.USUAL_OBSERVATION[status],
         environment=span.environment,
+        process=span.process,
         parent_id=span.parent_id,
         error=contract.text(error) if raised and error else None,
         arguments=None if arguments is None else _json(arguments),

@@ -5,6 +5,7 @@ from functools import cache
 
 from agentidem_otel import attributes as attr
 
+from ..checks.grouping import is_about_a_write
 from ..checks.invocation import member_of
 from ..dialects import contract, tools
 from ..dialects.survey import ToolSeen
@@ -56,7 +57,7 @@ class _Mapper:
             row = contract.parse(span, seen.damaged_spans)
             if isinstance(row, Record):
                 outbox.invocation_of(row).members.append(member_of(row))
-                if row.kind != attr.READ or row.layer or self._keeps_reads:
+                if is_about_a_write(row) or row.layer or self._keeps_reads:
                     outbox.for_trace(row.trace_id).records.append(row)
                 if row.kind == attr.WRITE:
                     self._writes.append(row)

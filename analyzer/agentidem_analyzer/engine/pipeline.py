@@ -73,4 +73,6 @@ def run(
             for position, invariant in enumerate(job.invariants)
         ],
         notes=conclusion.notes,
+        assumptions=conclusion.assumptions,
+        not_covered=conclusion.not_covered,
     )

@@ -7,12 +7,10 @@ from typing import Any
 
 from msgspec import msgpack
 
-from agentidem_otel import attributes as attr
-
-from ..checks.grouping import group_by, needs_delivery_id
+from ..checks.grouping import group_by, is_about_a_write, needs_delivery_id
 from ..checks.invocation import Invocation, check_invocation, member_of
 from ..checks.totals import Context
-from ..checks.write import check_writes, needs_every_write
+from ..checks.write import check_writes, needs_every_write, note_attempts
 from ..dialects.folding import fold
 from ..dialects.survey import ToolSeen
 from ..invariants.grouping import HistoryPart, check_history, history_parts
@@ -35,13 +33,13 @@ def _reduce_traces(
     job: Job, context: Context, parts: list[TraceRows], summary: Summary, outbox: Outbox
 ) -> None:
     """Fold the layers of each call, and pass the attempts on."""
-    for record in _folded(parts, context, summary, outbox):
-        if record.kind == attr.WRITE:
-            summary.totals.write_names.note(record)
+    records = list(_folded(parts, context, summary, outbox))
+    note_attempts(records, summary.totals)
+    for record in records:
         needs_seal = needs_delivery_id(record)
         if needs_seal or job.invariants:
             outbox.invocation_of(record).records.append(record)
-        if not needs_seal and record.kind != attr.READ:
+        if not needs_seal and is_about_a_write(record):
             outbox.send_write(record)
 
 
@@ -87,7 +85,7 @@ def _reduce_invocations(
         summary.totals.add_invocation(result)
         for record in filter(needs_delivery_id, invocation.records):
             record.delivery_id = result.seal.delivery_id if result.seal else ""
-            if record.kind != attr.READ:
+            if is_about_a_write(record):
                 outbox.send_write(record)
         if job.invariants:
             for history in history_parts(job.invariants, invocation, result, job.settings):

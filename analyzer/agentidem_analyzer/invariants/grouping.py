@@ -4,10 +4,9 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from agentidem_otel import attributes as attr
-
-from ..checks.grouping import group_by, write_key
+from ..checks.grouping import group_by, is_about_a_write, write_key
 from ..checks.invocation import Invocation, InvocationResult
+from ..checks.ordering import in_causal_order
 from ..checks.totals import Context
 from ..model import Execution, Record, Settings
 from ..resends import in_order
@@ -58,7 +57,7 @@ def _divide(
             runs.setdefault(_run_key(result.seal.run_id, result.seal.trace_id), [])
         return runs
     # One identity's history has all its operations, so that `never_after` can compare two names.
-    relevant = (record for record in records if record.kind != attr.READ or record.identity_hash)
+    relevant = (record for record in records if is_about_a_write(record) or record.identity_hash)
     return group_by(
         relevant, lambda record: "\0".join(write_key(record, settings)._replace(name="", scope=""))
     )
@@ -76,7 +75,7 @@ def check_history(
 ) -> None:
     """Run the invariants on one history, and add to `tallies`, which go by their positions."""
     per, where = parts[0].per, parts[0].key
-    records = in_order(record for part in parts for record in part.records)
+    records = in_causal_order(in_order(record for part in parts for record in part.records))
     lacks_identity = False
     if per == "identity":
         # Any lost span may have had this identity.

@@ -33,6 +33,7 @@ def encode_span(span: Span) -> bytes:
         "events": [{"name": name, "attributes": encode_attributes(a)} for name, a in span.events],
         "status": {"code": 2, "message": span.message} if span.failed else {},
     }
-    resource = encode_attributes({attr.ENVIRONMENT: span.environment} if span.environment else {})
+    origin = {attr.ENVIRONMENT: span.environment, "service.instance.id": span.process}
+    resource = encode_attributes({name: value for name, value in origin.items() if value})
     batch = {"resource": {"attributes": resource}, "scopeSpans": [{"spans": [record]}]}
     return json.dumps({"resourceSpans": [batch]}, separators=(",", ":")).encode() + b"\n"

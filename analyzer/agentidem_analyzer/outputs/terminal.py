@@ -24,6 +24,7 @@ from .text import (
 MAX_FINDINGS_SHOWN = 20
 # How many findings of one code are shown, so that one kind cannot crowd out the rest.
 _MAX_SHOWN = {"ERROR": 10, "WARNING": 5, "INFO": 1}
+_MAX_LIMITS_SHOWN = 3
 _MAX_TEXT = 2000
 
 _STYLES = {
@@ -47,7 +48,22 @@ def as_text(
             console.print(part, soft_wrap=isinstance(part, Text))
             console.print()
         console.print(Text.assemble(verdict, " ", _text(summary_of(report))), soft_wrap=True)
+        for line in _limits_of_verdict(report):
+            console.print(_text(line, "dim"), soft_wrap=True)
     return "".join(f"{line.rstrip()}\n" for line in captured.get().splitlines())
+
+
+def _limits_of_verdict(report: Report | SuiteReport) -> list[str]:
+    """The first few assumptions and things not covered, a line each."""
+    lines = []
+    for heading, sentences in (
+        ("Assumed", report.assumptions),
+        ("Not covered", report.not_covered),
+    ):
+        lines += [f"{heading}: {sentence}" for sentence in sentences[:_MAX_LIMITS_SHOWN]]
+        if hidden := len(sentences[_MAX_LIMITS_SHOWN:]):
+            lines.append(f"{heading}: {hidden:,} more; --json has them all.")
+    return lines
 
 
 def _text(words: str, style: str = "") -> Text:

@@ -2,7 +2,8 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
+from zlib import crc32
 
 from agentidem_otel import attributes as attr
 
@@ -17,6 +18,16 @@ TOO_DEEP = f"a record is nested too deeply (the limit for a value is {MAX_VALUE_
 # A `\u00XX` escape of a letter, a dot or a slash, and how far past a backslash to look for one.
 _ESCAPE_WINDOW = 1536
 _ESCAPED_NAME = re.compile(rb"\\u00(?:2[eEfF]|[4-7])")
+
+# The resource attributes that tell one process from another.
+_PROCESS_ATTRIBUTES = (
+    attr.SERVICE_NAME,
+    "service.instance.id",
+    "host.name",
+    "host.id",
+    "k8s.pod.name",
+    "process.pid",
+)
 
 
 class ProblemError(Exception):
@@ -108,5 +119,17 @@ class ReadState:
             )
 
 
-def environment_of(resource: dict[str, Any]) -> str:
-    return str(resource.get(attr.ENVIRONMENT) or resource.get(attr.OLD_ENVIRONMENT) or "")
+class Origin(NamedTuple):
+    """Where a span comes from, as its resource says."""
+
+    environment: str
+    # Equal for spans of one process, and empty if the resource names none.
+    process: str
+
+
+def origin_of(resource: dict[str, Any]) -> Origin:
+    environment = resource.get(attr.ENVIRONMENT) or resource.get(attr.OLD_ENVIRONMENT) or ""
+    names = [str(resource[name]) for name in _PROCESS_ATTRIBUTES if resource.get(name)]
+    # A short digest, since every record carries it.
+    process = f"{crc32(ascii(names).encode()):x}" if names else ""
+    return Origin(environment=str(environment), process=process)

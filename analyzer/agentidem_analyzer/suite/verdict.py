@@ -64,6 +64,9 @@ class Verdict:
     profile: BaselineProfile
     # Client timeouts that the agent might catch, where it did nothing about the default error.
     errors_to_try: list[str]
+    # Sentences for the report's lists of the same names.
+    assumptions: list[str]
+    not_covered: list[str]
 
 
 def judge(
@@ -121,6 +124,8 @@ def judge(
         # `rerun` depends on `safety`, which only a whole result has.
         result=result.model_copy(update={"rerun": _rerun(result, earlier)}),
         records=folded,
+        assumptions=analysis.assumptions,
+        not_covered=analysis.not_covered,
         profile=_profile(run, records),
         errors_to_try=run.client_timeouts if _ignored_the_default_error(run, records) else [],
     )

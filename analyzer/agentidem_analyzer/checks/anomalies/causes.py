@@ -6,7 +6,7 @@ from agentidem_otel import attributes as attr
 
 from ...model import Record
 
-_STABLE_KEY = "an idempotency key derived from the write's identity"
+_STABLE_KEY = "an idempotency key made of the operation's name and the write's identity"
 
 
 class Explanation(NamedTuple):
@@ -24,13 +24,13 @@ EXPLANATIONS = {
     ),
     "redelivery": Explanation(
         "The work was delivered again, and the write ran again.",
-        f"Send {_STABLE_KEY}, or claim the work atomically before the write. A mark that is set "
-        "after the write is lost in a crash.",
+        f"Send {_STABLE_KEY}. A mark is no substitute: one set after the write is lost in a crash, "
+        "and one set before it loses the write if that fails, or repeats it if a lease runs out.",
     ),
     "race": Explanation(
         "Two attempts were in flight at once.",
-        f"Send {_STABLE_KEY}, or make the check and the write one atomic step (a unique "
-        "constraint, a lock).",
+        f"Send {_STABLE_KEY}. A unique constraint also works, and so does a lock around the check "
+        "and the write, but not a lease that can run out while its holder is still at work.",
     ),
     "key_changed": Explanation(
         "The attempts did not carry the same idempotency key.",
@@ -40,12 +40,18 @@ EXPLANATIONS = {
     "key_ignored": Explanation(
         "The attempts carried the same idempotency key, and the service did not hold to it.",
         "Check that the key reaches the service, that this endpoint honours it, and for how long "
-        "(--key-lifetime). If it does not, claim the work atomically yourself.",
+        "(key_lifetime=). If it does not, claim the work before the write, which loses the write "
+        "when it fails after the claim.",
     ),
     "respelled": Explanation(
         "The same arguments were spelled in two ways.",
         f"Normalise the arguments before the write, and send {_STABLE_KEY}. If the spellings do "
         'mean the same, set match = "loose" for this tool.',
+    ),
+    "identity_changed": Explanation(
+        "The same work was given a new identity, so its key may have changed too.",
+        "Take the identity and the key from the message or the business record, never from "
+        "something made for each attempt or delivery, such as a new row's id or a timestamp.",
     ),
     "repeated_call": Explanation(
         "The agent called the write again although it had been acknowledged.",

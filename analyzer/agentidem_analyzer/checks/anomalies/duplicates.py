@@ -1,12 +1,15 @@
 """Writes that took effect more than once, or may have."""
 
+from collections import Counter
 from collections.abc import Iterator
 from operator import attrgetter
+
+from agentidem_otel import attributes as attr
 
 from ...model import Record, Settings
 from ...report import Finding
 from ..effects import Bounds, Effect, count_effects, is_live
-from ..findings import finding, label, plural
+from ..findings import finding, has_default_identity, label, plural
 from ..grouping import LogicalWrite, group_by, logical_writes, scope_of
 from .causes import EXPLANATIONS, cause_of
 
@@ -37,8 +40,7 @@ def check_effects(write: LogicalWrite, *, identity_is_partial: bool = False) -> 
     elif most >= 2:
         yield _possible_duplicate(write)
     elif least < most:
-        # If a write inside the call may be its effect, that write's own outcome is known.
-        if not all(record.maybe_same_as for record in filter(is_live, write.records)):
+        if not all(map(_is_merely_unrecognised, filter(is_live, write.records))):
             message = f"{name} may or may not have taken effect: its outcome never came back."
             yield finding("unknown_outcome", message, write.records, bounds=write.bounds)
     elif most == 1 and len(write.effects) == 1 and write.effects[0].rests_on:
@@ -48,18 +50,89 @@ def check_effects(write: LogicalWrite, *, identity_is_partial: bool = False) -> 
         yield finding("deduplicated_write", message, write.records, bounds=write.bounds)
 
 
+def _is_merely_unrecognised(attempt: Record) -> bool:
+    """It is UNKNOWN because we could not read it, not because a reply was lost.
+
+    That doubt is raised only where it could hide a duplicate, which a single effect cannot.
+    """
+    return attempt.basis == attr.UNCLASSIFIED or attempt.maybe_same_as is not None
+
+
 def _possible_duplicate(write: LogicalWrite) -> Finding:
     least, most = write.bounds
     first = write.records[0]
     message = f"{label(first)} may have taken effect {most:,} times; the evidence confirms {least}."
     inner = next((record.maybe_same_as for record in write.records if record.maybe_same_as), None)
     if inner is None:
-        return _duplicate("possible_duplicate_write", message, write)
+        unclassified = next((x for x in write.records if x.basis == attr.UNCLASSIFIED), None)
+        caveat = _how_to_classify(unclassified) if unclassified else ""
+        return _duplicate("possible_duplicate_write", message, write, caveat=caveat)
     caveat = (
         f"The tool called {inner}, which may or may not be the effect that its rule describes. "
         f'If it is, say so with @write(name="{first.name}"), or drop the rule.'
     )
     return _duplicate("possible_duplicate_write", message, write, caveat=caveat)
+
+
+def _how_to_classify(attempt: Record) -> str:
+    if attempt.error is None:
+        return (
+            "One attempt returned a result with no effect id. If such a result means that nothing "
+            'was done, call annotate(status="FAILED") or raise an error that failed_on= names.'
+        )
+    return (
+        f"One attempt raised {attempt.error}, which may have come after its effect. If it never "
+        f"does, say so with failed_on={attempt.error.rpartition('.')[2]}."
+    )
+
+
+def check_reworded(records: list[Record]) -> Iterator[Finding]:
+    """Among one trace's ordered writes, find a lost reply followed by a call in other words.
+
+    Under a default identity the two are different writes, since any argument may differ. But a
+    model that retries often rewords its text, so after a lost reply the next call may be a repeat.
+    """
+    attempts = (each for each in records if is_live(each) and has_default_identity(each))
+    for group in group_by(attempts, attrgetter("name", "invocation_id", "run_id")).values():
+        times = Counter(attempt.identity_hash for attempt in group)
+        for lost, following in _runs_of_lost_replies(group):
+            chain = [*lost, following] if following else lost
+            # A retry in the same words has a finding of its own.
+            if len(chain) > 1 and all(times[attempt.identity_hash] == 1 for attempt in chain):
+                yield _reworded(chain)
+
+
+def may_be_reworded(record: Record) -> bool:
+    """A write whose reply was lost, with nothing that would tie a retry to it."""
+    tied = record.key_hash or record.idempotent or _is_merely_unrecognised(record)
+    return record.status == attr.UNKNOWN and has_default_identity(record) and not tied
+
+
+def _runs_of_lost_replies(group: list[Record]) -> Iterator[tuple[list[Record], Record | None]]:
+    """Each unbroken run of lost replies, and the attempt after it if there is one."""
+    lost: list[Record] = []
+    for attempt in group:
+        if may_be_reworded(attempt):
+            lost.append(attempt)
+        elif lost:
+            yield lost, attempt
+            lost = []
+    yield lost, None
+
+
+def _reworded(attempts: list[Record]) -> Finding:
+    message = (
+        f"{attempts[0].name} may have taken effect {len(attempts):,} times: after a lost reply, it "
+        "was called again with other arguments, which may be the same write in other words."
+    )
+    return finding(
+        "possible_duplicate_write",
+        message,
+        attempts,
+        bounds=Bounds(int(attempts[-1].status == attr.SUCCESS), len(attempts)),
+        cause="respelled",
+        fix="Give the write an identity= that a retry cannot change, and send a key made from it.",
+    )
 
 
 def check_probes(write: LogicalWrite) -> Iterator[Finding]:

@@ -35,6 +35,8 @@ class LedgerResult:
     finding: Finding | None
     # Nothing is known to be lost, but the export starts after the ledger did, or cuts into it.
     unsealed: bool
+    # The writes missing from the gaps that `--grace` excused.
+    excused: int
 
 
 def join_ranges(ranges: Iterable[SequenceRange]) -> list[SequenceRange]:
@@ -58,10 +60,12 @@ def check_ledger(key: LedgerKey, ranges: list[SequenceRange], edges: Edges) -> L
         for before, after in pairwise(present)
         if not edges.near_start(after.first_time) and not edges.near_end(before.last_time)
     ]
-    some_gap_is_excused = len(gaps) < len(present) - 1
+    missing = sum(after.first - before.last - 1 for before, after in pairwise(present))
+    excused = missing - sum(map(len, gaps))
     return LedgerResult(
         finding=_missing_writes(key, gaps) if gaps else None,
-        unsealed=present[0].first > 0 or some_gap_is_excused,
+        unsealed=present[0].first > 0 or excused > 0,
+        excused=excused,
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct, field
 
 from ...model import Span
-from ..read_state import ProblemError, ReadState, environment_of
+from ..read_state import ProblemError, ReadState, origin_of
 from .values import SPAN_ID_DIGITS, TRACE_ID_DIGITS, hex_id, typed
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -50,6 +50,7 @@ def read(document: bytes, state: ReadState, problems: list[str]) -> list[Span]:
     if not state.prefilter.wants_json(document):
         return []
     decoded = typed(document, _Span)
+    origin = origin_of(decoded.resource.attributes or {})
     span = Span(
         trace_id=hex_id(decoded.context.trace_id, TRACE_ID_DIGITS),
         span_id=hex_id(decoded.context.span_id, SPAN_ID_DIGITS),
@@ -58,7 +59,8 @@ def read(document: bytes, state: ReadState, problems: list[str]) -> list[Span]:
         start=_time(decoded.start_time),
         end=_time(decoded.end_time or decoded.start_time),
         attributes=decoded.attributes or {},
-        environment=environment_of(decoded.resource.attributes or {}),
+        environment=origin.environment,
+        process=origin.process,
         failed=decoded.status.status_code == "ERROR",
         message=decoded.status.description or "",
         events=tuple((event.name, event.attributes or {}) for event in decoded.events or ()),

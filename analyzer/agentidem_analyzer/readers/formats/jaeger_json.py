@@ -7,8 +7,10 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct, field
 
+from agentidem_otel import attributes as attr
+
 from ...model import Span
-from ..read_state import ProblemError, ReadState, environment_of
+from ..read_state import Origin, ProblemError, ReadState, origin_of
 from .values import SPAN_ID_DIGITS, TRACE_ID_DIGITS, hex_id, microseconds, typed
 
 _CUT_OFF = re.compile(r"truncat|more than \d+ spans|incomplete", re.IGNORECASE)
@@ -20,6 +22,7 @@ class _Tag(Struct):
 
 
 class _Process(Struct):
+    service: str | None = field(default=None, name="serviceName")
     tags: list[_Tag] | None = None
 
 
@@ -69,8 +72,8 @@ def read(document: bytes, state: ReadState, problems: list[str]) -> list[Span]:
                 decoded = typed(data, _Span)
                 warnings += decoded.warnings or ()
                 process = decoded.process or (trace.processes or {}).get(decoded.process_id)
-                resource = _tags(process.tags) if process else {}
-                spans.append(_convert(decoded, environment_of(resource)))
+                resource = _resource_of(process or _Process())
+                spans.append(_convert(decoded, origin_of(resource)))
             except ProblemError as error:
                 problems.append(f"a span cannot be read: {error}")
     if cut_off := next(filter(_CUT_OFF.search, warnings), None):
@@ -83,7 +86,11 @@ def _tags(tags: list[_Tag] | None) -> dict[str, Any]:
     return {tag.key: tag.value for tag in tags or ()}
 
 
-def _convert(decoded: _Span, environment: str) -> Span:
+def _resource_of(process: _Process) -> dict[str, Any]:
+    return _tags(process.tags) | {attr.SERVICE_NAME: process.service}
+
+
+def _convert(decoded: _Span, origin: Origin) -> Span:
     tags, start = _tags(decoded.tags), microseconds(decoded.start)
     parents = [each.span_id for each in decoded.references or () if each.kind == "CHILD_OF"]
     logs = (_tags(log.fields) for log in decoded.logs or ())
@@ -95,7 +102,8 @@ def _convert(decoded: _Span, environment: str) -> Span:
         start=start,
         end=start + microseconds(max(0, decoded.duration)),
         attributes=tags,
-        environment=environment,
+        environment=origin.environment,
+        process=origin.process,
         failed=tags.get("error") in (True, "true") or tags.get("otel.status_code") == "ERROR",
         message=str(tags.get("otel.status_description") or ""),
         events=tuple((str(fields.get("event", "")), fields) for fields in logs),

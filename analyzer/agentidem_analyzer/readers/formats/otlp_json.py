@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Meta, Raw, Struct, field
 
 from ...model import Span
-from ..read_state import ProblemError, ReadState, environment_of, may_hide_markers
+from ..read_state import Origin, ProblemError, ReadState, may_hide_markers, origin_of
 from . import otlp_variants
 from .values import OTLP_STATUS_ERROR, load_json
 
@@ -99,7 +99,7 @@ def read(document: bytes, state: ReadState, problems: list[str]) -> list[Span]:
     request = _decode_outline(document)
     scopes, total = list(_scopes(request)), 0
     spans: list[Span] = []
-    for environment, raws in scopes:
+    for origin, raws in scopes:
         total += len(raws)
         if prefilter.markers is None:
             wanted = raws
@@ -108,10 +108,10 @@ def read(document: bytes, state: ReadState, problems: list[str]) -> list[Span]:
         else:
             wanted = [raw for raw in raws if prefilter.wants_json(bytes(raw))]
         try:
-            spans += _convert(map(_decode_standard, wanted), environment)
+            spans += _convert(map(_decode_standard, wanted), origin)
         except _NOT_STANDARD:
             for raw in wanted:
-                spans += _read_span(bytes(raw), environment, problems)
+                spans += _read_span(bytes(raw), origin, problems)
     # A misspelled key, such as "spanz", leaves a resource or a scope looking empty.
     looks_empty = len(scopes) < len(request.resources or ()) or not all(raws for _, raws in scopes)
     if looks_empty and len(_SPAN_MARK.findall(document)) > total:
@@ -129,12 +129,12 @@ def _decode_standard(data: Raw | bytes) -> _Span:
     return decoded
 
 
-def _read_span(data: bytes, environment: str, problems: list[str]) -> list[Span]:
+def _read_span(data: bytes, origin: Origin, problems: list[str]) -> list[Span]:
     """One span, however it is spelled; or none, with the reason added to `problems`."""
     with suppress(*_NOT_STANDARD):
-        return _convert([_decode_standard(data)], environment)
+        return _convert([_decode_standard(data)], origin)
     try:
-        span = otlp_variants.read_span(data, environment)
+        span = otlp_variants.read_span(data, origin)
         if not span.attributes and _ATTRIBUTE_MARK.search(data) and not span.events:
             raise ProblemError("it holds attributes, but not under that name")
         return [span]
@@ -163,20 +163,20 @@ def _with_markers(markers: tuple[bytes, ...], raws: list[Raw], document: bytes) 
         at = first + ends[number]
 
 
-def _scopes(request: _Request) -> Iterator[tuple[str, list[Raw]]]:
-    """Each instrumentation scope's environment and spans, under any version's names."""
+def _scopes(request: _Request) -> Iterator[tuple[Origin, list[Raw]]]:
+    """Each instrumentation scope's origin and spans, under any version's names."""
     for each in request.resources or request.resource_spans or request.batches or ():
         scopes = each.scopes or each.scope_spans or each.libraries
         for scope in scopes or each.instrumentation_library_spans or ():
-            yield _environment(bytes(each.resource)), scope.spans or []
+            yield _origin(bytes(each.resource)), scope.spans or []
 
 
 @lru_cache(maxsize=64)
-def _environment(resource: bytes) -> str:
-    return environment_of(otlp_variants.attributes_of(load_json(resource)))
+def _origin(resource: bytes) -> Origin:
+    return origin_of(otlp_variants.attributes_of(load_json(resource)))
 
 
-def _convert(decoded_spans: Iterable[_Span], environment: str) -> list[Span]:
+def _convert(decoded_spans: Iterable[_Span], origin: Origin) -> list[Span]:
     return [
         Span(
             trace_id=decoded.trace_id.lower(),
@@ -189,7 +189,8 @@ def _convert(decoded_spans: Iterable[_Span], environment: str) -> list[Span]:
                 a.key: a.value.text or a.value.integer or _plain(a.value)
                 for a in decoded.attributes
             },
-            environment=environment,
+            environment=origin.environment,
+            process=origin.process,
             failed=decoded.status.code == OTLP_STATUS_ERROR,
             message=decoded.status.message,
             events=tuple(map(_event, decoded.events)) if decoded.events else (),

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from ...model import Span
-from ..read_state import ProblemError, ReadState, environment_of
+from ..read_state import Origin, ProblemError, ReadState, origin_of
 from .values import OTLP_STATUS_ERROR
 
 # The tag of field 1 with a length. A request is nothing but that field, once for each resource.
@@ -43,11 +43,11 @@ def read(document: bytes, state: ReadState, problems: list[str]) -> list[Span]:
             raise ProblemError("a protobuf record is corrupt")
     spans = []
     for resource, scope in scopes:
-        environment = environment_of(_attributes(resource.attributes))
+        origin = origin_of(_attributes(resource.attributes))
         state.spans += len(scope.spans)
         for span in scope.spans:
             if state.prefilter.wants(span.SerializeToString()):
-                spans.append(_convert(span, environment))
+                spans.append(_convert(span, origin))
     return spans
 
 
@@ -65,7 +65,7 @@ def _is_another_signal(data: bytes) -> bool:
     return False
 
 
-def _convert(span: Any, environment: str) -> Span:
+def _convert(span: Any, origin: Origin) -> Span:
     return Span(
         trace_id=span.trace_id.hex(),
         span_id=span.span_id.hex(),
@@ -74,7 +74,8 @@ def _convert(span: Any, environment: str) -> Span:
         start=span.start_time_unix_nano // 1000,
         end=span.end_time_unix_nano // 1000,
         attributes=_attributes(span.attributes),
-        environment=environment,
+        environment=origin.environment,
+        process=origin.process,
         failed=span.status.code == OTLP_STATUS_ERROR,
         message=span.status.message,
         events=tuple([(event.name, _attributes(event.attributes)) for event in span.events]),

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ...model import Span
-from ..read_state import MAX_VALUE_DEPTH, TOO_DEEP, ProblemError
+from ..read_state import MAX_VALUE_DEPTH, TOO_DEEP, Origin, ProblemError
 from .values import (
     OTLP_STATUS_ERROR,
     SPAN_ID_DIGITS,
@@ -31,7 +31,7 @@ def _items(value: object, what: str) -> list[Any]:
     return value or []
 
 
-def read_span(data: bytes, environment: str) -> Span:
+def read_span(data: bytes, origin: Origin) -> Span:
     record = load_json(data)
     get = _fields(record, "a span").get
     status = _fields(get("status"), "its status")
@@ -44,7 +44,8 @@ def read_span(data: bytes, environment: str) -> Span:
         start=microseconds(get("starttimeunixnano"), per_microsecond=1000),
         end=microseconds(get("endtimeunixnano"), per_microsecond=1000),
         attributes=attributes_of(record),
-        environment=environment,
+        environment=origin.environment,
+        process=origin.process,
         failed=status.get("code") in _ERROR_CODES,
         message=str(status.get("message") or ""),
         events=tuple(map(_event, events)),

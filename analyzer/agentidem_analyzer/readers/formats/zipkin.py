@@ -7,8 +7,10 @@ from typing import Any
 
 from msgspec import Struct
 
+from agentidem_otel import attributes as attr
+
 from ...model import Span
-from ..read_state import ReadState, environment_of
+from ..read_state import ReadState, origin_of
 from .values import SPAN_ID_DIGITS, TRACE_ID_DIGITS, hex_id, microseconds, typed
 
 # A trace id and an id are too common to go by, so a span must have one of these as well.
@@ -26,6 +28,7 @@ class _Span(Struct, rename="camel"):
     id: str
     parent_id: str | None = None
     name: str | None = None
+    local_endpoint: dict[str, Any] | None = None
     timestamp: int | float | None = None
     duration: int | float | None = None
     tags: dict[str, Any] | None = None
@@ -42,6 +45,8 @@ def read(document: bytes, state: ReadState, problems: list[str]) -> list[Span]:
         return []
     decoded = typed(document, _Span)
     tags, start = decoded.tags or {}, microseconds(decoded.timestamp)
+    service = (decoded.local_endpoint or {}).get("serviceName")
+    origin = origin_of({attr.SERVICE_NAME: service, **tags})
     span = Span(
         trace_id=hex_id(decoded.trace_id, TRACE_ID_DIGITS),
         span_id=hex_id(decoded.id, SPAN_ID_DIGITS),
@@ -50,7 +55,8 @@ def read(document: bytes, state: ReadState, problems: list[str]) -> list[Span]:
         start=start,
         end=start + microseconds(decoded.duration),
         attributes=tags,
-        environment=environment_of(tags),
+        environment=origin.environment,
+        process=origin.process,
         failed="error" in tags or tags.get("otel.status_code") == "ERROR",
         message=str(tags.get("error") or ""),
         events=tuple(_event(annotation.value) for annotation in decoded.annotations or ()),

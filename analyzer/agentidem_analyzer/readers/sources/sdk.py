@@ -6,11 +6,12 @@ from typing import Any
 from agentidem_otel.internal.canonical import encodable
 
 from ...model import Span
-from ..read_state import environment_of
+from ..read_state import origin_of
 
 
 def from_sdk(span: Any) -> Span:
     ids = span.get_span_context()
+    origin = origin_of(dict(span.resource.attributes))
     return Span(
         trace_id=f"{ids.trace_id:032x}",
         span_id=f"{ids.span_id:016x}",
@@ -19,7 +20,8 @@ def from_sdk(span: Any) -> Span:
         start=(span.start_time or 0) // 1000,
         end=(span.end_time or span.start_time or 0) // 1000,
         attributes=_plain(span.attributes or {}),
-        environment=environment_of(dict(span.resource.attributes)),
+        environment=origin.environment,
+        process=origin.process,
         failed=span.status.status_code.name == "ERROR",
         message=encodable(span.status.description or ""),
         events=tuple((event.name, _plain(event.attributes or {})) for event in span.events),

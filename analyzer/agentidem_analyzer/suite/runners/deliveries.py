@@ -283,7 +283,7 @@ class Deliveries:
 
     def deliver_all(self, faults: FaultPlan) -> None:
         self._context = copy_context()
-        while not self._abandoned and (not self._made or faults.take_redelivery()):
+        while not self._abandoned:
             delivery = self._new_delivery()
             delivery.deliver(self._loop)
             races_over = WaitUntil(lambda: all(race.ended() for race in self._races))
@@ -291,6 +291,8 @@ class Deliveries:
                 self._loop.run(races_over.run_async())
             else:
                 races_over.run()
+            if not faults.take_redelivery(delivery_failed=delivery.error is not None):
+                return
 
     def start_race(self) -> Race:
         invocation = callers_invocation()

@@ -1,0 +1,140 @@
+"""What a verdict takes on trust, and what it leaves untried, as sentences for the report.
+
+A sentence is made only where it applies to this input, and ends with what would remove it. It names
+an operation and never an identity, so that there are few of them however large the input is.
+"""
+
+from collections.abc import Iterator
+from operator import attrgetter
+
+from agentidem_otel import attributes as attr
+
+from ..durations import spell
+from ..model import Record, Settings
+from .effects import BY_IDEMPOTENCE, BY_KEY, is_live, key_lifetime_of
+from .findings import plural
+from .grouping import LogicalWrite, given_delivery_id, group_by
+
+_MAX_NAMED = 5
+
+
+def of_write(write: LogicalWrite, settings: Settings) -> Iterator[str]:
+    """What the count of one logical write's effects rests on, where that count is at most 1."""
+    if write.bounds.most > 1:
+        return  # there is a finding, and trust made no difference
+    name = write.records[0].name
+    for effect in write.effects:
+        if BY_KEY in effect.rests_on:
+            lifetime = spell(key_lifetime_of(effect.attempts[0], settings.key_lifetime))
+            yield (
+                f"The key of {name} reaches its service, which honours it for {lifetime}. "
+                "To check that, give effect_id= or record a probe."
+            )
+        if BY_IDEMPOTENCE in effect.rests_on:
+            yield f"Repeating {name} does no harm, as it is marked idempotent. A probe would check."
+    if write.bounds.most < len(write.effects):
+        yield (
+            f"No late effect of {name} followed a probe that was recorded as settled. Without "
+            "settled=True, a probe lowers no count."
+        )
+    yield from _of_errors(write)
+
+
+def _of_errors(write: LogicalWrite) -> Iterator[str]:
+    retried = False
+    for attempt in reversed(write.records):
+        if attempt.basis == attr.OWN_ERROR and retried:
+            yield (
+                f"{attempt.name} made no effect when its own code raised {attempt.error}, after "
+                "which it was retried. Confirm that with failed_on=, or deny it with unknown_on=."
+            )
+        elif attempt.basis == attr.UNCLASSIFIED and write.bounds.least == 0:
+            yield (
+                f"{attempt.name} may have taken effect before it raised {attempt.error}, and is "
+                "taken not to be retried later. Classify that error with failed_on= or unknown_on=."
+            )
+        retried = retried or is_live(attempt)
+
+
+def of_key(records: list[Record]) -> Iterator[str]:
+    """For writes that carry one key, under any name."""
+    for same_run in group_by(
+        filter(is_live, records), attrgetter("run_id", "environment")
+    ).values():
+        if len(names := sorted({record.name for record in same_run})) > 1:
+            yield (
+                f"One key is used by {' and '.join(names[:_MAX_NAMED])}, and their services are "
+                "taken to allow that; Stripe does not. Make each key of the operation and the "
+                "identity."
+            )
+
+
+def of_attempt(write: Record) -> Iterator[str]:
+    """What is taken on trust of a write, whether or not it was repeated."""
+    if write.identity is None and write.identity_hash:
+        option = f"--write {write.name}:FIELD" if write.layer else "identity="
+        yield (
+            f"Calls of {write.name} with different arguments are different writes, even if only a "
+            f"timestamp differs. Name what makes two calls the same with {option}."
+        )
+    if write.per_invocation and not given_delivery_id(write):
+        yield (
+            f"Each invocation that calls {write.name} is new work, and none a redelivery. "
+            "Give invocation(delivery_id=...) to have them compared."
+        )
+    if write.stands_for:
+        yield (
+            f"The tool {write.stands_for} makes its effect through {write.name}, and no other way. "
+            f'If so, @write(name="{write.stands_for}") says it; if not, mark the real effect too.'
+        )
+
+
+def of_grace(settings: Settings, *, writes: int, invocations: int, length: int) -> Iterator[str]:
+    """`length` is how long the export is, and the counts are of what `--grace` excused."""
+    excused = []
+    if writes:
+        excused.append(f"a gap of {plural(writes, 'write')}")
+    if invocations:
+        excused.append(plural(invocations, "incomplete invocation"))
+    if not excused:
+        return
+    where = "near the export's edges"
+    if 2 * settings.grace >= length:
+        where = f"anywhere in the export, which is only {spell(length)} long"
+    yield (
+        f"--grace {spell(settings.grace)} excused {' and '.join(excused)} {where}. What is missing "
+        "is taken to hold no repeat; a shorter --grace would report it."
+    )
+
+
+UNSEALED = (
+    "No span was lost, though nothing proves it. Run each delivery in `with invocation(...)`; "
+    "--require-sealed insists on that."
+)
+
+
+def not_covered(settings: Settings, *, writes: set[str], tools_without_rule: set[str]) -> list[str]:
+    sentences = []
+    if writes:
+        sentences.append(
+            f"A retry inside the body of {_listed(sorted(writes))}, as by an HTTP client, leaves "
+            "no span. Only a probe of the real resource (record_probe) would show it."
+        )
+    if tools_without_rule:
+        sentences.append(
+            f"Repeats of {_listed(sorted(tools_without_rule))} were not looked for, as no rule "
+            "says which tools write. Add --write TOOL:FIELD, or a rule in agentidem.toml."
+        )
+    if settings.per_trace:
+        sentences.append("Repeats in different traces were not compared. Drop --scope trace.")
+    if settings.window is not None:
+        sentences.append(
+            f"Repeats more than {spell(settings.window)} apart were not compared. Drop --window."
+        )
+    return sentences
+
+
+def _listed(names: list[str]) -> str:
+    if len(names) > _MAX_NAMED:
+        return f"{', '.join(names[:_MAX_NAMED])} or {len(names) - _MAX_NAMED:,} more"
+    return " or ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

@@ -1,0 +1,207 @@
+"""What is not recognised is doubt, and doubt is raised only where it could hide a duplicate."""
+
+import pytest
+
+from agentidem_analyzer import at_most_once
+from support import analyze_bytes, batch, codes, judge, lines, op, seal, span
+
+
+def raised(error="KeyError", status="UNKNOWN", basis="unclassified", **more):
+    made = op(status, status_basis=basis, **more)
+    made["attributes"].append({"key": "error.type", "value": {"stringValue": error}})
+    return made
+
+
+def test_an_unclassified_error_warns_only_with_a_retry():
+    alone = judge(raised(), invariants=[at_most_once("refund")])
+    assert (alone.safety, alone.findings) == ("safe", [])
+    assert any("before it raised KeyError" in each for each in alone.assumptions)
+    [finding] = judge(raised("shop.errors.Odd"), op()).findings
+    assert (finding.code, finding.effects.most) == ("possible_duplicate_write", 2)
+    assert "failed_on=Odd" in finding.message
+    assert judge(raised(idempotency_key="k"), op(idempotency_key="k")).safe
+    assert codes(judge(raised(idempotency_key="k"), op("UNKNOWN", idempotency_key="k"))) == [
+        "unknown_outcome"
+    ]
+
+
+def test_the_apps_own_error_is_an_assumption_only_if_a_retry_followed():
+    def assumed(*spans):
+        return [each for each in judge(*spans).assumptions if "its own code raised" in each]
+
+    def refusal():
+        return raised("NotYet", "FAILED", "own_error")
+
+    assert "NotYet" in assumed(refusal(), op())[0]
+    assert assumed(refusal()) == assumed(op(), refusal()) == assumed(refusal(), refusal()) == []
+
+
+@pytest.mark.parametrize(("later", "safety"), [(300, "safe"), (301, "unsafe")])
+@pytest.mark.parametrize("seconds", [300, 300.0, "300"])
+def test_a_write_has_its_own_key_lifetime(later, safety, seconds):
+    keyed = {"idempotency_key": "k", "key_lifetime_seconds": seconds}
+    report = judge(op(at=0, **keyed), op(at=later, **keyed), key_lifetime="1s")
+    assert report.safety == safety
+    assert any("honours it for 5m" in each for each in report.assumptions) == report.safe
+    reused = judge(op(at=0, **keyed), op(identity="p2", at=later, **keyed))
+    assert codes(reused) == (["key_reused"] if report.safe else [])
+
+
+def test_a_key_that_is_refused_for_a_second_identity_is_reused():
+    def keyed(status, identity):
+        return op(status, identity, idempotency_key="k")
+
+    assert codes(judge(keyed("SUCCESS", "a"), keyed("FAILED", "b"))) == ["key_reused"]
+    assert judge(keyed("FAILED", "a"), keyed("SUCCESS", "b")).safe
+    assert judge(keyed("SUCCESS", "a"), keyed("FAILED", "a")).safe
+
+
+def test_a_use_with_no_delivery_id_hides_no_later_reuse():
+    uses = [
+        op(idempotency_key="k", scope="invocation", invocation__delivery_id=each, parent=span({}))
+        for each in (None, "m1", "m2")
+    ]
+    assert "key_reused" in codes(judge(*uses))
+
+
+def worded(digit, status="SUCCESS", **more):
+    return op(status, None, identity_hash=digit * 32, **more)
+
+
+def test_a_call_in_other_words_after_a_lost_reply_may_be_a_repeat():
+    report = judge(worded("a", "UNKNOWN"), worded("b", "UNKNOWN"), worded("c"), worded("d"))
+    first = report.findings[0]
+    assert (first.code, first.cause) == ("possible_duplicate_write", "respelled")
+    assert (first.effects.least, first.effects.most) == (1, 3)
+    assert codes(judge(worded("a"), worded("b", "UNKNOWN"))) == ["unknown_outcome"]
+    assert codes(judge(worded("a", "UNKNOWN"), worded("b", trace=2))) == ["unknown_outcome"]
+    keyed = [worded("a", status, idempotency_key="k") for status in ("UNKNOWN", "SUCCESS")]
+    assert judge(keyed[0], worded("b"), keyed[1]).safe
+
+
+def on_two_hosts(here, there):
+    def on(host, spans):
+        made = batch(spans)
+        attribute = {"key": "host.name", "value": {"stringValue": host}}
+        made["resourceSpans"][0]["resource"]["attributes"].append(attribute)
+        return made
+
+    return analyze_bytes(lines(on("a", here), on("b", there)))
+
+
+def decision(word, **more):
+    return op(None, kind=None, approval__decision=word, **more)
+
+
+def probe(count, **more):
+    return op(None, kind=None, probe__count=count, probe__settled=True, **more)
+
+
+@pytest.mark.parametrize(
+    ("denied_at", "one_host", "two_hosts"),
+    [
+        (90, "unsafe", "unsafe"),
+        (99, "unsafe", "inconclusive"),
+        (101, "safe", "inconclusive"),
+        (110, "safe", "safe"),
+    ],
+)
+def test_a_denial_and_a_write_on_two_clocks(denied_at, one_host, two_hosts):
+    denial, write = decision("DENIED", at=denied_at), op(at=100)
+    assert judge(denial, write).safety == one_host
+    report = on_two_hosts([denial], [write])
+    assert report.safety == two_hosts
+    assert ("uncertain_order" in codes(report)) == (two_hosts == "inconclusive")
+
+
+def test_ledgers_tell_processes_apart_too():
+    denial = decision("DENIED", at=101, ledger__id="one")
+    assert judge(denial, op(at=100, ledger__id="one")).safe
+    assert codes(judge(denial, op(at=100, ledger__id="two"))) == ["uncertain_order"]
+
+
+def test_a_settled_probe_on_another_clock_may_have_come_first():
+    assert on_two_hosts([op("UNKNOWN", at=100)], [probe(0, at=110)]).safe
+    assert codes(on_two_hosts([op("UNKNOWN", at=100)], [probe(0, at=102)])) == ["uncertain_order"]
+
+
+def test_order_that_changes_nothing_costs_nothing():
+    assert on_two_hosts([decision("APPROVED", at=99)], [op(at=100)]).safe
+    # What the probe found shows that it came after the write.
+    assert on_two_hosts([probe(0, at=99), op(at=100)], [probe(1, at=101)]).safe
+    assert on_two_hosts([op(at=100), op(at=101)], [decision("APPROVED", at=99)]).safety == "unsafe"
+
+
+def test_a_parent_wins_over_the_clocks():
+    denial = decision("DENIED", at=103)
+    assert codes(on_two_hosts([denial], [op(at=100, parent=denial)])) == ["denied_write_executed"]
+    write = op(at=100)
+    assert on_two_hosts([decision("DENIED", at=98, parent=write)], [write]).safe
+
+
+@pytest.mark.parametrize(("denial_index", "safety"), [(0, "unsafe"), (1, "safe")])
+def test_indexes_win_over_the_clocks(denial_index, safety):
+    denial = decision("DENIED", at=101 - 2 * denial_index, invocation__id="i", index=denial_index)
+    write = op(at=100, invocation__id="i", index=1 - denial_index)
+    assert on_two_hosts([denial, seal("i", 2)], [write]).safety == safety
+
+
+def sealed(*writes):
+    spans = [op(**each, invocation__id="i", index=n) for n, each in enumerate(writes)]
+    return [*spans, seal("i", len(spans))]
+
+
+KEYED = {"idempotency_key": "k"}
+
+
+@pytest.mark.parametrize(
+    ("writes", "words"),
+    [
+        ([{}], None),
+        ([KEYED], None),
+        ([KEYED | {"effect_id": "re_1"}] * 2, None),
+        ([{}, {}], None),
+        ([KEYED, KEYED], "honours it for 24h"),
+        ([{"idempotent": True}] * 2, "marked idempotent"),
+        ([KEYED, KEYED | {"name": "charge"}], "One key is used by charge and refund"),
+        ([{"identity": None, "identity_hash": "a" * 32}], "identity="),
+        ([{"scope": "invocation"}], "delivery_id="),
+        (
+            [{"status": "UNKNOWN"}, {"kind": None, "probe__count": 0, "probe__settled": True}],
+            "settled",
+        ),
+    ],
+)
+def test_a_report_names_only_the_assumptions_that_apply(writes, words):
+    assumed = judge(*sealed(*writes)).assumptions
+    assert [words in each for each in assumed] == ([True] if words else [])
+
+
+def test_unsealed_evidence_is_an_assumption():
+    [assumed] = judge(op()).assumptions
+    assert "--require-sealed" in assumed
+
+
+def test_grace_says_what_it_excused():
+    writes = [
+        op(identity=str(n), ledger__id="l", ledger__sequence=n, at=at)
+        for n, at in [(0, 0), (1, 260), (500, 280), (501, 540)]
+    ]
+    report = judge(*writes, grace="5m")
+    assert report.safe
+    assert "a gap of 498 writes anywhere in the export, which is only 9m" in report.assumptions[0]
+    assert not judge(*writes, grace="1m").safe
+
+
+def test_a_report_names_what_it_did_not_compare():
+    tool = span({"gen_ai.tool.name": "send_mail"})
+    said = " ".join(judge(op(), tool, write=["refund"], scope="trace", window="1h").not_covered)
+    assert all(words in said for words in ("send_mail", "--scope trace", "more than 1h apart"))
+    [only] = judge(op()).not_covered
+    assert "inside the body of refund" in only
+
+
+def test_a_tool_that_gave_way_under_another_name_is_an_assumption():
+    tool = span({"gen_ai.tool.name": "pay", "gen_ai.tool.call.arguments": '{"to": "p1"}'})
+    assumed = judge(tool, op(parent=tool), write=["pay:to"]).assumptions
+    assert any("The tool pay makes its effect through refund" in each for each in assumed)
