@@ -3,7 +3,7 @@
 import errno
 from collections.abc import Iterator
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import attributes as attr
 from ._frameworks import class_names, is_pause
@@ -128,3 +128,41 @@ def _grpc_sign(error: Any) -> _Sign | None:
     if error.code().name == "UNAVAILABLE" and "connection refused" in details:
         return _Sign.NOT_SENT
     return _Sign.MAYBE_SENT if error.code().name in _GRPC_MAYBE else None
+
+
+class Outcome(NamedTuple):
+    """A write's status, and what it rests on where that is weak."""
+
+    status: str
+    basis: str = ""
+
+
+def outcome_of_error(
+    error: BaseException,
+    handled_before: BaseException | None,
+    unknown_on: ExceptionTypes = (),
+    failed_on: ExceptionTypes = (),
+) -> Outcome:
+    """The outcome of a write that raised."""
+    return Outcome(status_of_failed_write(error, handled_before, unknown_on, failed_on))
+
+
+def outcome_of_commit_error(error: BaseException, handled_before: BaseException | None) -> Outcome:
+    """FAILED if the transaction surely rolled back, and else UNKNOWN."""
+    signs = set(map(_sign, chain(error, handled_before)))
+    return Outcome(attr.FAILED if signs == {_Sign.NOT_SENT} else attr.UNKNOWN)
+
+
+def outcome_of_result(result: object) -> Outcome | None:
+    """The outcome that a returned HTTP response shows; None for any other result."""
+    if "Response" not in type(result).__name__:
+        return None
+    code = getattr(result, "status_code", None)
+    if not isinstance(code, int) or code < 400:
+        return None
+    return Outcome(attr.FAILED if code < 500 else attr.UNKNOWN)
+
+
+def can_mean_lost_reply(cls: type[BaseException]) -> bool:
+    """Whether an error of this class can follow a write that took effect."""
+    return any("Timeout" in c.__name__ or "Connection" in c.__name__ for c in cls.__mro__)
