@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import wraps
 from typing import Any, NamedTuple, TypeVar, cast, overload
 
@@ -16,7 +16,7 @@ from ._arguments import Signature, is_async, require_plain_function
 from ._context import RunContext, app_tracer, current_invocation, locate, log
 from ._ledger import new_id
 from ._spans import Attributes, end_span, start_span
-from ._waiting import OwnedWork, Wait, drain, is_done
+from ._waiting import OwnedWork, Wait, drain
 from .internal.canonical import canonical_text, encodable
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -33,7 +33,6 @@ class OutermostBlock:
     """
 
     invocation: OpenInvocation
-    owned: OwnedWork = field(default_factory=OwnedWork)
     closed: bool = False
 
 
@@ -64,7 +63,7 @@ class OpenInvocation:
         self.operation_count = 0
         self.running = 0
         self.sealed = False
-        self.owned: list[Any] = []
+        self.owned = OwnedWork()
         # Only an injected fault sets these two. A killed invocation starts no more operations.
         self.killed = False
         self.late_writes: list[Wait] = []
@@ -98,10 +97,11 @@ class OpenInvocation:
         self._span_token = self._span and context.attach(trace.set_span_in_context(self._span))
 
     def seal(self, error: BaseException | None) -> None:
+        unfinished = self.owned.count_unfinished() if self.owned else 0
         with self._lock:
             self.sealed = True
             # Not their sum: owned work is often the very thing that runs an operation.
-            unsettled = max(self.running, sum(not is_done(work) for work in self.owned))
+            unsettled = max(self.running, unfinished)
             seal = {attr.OPERATION_COUNT: self.operation_count, attr.UNSETTLED_COUNT: unsettled}
         if self._span is not None:
             end_span(self._span, self._labels, seal, error)
@@ -151,11 +151,11 @@ class Invocation:
         return self
 
     def own(self, work: W) -> W:
-        """Name a future, task or thread that must be done by the close, and return it."""
+        """Name a future, task, thread or event that must be done by the close, and return it."""
         if self._outermost is None:
             raise RuntimeError("own() needs an open invocation")
-        self._outermost.owned.add(work, self._settle_timeout)
-        self._outermost.invocation.owned.append(work)
+        block = self._outermost
+        block.invocation.owned.add(work, timeout=self._settle_timeout, block=block)
         return work
 
     def _waits_before_closing(self, *, blocks: bool) -> Iterator[Wait]:
@@ -163,7 +163,7 @@ class Invocation:
             return
         state = self._outermost.invocation
         if self._is_outermost and state.owned:
-            yield self._outermost.owned.waiting(blocks=blocks)
+            yield state.owned.waiting(self._outermost, caller_blocks=blocks)
         if self._seals and state.late_writes:
             yield from drain(state.late_writes)
 
@@ -171,8 +171,10 @@ class Invocation:
         try:
             for wait in self._waits_before_closing(blocks=True):
                 wait.run()
-        finally:
-            self._close(error)
+        except BaseException as interruption:
+            self._close(interruption if error is None else error)
+            raise
+        self._close(error)
 
     async def __aenter__(self) -> Invocation:
         return self.__enter__()
@@ -183,8 +185,10 @@ class Invocation:
         try:
             for wait in self._waits_before_closing(blocks=False):
                 await wait.run_async()
-        finally:
-            self._close(error)
+        except BaseException as interruption:
+            self._close(interruption if error is None else error)
+            raise
+        self._close(error)
 
     def _close(self, error: BaseException | None) -> None:
         outermost, self._outermost = self._outermost, None

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -33,10 +34,12 @@ class WaitUntil:
             time.sleep(POLL_INTERVAL)
 
     async def run_async(self) -> None:
-        import asyncio
-
+        library = async_library()
+        if library is None:  # there is no known way to give other tasks their turn
+            self.run()
+            return
         while not self._condition():
-            await asyncio.sleep(POLL_INTERVAL)
+            await sys.modules[library].sleep(POLL_INTERVAL)
 
 
 def drain(queue: list[Wait]) -> Iterator[Wait]:
@@ -52,41 +55,119 @@ def drain(queue: list[Wait]) -> Iterator[Wait]:
 class _Job(NamedTuple):
     work: Any
     timeout: float
+    # The `with invocation(...)` block that waits for it.
+    block: object
 
 
 class OwnedWork:
-    """The futures, tasks and threads that were given to `Invocation.own`."""
+    """The work that was given to `Invocation.own`, from any thread. Finished work is let go."""
 
     def __init__(self) -> None:
-        self._jobs: list[_Job] = []
+        self._jobs: dict[int, _Job] = {}
+        self._numbers = itertools.count()
+        self._sweep_at = 0
 
-    def add(self, work: Any, timeout: float) -> None:
-        if not isinstance(work, threading.Thread) and not callable(getattr(work, "done", None)):
-            raise TypeError(f"own() takes a future, a task or a thread, not {type(work).__name__}")
-        self._jobs.append(_Job(work, timeout))
+    def __bool__(self) -> bool:
+        return bool(self._jobs)
 
-    def waiting(self, *, blocks: bool) -> WaitUntil:
-        """Until each is done or out of time.
+    def add(self, work: Any, *, timeout: float, block: object) -> None:
+        if not _can_be_owned(work):
+            raise TypeError(
+                f"own() takes a future, a task, a thread or an event, not {type(work).__name__}"
+            )
+        # Sweeping only when the count has doubled keeps the cost of each call constant.
+        if len(self._jobs) >= self._sweep_at:
+            self._sweep_at = 2 * len(self._unfinished())
+        self._jobs[next(self._numbers)] = _Job(work=work, timeout=timeout, block=block)
 
-        A caller that blocks does not wait for tasks of its own event loop, which cannot run.
+    def count_unfinished(self) -> int:
+        return len(self._unfinished())
+
+    def _unfinished(self) -> list[_Job]:
+        """The jobs that are not done. The others are forgotten, unless they are yet to start."""
+        unfinished = []
+        for number, job in self._jobs.copy().items():
+            if not is_done(job.work):
+                unfinished.append(job)
+            elif not isinstance(job.work, threading.Thread) or _has_ended(job.work):
+                self._jobs.pop(number, None)
+        return unfinished
+
+    def waiting(self, block: object, *, caller_blocks: bool) -> WaitUntil:
+        """Until each of this block's jobs is done or out of time.
+
+        A caller that blocks does not wait for work of its own event loop, which cannot run.
         """
         began = time.monotonic()
-        blocked_loop = running_loop() if blocks else None
 
         def is_over(job: _Job) -> bool:
-            if is_done(job.work) or time.monotonic() - began >= job.timeout:
+            if job.block is not block or time.monotonic() - began >= job.timeout:
                 return True
-            return blocked_loop is not None and _loop_of(job.work) is blocked_loop
+            return caller_blocks and _needs_this_thread(job.work)
 
-        return WaitUntil(lambda: all(map(is_over, self._jobs)))
+        return WaitUntil(lambda: all(map(is_over, self._unfinished())))
+
+
+def _can_be_owned(work: object) -> bool:
+    if isinstance(work, threading.Thread) or _is_anyio_handle(work):
+        return True
+    return callable(getattr(work, "done", None)) or callable(getattr(work, "is_set", None))
 
 
 def is_done(work: Any) -> bool:
-    return not work.is_alive() if isinstance(work, threading.Thread) else bool(work.done())
+    if isinstance(work, threading.Thread):
+        return not work.is_alive()
+    if callable(getattr(work, "done", None)):
+        return bool(work.done())
+    if _is_anyio_handle(work):
+        try:
+            return work.status.name not in ("PENDING", "CANCELLING")
+        except RuntimeError:  # outside its event loop, anyio cannot say how a task has ended
+            return True
+    return bool(work.is_set())
+
+
+def _has_ended(thread: threading.Thread) -> bool:
+    """A thread that has not been started is not alive either, and it has no `ident` yet."""
+    return thread.ident is not None and not thread.is_alive()
+
+
+def _is_anyio_handle(work: object) -> bool:
+    """Whether it is anyio's `TaskHandle` or `Future`, which have a `status` and no `done`."""
+    return _library_of(work) == "anyio" and hasattr(type(work), "status")
+
+
+def _library_of(work: object) -> str:
+    return type(work).__module__.partition(".")[0]
+
+
+def _needs_this_thread(work: Any) -> bool:
+    if hasattr(work, "get_loop"):
+        return work.get_loop() is running_loop()
+    # These do not say which event loop is theirs, so it is taken to be the one that is running.
+    return _library_of(work) in ("anyio", "asyncio", "trio") and async_library() is not None
+
+
+def async_library() -> Literal["asyncio", "trio"] | None:
+    """The library that runs the calling code, also beneath anyio. It imports neither."""
+    loop = running_loop()
+    if not _is_in_trio_task():
+        return None if loop is None else "asyncio"
+    # One may have been started inside the other. The inner one has set the generator hooks.
+    hooks_owner = getattr(sys.get_asyncgen_hooks().firstiter, "__self__", None)
+    return "asyncio" if loop is not None and hooks_owner is loop else "trio"
+
+
+def _is_in_trio_task() -> bool:
+    try:
+        sys.modules["trio"].lowlevel.current_task()
+    except (KeyError, AttributeError, RuntimeError):  # not imported, half imported, not running
+        return False
+    return True
 
 
 def running_loop() -> AbstractEventLoop | None:
-    """This thread's event loop. It spares a program that has none the import of asyncio."""
+    """This thread's asyncio event loop. It spares a program that has none the import of asyncio."""
     if "asyncio" not in sys.modules:
         return None
     import asyncio
@@ -95,7 +176,3 @@ def running_loop() -> AbstractEventLoop | None:
         return asyncio.get_running_loop()
     except RuntimeError:
         return None
-
-
-def _loop_of(work: Any) -> object:
-    return work.get_loop() if hasattr(work, "get_loop") else None
