@@ -52,13 +52,20 @@ def is_about_a_write(record: Record) -> bool:
     return record.kind not in (attr.READ, attr.COMMIT)
 
 
-def write_key(record: Record, settings: Settings) -> WriteKey:
+def write_key(
+    record: Record,
+    settings: Settings,
+    *,
+    identity_hash: str | None = None,
+    scope: str | None = None,
+) -> WriteKey:
+    """The keywords replace the record's own values, for a caller that wants a wider group."""
     return WriteKey(
         run_id=record.run_id,
         environment=record.environment,
         name=record.name,
-        identity_hash=record.identity_hash,
-        scope=scope_of(record),
+        identity_hash=record.identity_hash if identity_hash is None else identity_hash,
+        scope=scope_of(record) if scope is None else scope,
         trace_id=record.trace_id if settings.per_trace else "",
     )
 
@@ -100,7 +107,7 @@ def across_scopes(
     """Group by write key, apart from the scope. `identity_of` can compare another hash."""
 
     def key(record: Record) -> WriteKey:
-        return write_key(record, settings)._replace(identity_hash=identity_of(record), scope="")
+        return write_key(record, settings, identity_hash=identity_of(record), scope="")
 
     return group_by(records, key).values()
 

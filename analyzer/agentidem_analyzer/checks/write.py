@@ -94,9 +94,9 @@ def _check_identity(records: list[Record], context: Context, totals: Totals) -> 
         totals.findings += judged.findings
         totals.assumptions |= judged.assumptions
     if first.name in context.write_names.without_identity:
-        for key, group in group_by(writes, lambda write: write_key(write, settings)).items():
+        for key, group in group_by(writes, lambda write: write_key(write, settings, identity_hash="")).items():
             same_name = totals.same_name_writes.setdefault(
-                key._replace(identity_hash=""), SameNameWrites()
+                key, SameNameWrites()
             )
             same_name.merge(SameNameWrites.of(group, settings))
 

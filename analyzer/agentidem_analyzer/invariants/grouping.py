@@ -59,7 +59,7 @@ def _divide(
     # One identity's history has all its operations, so that `never_after` can compare two names.
     relevant = (record for record in records if is_about_a_write(record) or record.identity_hash)
     return group_by(
-        relevant, lambda record: "\0".join(write_key(record, settings)._replace(name="", scope=""))
+        relevant, lambda record: "\0".join(write_key(record, settings, scope="")._replace(name=""))
     )
 
 

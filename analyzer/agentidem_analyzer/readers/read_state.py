@@ -44,7 +44,10 @@ class Prefilter:
     markers: tuple[bytes, ...] | None = (attr.PREFIX.encode(),)
 
     def wants(self, data: bytes) -> bool:
-        return self.markers is None or any(marker in data for marker in self.markers)
+        if self.markers is None:
+            return True
+        # This runs for every span, so the usual answer is reached without a generator.
+        return self.markers[0] in data or any(marker in data for marker in self.markers[1:])
 
     def wants_json(self, data: bytes) -> bool:
         return self.wants(data) or may_hide_markers(data)

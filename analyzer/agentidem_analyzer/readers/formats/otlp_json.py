@@ -205,6 +205,8 @@ def _event(event: _Event) -> tuple[str, dict[str, Any]]:
 
 def _plain(value: _Value) -> Any:
     """Any value. Callers try the commonest kinds first, which spares them this call."""
+    if value.integer == 0:
+        return 0
     if value.boolean is not None:
         return value.boolean
     if value.array is not None:
