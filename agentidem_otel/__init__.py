@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ._export.sampler import KeepOperationsSampler
     from ._invocation import invocation
     from ._probes import probing, record_approval, record_probe
+    from ._transaction import transaction
     from .faults.case import FaultCase
     from .faults.processor import FaultInjectingSpanProcessor
     from .internal.errors import IdentityResolutionError, InjectedFaultError, WriteInProbeError
@@ -31,6 +32,7 @@ else:
             "read": "._decorators",
             "record_approval": "._probes",
             "record_probe": "._probes",
+            "transaction": "._transaction",
             "write": "._decorators",
         },
     )
@@ -49,5 +51,6 @@ __all__ = [
     "read",
     "record_approval",
     "record_probe",
+    "transaction",
     "write",
 ]

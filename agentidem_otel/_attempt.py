@@ -14,14 +14,16 @@ from ._arguments import Arguments
 from ._context import RunContext, log
 from ._ledger import process_ledger
 from ._operation import Operation
-from ._outcome import status_of_failed_write
+from ._outcome import Outcome, outcome_of_commit_error, outcome_of_error, outcome_of_result
 from ._spans import Attributes, end_span, start_span
 from .internal.canonical import digest, encodable, plain, to_json
 from .internal.capture import capture, enabled_by_environment
+from .internal.errors import describe
 from .internal.identity import business_arguments, without_key
 
 if TYPE_CHECKING:
     from ._invocation import OpenInvocation
+    from ._transaction import OpenTransaction
     from ._waiting import Wait
 
 
@@ -43,10 +45,20 @@ class Injection(Protocol):
 offered_injection: ContextVar[Injection | None] = ContextVar("agentidem_injection", default=None)
 
 current_attempt: ContextVar[Attempt | None] = ContextVar("agentidem_attempt", default=None)
+current_transaction: ContextVar[OpenTransaction | None] = ContextVar(
+    "agentidem_transaction", default=None
+)
+
+_SUCCEEDED = Outcome(attr.SUCCESS)
+# It may have taken effect, though nothing says that a reply was lost.
+IN_DOUBT = Outcome(attr.UNKNOWN, basis=attr.UNCLASSIFIED)
 
 
 class Attempt:
-    """Entered around the body; ended once, by `returned`, `raised` or `end`."""
+    """Entered around the body; ended once, by `returned`, `raised` or `end`.
+
+    Its span closes then too, unless a transaction holds it open until its own fate is known.
+    """
 
     def __init__(
         self,
@@ -59,7 +71,12 @@ class Attempt:
     ) -> None:
         self.operation = operation
         self.invocation = invocation
-        self.stated_status: str | None = None
+        # What `annotate` or a hook has said. It outranks the result or the error.
+        self.stated: Outcome | None = None
+        self._transaction = current_transaction.get() if operation.transactional else None
+        if self._transaction is not None:
+            self._transaction = self._transaction.admit_write()
+        self._running_in = invocation
         self.at_end: Attributes = {}
         self._at_start = operation.attributes.copy()
         self._outer: Attempt | None = current_attempt.get()
@@ -98,7 +115,7 @@ class Attempt:
         if identity is not None:
             attributes[attr.IDENTITY] = encodable(identity)
             attributes[attr.IDENTITY_HASH] = digest(identity)
-        if key := operation.key and operation.choose("idempotency_key", operation.key, bound):
+        if key := operation.key and operation.resolve_key(bound):
             _set_id(attributes, attr.KEY, attr.KEY_HASH, key)
         if operation.describe is not None:
             attributes.update(operation.describe())
@@ -136,15 +153,27 @@ class Attempt:
 
     def note_result(self, result: object) -> str:
         """Record what the body returned, and give the status that follows from it."""
-        operation, status = self.operation, self.stated_status or attr.SUCCESS
-        if operation.effect_id and status == attr.SUCCESS and attr.EFFECT_ID not in self.at_end:
-            self.set_effect_id(operation.choose("effect_id", operation.effect_id, result))
+        operation = self.operation
+        known = self.stated or self.outcome_of_result(result)
+        outcome = known or _SUCCEEDED
+        wants_id = outcome.status == attr.SUCCESS and attr.EFFECT_ID not in self.at_end
+        if operation.effect_id and wants_id:
+            try:
+                self.set_effect_id(operation.effect_id(result))
+            except Exception as error:  # the result may be a refusal, or a success in a new shape
+                log.warning("%s: its effect_id raised %s", operation.name, describe(error))
+                outcome = known or IN_DOUBT
         if self._captures:
             try:
                 self.at_end[attr.RESULT] = capture(result)
             except Exception:
                 log.exception("could not record the result of %s", operation.name)
-        return status
+        return self._note(outcome)
+
+    def _note(self, outcome: Outcome) -> str:
+        if outcome.basis:
+            self.at_end[attr.BASIS] = outcome.basis
+        return outcome.status
 
     def returned(self, result: object) -> None:
         status = self.note_result(result)
@@ -154,20 +183,40 @@ class Attempt:
         self.end(status, attr.USUAL_OBSERVATION[status])
 
     def raised(self, error: BaseException) -> None:
-        status = self.stated_status or self.status_after(error)
+        status = self._note(self.stated or self.outcome_of_error(error))
         self.end(status, attr.FAILED if status == attr.FAILED else attr.LOST, error)
 
-    def status_after(self, error: BaseException) -> str:
+    def outcome_of_result(self, result: object) -> Outcome | None:
+        """What a write's result says of its own status, as an HTTP response does."""
+        if self.operation.kind != attr.WRITE:
+            return None
+        try:
+            return outcome_of_result(result)
+        except Exception:
+            log.exception("could not classify a result of %s", self.operation.name)
+            return IN_DOUBT
+
+    def outcome_of_error(self, error: BaseException) -> Outcome:
         operation = self.operation
         if operation.kind == attr.READ:
-            return attr.FAILED
+            return Outcome(attr.FAILED)
         try:
-            return status_of_failed_write(
-                error, self._handled_before, operation.unknown_on, operation.failed_on
+            if operation.kind == attr.COMMIT:
+                return outcome_of_commit_error(error, self._handled_before)
+            return outcome_of_error(
+                error,
+                self._handled_before,
+                unknown_on=operation.unknown_on,
+                failed_on=operation.failed_on,
             )
         except Exception:
             log.exception("could not classify an error of %s", operation.name)
-            return attr.UNKNOWN
+            return Outcome(attr.UNKNOWN)
+
+    def end_unobserved(self) -> None:
+        """End an attempt whose result will never be seen."""
+        status = self._note(self.stated or IN_DOUBT)
+        self.end(status, attr.USUAL_OBSERVATION[status])
 
     def end_unstarted(self, error: BaseException) -> None:
         self.at_end[attr.STARTED] = False
@@ -176,9 +225,20 @@ class Attempt:
     def end(self, status: str, observation: str, error: BaseException | None = None) -> None:
         self.at_end[attr.STATUS] = status
         self.at_end[attr.OBSERVATION] = observation
+        if self._transaction is None:
+            self.close_span(error)
+        else:
+            self._transaction.write_ended(self, error)
+
+    def close_span(self, error: BaseException | None) -> None:
         end_span(self.span, self._at_start, self.at_end, error)
-        if self.invocation is not None:
-            self.invocation.operation_ended()
+        self.stop_running()
+
+    def stop_running(self) -> None:
+        """Leave the count of running operations, which the seal reports and the suite waits on."""
+        invocation, self._running_in = self._running_in, None
+        if invocation is not None:
+            invocation.operation_ended()
 
 
 def _set_id(attributes: Attributes, name: str, hash_name: str, text: str | None) -> None:
@@ -213,10 +273,10 @@ def annotate(
     if replayed is not None:
         attempt.at_end[attr.REPLAYED] = bool(replayed)
     if status is not None:
-        attempt.stated_status = str(status).upper()
-        if attempt.stated_status not in attr.USUAL_OBSERVATION:
+        attempt.stated = Outcome(str(status).upper())
+        if attempt.stated.status not in attr.USUAL_OBSERVATION:
             # Raising here would turn an effect that has happened into a retry.
             log.warning(
                 "annotate(status=%r): not SUCCESS, FAILED or UNKNOWN; using UNKNOWN", status
             )
-            attempt.stated_status = attr.UNKNOWN
+            attempt.stated = Outcome(attr.UNKNOWN)

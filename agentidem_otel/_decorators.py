@@ -10,6 +10,7 @@ from ._arguments import Signature, is_async, require_plain_function
 from ._execute import execute, execute_async
 from ._operation import ErrorSource, Operation, describe_function
 from ._outcome import ExceptionTypes
+from .internal.durations import Duration, seconds
 from .internal.errors import IdentityResolutionError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -42,8 +43,10 @@ def write(
     *,
     identity: Callable[..., object] | None = None,
     idempotency_key: Callable[..., object] | None = None,
+    key_lifetime: Duration | None = None,
     effect_id: Callable[[Any], object] | None = None,
     idempotent: bool = False,
+    transactional: bool = False,
     scope: Literal["global", "invocation"] = "global",
     unknown_on: Errors = (),
     failed_on: Errors = (),
@@ -57,8 +60,10 @@ def write(
     *,
     identity: Callable[..., object] | None = None,
     idempotency_key: Callable[..., object] | None = None,
+    key_lifetime: Duration | None = None,
     effect_id: Callable[[Any], object] | None = None,
     idempotent: bool = False,
+    transactional: bool = False,
     scope: Literal["global", "invocation"] = "global",
     unknown_on: Errors = (),
     failed_on: Errors = (),
@@ -72,8 +77,10 @@ def write(
         identity: Over the call's arguments: what makes two executions one logical effect.
             By default it is all the arguments.
         idempotency_key: Over the call's arguments: the key that the service deduplicates on.
+        key_lifetime: How long the service honours a key: "5m", seconds, or a timedelta.
         effect_id: Over the result: the id of the thing made.
         idempotent: Repeating is harmless by nature, as with an upsert.
+        transactional: It is undone if the `transaction(...)` around it rolls back.
         scope: "invocation" if the identity only has to be unique within one invocation.
         unknown_on: Exceptions after which the effect may have happened.
         failed_on: Exceptions after which it has not.
@@ -90,6 +97,8 @@ def write(
     flags: dict[str, Any] = {attr.IDEMPOTENT: True} if idempotent else {}
     if scope == attr.PER_INVOCATION:
         flags[attr.SCOPE] = scope
+    if key_lifetime is not None:
+        flags[attr.KEY_LIFETIME] = seconds(key_lifetime, "key_lifetime")
     decorate = partial(
         _decorate,
         attr.WRITE,
@@ -98,6 +107,7 @@ def write(
         key=idempotency_key,
         flags=flags,
         effect_id=effect_id,
+        transactional=bool(transactional),
         unknown_on=_exception_types("unknown_on", unknown_on),
         failed_on=_exception_types("failed_on", failed_on),
         capture=capture,

@@ -19,7 +19,7 @@ ErrorSource = type[BaseException] | BaseException | Callable[[], BaseException]
 
 @dataclass(slots=True, kw_only=True)
 class Operation:
-    """The declaration of a read or a write. Each call of it is an attempt."""
+    """The declaration of a read, a write or a commit. Each call of it is an attempt."""
 
     kind: str
     name: str
@@ -29,6 +29,7 @@ class Operation:
     effect_id: Callable[[Any], object] | None = None
     unknown_on: ExceptionTypes = ()
     failed_on: ExceptionTypes = ()
+    transactional: bool = False
     capture: bool | None = None
     fault_error: ErrorSource | None = None
     # The parameters that are left out of the default identity, such as `self`.
@@ -36,9 +37,13 @@ class Operation:
     is_method: bool = False
     # A hook's rule gives the identity and the key, in place of the selectors above.
     describe: Callable[[], Attributes] | None = None
+    # For a commit: the context manager that makes it.
+    subject: object = None
 
     def __post_init__(self) -> None:
         self.attributes |= {attr.KIND: self.kind, attr.NAME: self.name}
+        if self.transactional:
+            self.attributes[attr.TRANSACTIONAL] = True
 
     def resolve_identity(self, bound: Arguments) -> str | None:
         """The explicit identity's text; None when there is none, or it has no canonical form."""
@@ -54,12 +59,14 @@ class Operation:
             raise IdentityResolutionError(f"{self.name} did not run: its identity returned None")
         return value if type(value) is str else self.text_of("identity", value)
 
-    def choose(self, what: str, chooser: Callable[[Any], object], source: object) -> str | None:
-        """A key or an effect id, as text. If `chooser` raises, the call goes on without it."""
+    def resolve_key(self, bound: Arguments) -> str | None:
+        """The declared key's text. If its chooser raises, the call goes on without it."""
+        if self.key is None:
+            return None
         try:
-            return self.text_of(what, chooser(source))
+            return self.text_of("idempotency_key", self.key(bound))
         except Exception as error:
-            log.warning("%s: its %s raised %s", self.name, what, describe(error))
+            log.warning("%s: its idempotency_key raised %s", self.name, describe(error))
             return None
 
     def text_of(self, what: str, value: object) -> str | None:

@@ -11,6 +11,7 @@ from .._attempt import current_attempt
 from .._context import log
 from .._execute import execute, execute_async
 from .._operation import Operation
+from .._outcome import Outcome
 from ..tools.config import find_config, load_rules
 from ..tools.rules import ABSENT, ToolRule, find, nearest, parsed, paths_in, structured
 
@@ -127,19 +128,21 @@ class Hook:
         except Exception:
             log.exception("could not read the result of %s", name)
             reply, value = Reply(error=True), None
-        status_if_unclear = attr.UNKNOWN if rule.kind == "write" else attr.FAILED
+        if_unclear = Outcome(attr.UNKNOWN if rule.kind == "write" else attr.FAILED)
         if reply.paused:
             attempt.injection = None  # there is no acknowledgement to lose
         if reply.never_ran:
-            attempt.stated_status = attr.FAILED
+            attempt.stated = Outcome(attr.FAILED)
         elif isinstance(reply.error, BaseException):
-            attempt.stated_status = attempt.status_after(reply.error)
+            attempt.stated = attempt.outcome_of_error(reply.error)
         elif reply.error or reply.paused:
-            attempt.stated_status = status_if_unclear
+            attempt.stated = if_unclear
+        elif response := attempt.outcome_of_result(reply.value):
+            attempt.stated = attempt.stated or response
         elif rule.effect_id:
             made = rule.effect_id_in(value)
             attempt.set_effect_id(made)
-            attempt.stated_status = None if made else status_if_unclear
+            attempt.stated = None if made else if_unclear
         return value
 
 

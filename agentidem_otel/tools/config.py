@@ -9,13 +9,14 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+from ..internal.durations import seconds
 from .rules import ToolRule
 
 FILE_NAME = "agentidem.toml"
 MAX_BYTES = 1 << 20
 
 _CHOICES = {"kind": ("write", "read"), "match": ("exact", "loose")}
-_KEYS = ("kind", "identity", "idempotency_key", "effect_id", "match", "idempotent")
+_KEYS = ("kind", "identity", "idempotency_key", "key_lifetime", "effect_id", "match", "idempotent")
 
 
 class ConfigError(ValueError):
@@ -128,6 +129,12 @@ def _rule(entry: Any, place: str) -> ToolRule:
             valid = isinstance(paths, list) and bool(paths) and all(map(_is_name, paths))
             value = tuple(path.strip() for path in paths) if valid else value
             expected = 'a list of argument names, such as ["payment_id"]'
+        elif key == "key_lifetime":
+            expected = 'a duration, such as "5m" or "24h"'
+            try:
+                valid, value = True, seconds(value, key)
+            except ValueError:
+                valid = False
         elif key in _CHOICES:
             value = value.strip().lower() if isinstance(value, str) else value
             valid, expected = value in _CHOICES[key], " or ".join(f'"{c}"' for c in _CHOICES[key])

@@ -25,12 +25,16 @@ class ToolRule:
     effect_id: str | None = None
     match: str = "exact"
     idempotent: bool = False
+    # In seconds.
+    key_lifetime: float | None = None
     # Named by `--write` or `write=`, and not only in a file, so it is expected in this very input.
     from_command_line: bool = False
 
     def attributes_for(self, arguments: Any) -> dict[str, Any]:
         """The contract's attributes for a write with these arguments (None: not recorded)."""
         attributes: dict[str, Any] = {attr.IDEMPOTENT: True} if self.idempotent else {}
+        if self.key_lifetime is not None:
+            attributes[attr.KEY_LIFETIME] = self.key_lifetime
         try:
             arguments = plain(arguments)
         except NoCanonicalForm:

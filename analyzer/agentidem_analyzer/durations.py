@@ -1,14 +1,10 @@
-"""Durations as people write them."""
+"""Durations in microseconds, the analyzer's unit of time."""
 
-import re
-from datetime import timedelta
+from agentidem_otel.internal.durations import UNIT_SECONDS, Duration, seconds
 
 from .errors import InputError
 
-Duration = str | float | timedelta
-
-_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-_PART = r"(\d{1,12}(?:\.\d+)?)\s*(ms|s|m|h|d|w)\s*"
+__all__ = ["Duration", "microseconds", "spell"]
 
 
 def spell(microseconds: int) -> str:
@@ -16,19 +12,16 @@ def spell(microseconds: int) -> str:
     if microseconds < 1e6:
         return f"{round(microseconds / 1e3)}ms"
     left, parts = round(microseconds / 1e6), []
-    units = ["d", "h", "m", "s"] if left >= 2 * _SECONDS["d"] else ["h", "m", "s"]
+    units = ["d", "h", "m", "s"] if left >= 2 * UNIT_SECONDS["d"] else ["h", "m", "s"]
     for unit in units:
-        number, left = divmod(left, int(_SECONDS[unit]))
+        number, left = divmod(left, int(UNIT_SECONDS[unit]))
         if number:
             parts.append(f"{number}{unit}")
     return "".join(parts)
 
 
 def microseconds(value: Duration, option: str) -> int:
-    """From "90s", "1h30m" and the like, a number of seconds, or a timedelta."""
-    text = str(value.total_seconds() if isinstance(value, timedelta) else value).strip().lower()
-    if re.fullmatch(r"\d{1,12}(\.\d+)?", text):
-        text += "s"
-    if not re.fullmatch(f"({_PART})+", text):
-        raise InputError(f"{option}: {value!r} is not a duration, such as 30s, 5m, 1h or 7d")
-    return round(sum(float(n) * _SECONDS[unit] for n, unit in re.findall(_PART, text)) * 1e6)
+    try:
+        return round(seconds(value, option) * 1e6)
+    except ValueError as error:
+        raise InputError(str(error)) from None
