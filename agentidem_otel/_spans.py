@@ -8,9 +8,14 @@ from opentelemetry import context, trace
 from . import attributes as attr
 from ._context import log
 from ._frameworks import framework_context, is_pause
-from .internal.errors import describe
+from .internal.canonical import encodable
+from .internal.errors import describe, message_of
+from .internal.masking import mask_log_record, stack_trace
 
 Attributes = dict[str, Any]
+
+# Our log lines quote the app's errors, as our spans do.
+log.addFilter(mask_log_record)
 
 
 def start_span(tracer: trace.Tracer, name: str, attributes: Attributes) -> trace.Span:
@@ -33,7 +38,7 @@ def end_span(
         if error is not None and not is_pause(error):
             at_end[attr.ERROR_TYPE] = error_type(error)
             span.set_status(trace.StatusCode.ERROR, describe(error))
-            span.record_exception(error)
+            span.add_event("exception", _exception_event(error))
     except Exception:
         log.exception("could not record an error")
     try:
@@ -44,6 +49,17 @@ def end_span(
         span.end()
     except Exception:
         log.exception("could not end a span")
+
+
+def _exception_event(error: BaseException) -> Attributes:
+    """What the SDK's `record_exception` would record, without secrets."""
+    cls = type(error)
+    return {
+        "exception.type": f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins."),
+        "exception.message": message_of(error),
+        "exception.stacktrace": encodable(stack_trace(error)),
+        "exception.escaped": "False",
+    }
 
 
 def error_type(error: BaseException) -> str:

@@ -1,6 +1,7 @@
 """The exceptions that the instrumentation raises into an agent, and how any is described."""
 
 from .canonical import encodable
+from .masking import mask_text
 
 
 class IdentityResolutionError(Exception):
@@ -20,8 +21,13 @@ class SimulatedCrash(BaseException):
 
 
 def describe(error: BaseException) -> str:
-    try:
-        text = encodable(str(error))
-    except Exception:
-        text = ""
+    """Its class and its message, without secrets."""
+    text = message_of(error)
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def message_of(error: BaseException) -> str:
+    try:
+        return encodable(mask_text(str(error)))
+    except Exception:
+        return ""
