@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import inspect
 import os
 import threading
@@ -15,10 +16,14 @@ from opentelemetry import trace
 from .. import attributes as attr
 from .._context import log
 from ..internal import sdk_internals
+from ..internal.errors import describe
+from .environment import despite_bad_settings
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
     from opentelemetry.sdk.trace.export import SpanExporter
+
+_PROTOCOLS = ("grpc", "http/protobuf", "http")
 
 _lock = threading.Lock()
 # For each provider, where `configure` has already made it send spans.
@@ -35,7 +40,8 @@ def configure(
 ) -> TracerProvider:
     """Export spans, and return the provider. An existing provider is joined, never replaced.
 
-    The standard `OTEL_*` variables apply. Calling it again adds no destination twice.
+    The standard `OTEL_*` variables apply; one that cannot be used gives a warning. Calling it again
+    adds no destination twice.
 
     Args:
         file: Append spans to this OTLP JSON lines file, which processes may share. A write's
@@ -46,25 +52,31 @@ def configure(
         service_name: The `service.name` of a new provider.
         fsync: Make each start record survive a power cut too, not only a killed process.
     """
-    from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter
+    despite_bad_settings(lambda: importlib.import_module("opentelemetry.sdk.trace.export"))
+    from opentelemetry.sdk.trace.export import ConsoleSpanExporter
 
     from .journal import Journal
 
     with _lock:
-        provider: Any = trace.get_tracer_provider()
+        provider: Any = despite_bad_settings(trace.get_tracer_provider)
         is_new = not hasattr(provider, "add_span_processor")
         if is_new:
-            provider = _new_provider(service_name)
+            provider = despite_bad_settings(lambda: _new_provider(service_name))
         known = _destinations.setdefault(provider, set())
         wanted: dict[object, SpanProcessor] = {}
         exporters = _exporter_names(default_to_otlp=is_new and file is None and not endpoint)
         by_environment = "otlp" in exporters and not _may_export_otlp(provider)
-        if (endpoint or by_environment) and ("otlp", endpoint) not in known:
-            wanted["otlp", endpoint] = BatchSpanProcessor(_otlp_exporter(endpoint, protocol))
+        sends_otlp = (endpoint or by_environment) and ("otlp", endpoint) not in known
+        if sends_otlp and (processor := _otlp_processor(endpoint, protocol)):
+            wanted["otlp", endpoint] = processor
         if is_new and "console" in exporters:
-            wanted["console"] = BatchSpanProcessor(ConsoleSpanExporter())
-        if file is not None and (path := Path(file).expanduser().resolve()) not in known:
-            wanted[path] = Journal(path, fsync=fsync)
+            wanted["console"] = _in_batches(ConsoleSpanExporter())
+        if file is not None:
+            # The journal's own path keeps its symbolic links, which a rotation may point elsewhere.
+            path = Path(file).expanduser().absolute()
+            if known.isdisjoint([path, path.resolve()]):
+                wanted[path.resolve()] = Journal(path, fsync=fsync)
+                known.add(path)
         for destination, processor in wanted.items():
             add_processor(provider, processor)
             known.add(destination)
@@ -115,17 +127,41 @@ def _may_export_otlp(provider: Any) -> bool:
     )
 
 
-def _otlp_exporter(endpoint: str | None, protocol: str | None) -> SpanExporter:
-    address = endpoint or _otlp_setting("ENDPOINT")
-    protocol = protocol or _otlp_setting("PROTOCOL")
-    if not protocol:
-        protocol = "grpc" if address.rstrip("/").endswith(":4317") else "http/protobuf"
+def _otlp_processor(endpoint: str | None, protocol: str | None) -> SpanProcessor | None:
+    """None if the exporter cannot be set up, which must cost neither the app nor the journal."""
+    if protocol and protocol not in _PROTOCOLS:
+        raise ValueError(f"the OTLP protocol is 'grpc' or 'http/protobuf', not {protocol!r}")
+    chosen = protocol or _default_protocol(endpoint or _otlp_setting("ENDPOINT"))
+    try:
+        return _in_batches(despite_bad_settings(lambda: _otlp_exporter(endpoint, protocol=chosen)))
+    except Exception as error:
+        log.warning("not exporting over OTLP: its settings cannot be used (%s)", describe(error))
+        return None
+
+
+def _default_protocol(address: str) -> str:
+    setting = _otlp_setting("PROTOCOL").lower()
+    if setting in _PROTOCOLS:
+        return setting
+    # An OTLP receiver takes JSON and protobuf at the same HTTP address.
+    is_grpc = not setting.startswith("http") and address.rstrip("/").endswith(":4317")
+    nearest = "grpc" if is_grpc else "http/protobuf"
+    if setting:
+        log.warning("the OTLP protocol %r is not supported; using %s", setting, nearest)
+    return nearest
+
+
+def _in_batches(exporter: SpanExporter) -> SpanProcessor:
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    return despite_bad_settings(lambda: BatchSpanProcessor(exporter))
+
+
+def _otlp_exporter(endpoint: str | None, *, protocol: str) -> SpanExporter:
     if protocol == "grpc":
         from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
 
         return over_grpc.OTLPSpanExporter(endpoint=endpoint)
-    if protocol not in ("http/protobuf", "http"):
-        raise ValueError(f"the OTLP protocol is 'grpc' or 'http/protobuf', not {protocol!r}")
     from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
 
     if endpoint and urlsplit(endpoint).path in ("", "/"):

@@ -12,7 +12,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as messages
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as services
 
 from agentidem_analyzer import analyze
-from support import analyze_bytes, codes, lines, script
+from support import analyze_bytes, codes, lines, python, script
 
 AGENT = """
         from agentidem_otel import invocation, write
@@ -89,3 +89,43 @@ def test_an_existing_provider_is_joined(receiver, tmp_path):
     script(source + AGENT, cwd=tmp_path)
     assert codes(analyze(tmp_path / "spans.jsonl")) == ["duplicate_write"]
     assert analyze_bytes(lines(*got)).counts.spans == 3
+
+
+@pytest.mark.parametrize(
+    ("protocol", "settings", "exports"),
+    [
+        ("http/protobuf", {"EXPORTER_OTLP_PROTOCOL": "http/json"}, True),
+        ("http/protobuf", {"EXPORTER_OTLP_TRACES_PROTOCOL": "thrift"}, True),
+        ("http/protobuf", {"EXPORTER_OTLP_TIMEOUT": "10s", "BSP_MAX_QUEUE_SIZE": "0"}, True),
+        (
+            "http/protobuf",
+            {"SPAN_ATTRIBUTE_COUNT_LIMIT": "x", "LINK_ATTRIBUTE_COUNT_LIMIT": "-1"},
+            True,
+        ),
+        ("http/protobuf", {"PYTHON_TRACER_PROVIDER": "absent"}, True),
+        ("grpc", {"EXPORTER_OTLP_COMPRESSION": "zstd", "EXPORTER_OTLP_TIMEOUT": "soon"}, True),
+        ("http/protobuf", {"PYTHON_EXPORTER_OTLP_HTTP_CREDENTIAL_PROVIDER": "absent"}, False),
+    ],
+)
+def test_an_unusable_setting_gives_a_warning(receiver, tmp_path, protocol, settings, exports):
+    addresses, got = receiver
+    usual = {"EXPORTER_OTLP_ENDPOINT": addresses[protocol], "EXPORTER_OTLP_PROTOCOL": protocol}
+    environment = {f"OTEL_{name}": value for name, value in (usual | settings).items()}
+    source = """if True:
+        import os
+        from agentidem_otel import configure
+        before = dict(os.environ)
+        configure(file="spans.jsonl")
+        assert before.items() <= os.environ.items()
+    """
+    done = python("-c", source + AGENT, cwd=tmp_path, env=environment)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr
+    assert codes(analyze(tmp_path / "spans.jsonl")) == ["duplicate_write"]
+    assert bool(got) is exports
+
+
+def test_a_bad_protocol_argument_raises(receiver):
+    call = f"configure(endpoint={receiver[0]['http/protobuf']!r}, protocol='http/json')"
+    done = python("-c", f"from agentidem_otel import configure; {call}")
+    assert "ValueError: the OTLP protocol" in done.stderr
