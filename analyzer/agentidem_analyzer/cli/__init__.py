@@ -40,19 +40,29 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
-    # Treat SIGTERM as Ctrl-C, so that workers are ended and temporary files removed.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _stop_as_on_ctrl_c()
     try:
         app(prog_name="agentidem-otel")
     except Exception as error:  # Python's own exit code for a crash, 1, would say "unsafe"
         if os.environ.get("AGENTIDEM_DEBUG"):
             raise
+        from agentidem_otel.internal.masking import mask_text
+
         from ..outputs.text import visible
 
-        print(f"error: {visible(_reason(error))}", file=sys.stderr)
+        print(f"error: {visible(mask_text(_reason(error)))}", file=sys.stderr)
         sys.exit(2)
     finally:
         gc.freeze()  # or the collection at exit would walk through every finding
+
+
+def _stop_as_on_ctrl_c() -> None:
+    """So that workers are ended and temporary files removed."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for name in ("SIGHUP", "SIGQUIT", "SIGBREAK"):
+        stop = getattr(signal, name, None)
+        if stop is not None and signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
+            signal.signal(stop, signal.default_int_handler)
 
 
 def _reason(error: Exception) -> str:

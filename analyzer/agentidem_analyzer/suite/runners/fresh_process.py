@@ -3,7 +3,6 @@
 import atexit
 import multiprocessing
 import os
-import signal
 import sys
 import tempfile
 from collections import Counter
@@ -16,6 +15,7 @@ from typing import Any, TypeVar
 
 from agentidem_otel.faults.scenarios import find
 from agentidem_otel.internal.harness import FaultOutcome
+from agentidem_otel.internal.masking import mask_text
 
 from ...engine.in_memory import records_in
 from ...errors import AgentidemError, InputError
@@ -25,6 +25,7 @@ from ..runs import DeliveryOutcome, Ending, InvariantOutcome, RunPlan, RunRecord
 from .agent import Agent, NamedAgent, check_timeout
 from .in_process import check_invariants, run_in_process
 from .loops import OwnLoop
+from .supervisor import continue_supervised
 
 T = TypeVar("T")
 
@@ -100,12 +101,14 @@ def _in_child(
     context: Any = multiprocessing.get_context("forkserver" if has_server else "spawn")
     context.set_forkserver_preload([__name__])
     replies, childs_end = context.Pipe(duplex=False)
+    lifeline, hold_on_child = context.Pipe(duplex=False)
     output = folder / "output"
-    arguments = {"replies": childs_end, "output": output, "journal": journal}
+    arguments = {"replies": childs_end, "lifeline": lifeline, "output": output, "journal": journal}
     child = context.Process(target=_child, args=(named, work), kwargs=arguments)
-    with replies:
+    with replies, hold_on_child:
         child.start()
         childs_end.close()
+        lifeline.close()
         try:
             reply = _wait_for_reply(named, replies)
             child.join(_EXPORT_TIME if named.export else _EXIT_TIME)
@@ -115,9 +118,13 @@ def _in_child(
             if line := _last_line(output):
                 reason += f"; it said: {line}"
             raise _ProcessLost(reason) from None
+        except KeyboardInterrupt:
+            hold_on_child.close()  # its supervisor then ends all that the agent has started
+            raise
         finally:
-            with suppress(OSError, AttributeError):
-                os.killpg(child.pid, signal.SIGKILL)
+            with suppress(OSError):
+                hold_on_child.send("the run is over")
+            child.join(_EXIT_TIME)
             child.kill()
             child.join()
     if isinstance(reply, AgentidemError):
@@ -139,8 +146,8 @@ def _wait_for_reply(named: NamedAgent, replies: Connection) -> Any:
 
 
 def _last_line(output: Path) -> str:
-    tail = output.read_bytes()[-400:] if output.exists() else b""
-    lines = tail.decode(errors="replace").strip().splitlines()
+    tail = output.read_bytes()[-65536:] if output.exists() else b""
+    lines = mask_text(tail.decode(errors="replace"))[-400:].strip().splitlines()
     return lines[-1] if lines else ""
 
 
@@ -149,11 +156,11 @@ def _child(
     work: Callable[[Agent], object],
     *,
     replies: Connection,
+    lifeline: Connection,
     output: Path,
     journal: Path | None,
 ) -> None:
-    if hasattr(os, "setsid"):
-        os.setsid()  # so that whatever it starts can be ended with it
+    continue_supervised(lifeline=lifeline, replies=replies, folder=output.parent)
     multiprocessing.set_start_method(None, force=True)
     sys.argv = [named.target]
     with output.open("wb") as file:  # the agent's prints must not mix with the report
