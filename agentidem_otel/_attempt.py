@@ -208,6 +208,7 @@ class Attempt:
                 self._handled_before,
                 unknown_on=operation.unknown_on,
                 failed_on=operation.failed_on,
+                app_module=str(operation.attributes.get(attr.CODE_FUNCTION, "")),
             )
         except Exception:
             log.exception("could not classify an error of %s", operation.name)

@@ -15,16 +15,34 @@ _PAUSES = frozenset(
         "strands.InterruptException",
     }
 )
+_FORKS = {
+    "aiosmtplib": "smtplib",
+    "httpcore2": "httpcore",
+    "httpx2": "httpx",
+    "niquests": "requests",
+}
 
 
-def class_names(error: BaseException) -> list[str]:
-    """Each of its classes as "package.Class", nearest first."""
-    return [f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in type(error).__mro__]
+def package_of(module: str) -> str:
+    """A module's top-level package. A fork goes by the name of the package that it copies."""
+    package = module.partition(".")[0]
+    return _FORKS.get(package, package)
+
+
+def class_names(cls: type) -> list[str]:
+    """The class and its bases as "package.Class", nearest first."""
+    return [f"{package_of(str(each.__module__))}.{each.__name__}" for each in cls.__mro__]
 
 
 def is_pause(error: BaseException) -> bool:
     """A pause for approval is no failure. The tool may have acted before it, and will run again."""
-    return not _PAUSES.isdisjoint(class_names(error))
+    return not _PAUSES.isdisjoint(class_names(type(error)))
+
+
+def rejects_tool_arguments(error: BaseException) -> bool:
+    """The OpenAI Agents SDK checks a tool's arguments inside the call that our hook wraps."""
+    is_the_models_fault = "agents.ModelBehaviorError" in class_names(type(error))
+    return is_the_models_fault and str(error).startswith("Invalid JSON input for tool")
 
 
 def framework_context() -> Context | None:

@@ -13,6 +13,7 @@ import botocore.config
 import botocore.session
 import grpc
 import httpx
+import httpx2
 import pytest
 import requests
 import stripe
@@ -72,6 +73,18 @@ def with_requests(url):
 
 def with_httpx(url):
     httpx.post(url, timeout=WAIT).raise_for_status().json()
+
+
+def with_httpx2(url):
+    httpx2.post(url, timeout=WAIT).raise_for_status().json()
+
+
+def with_async_httpx(url):
+    async def post():
+        async with httpx.AsyncClient(timeout=WAIT) as client:
+            (await client.post(url)).raise_for_status().json()
+
+    asyncio.run(post())
 
 
 def with_urllib3(url):
@@ -164,11 +177,14 @@ def test_causes_are_followed_but_not_into_an_earlier_error(spans):
         except TimeoutError:
             raise RuntimeError from None
 
+    def refuses():
+        raise ValueError
+
     assert status_after(spans, wrapped) == "UNKNOWN"
     try:
         raise TimeoutError
     except TimeoutError:
-        assert status_after(spans, lambda: 1 / 0) == "FAILED"
+        assert status_after(spans, refuses) == "FAILED"
 
 
 def test_overrides(spans):
