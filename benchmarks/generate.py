@@ -257,7 +257,9 @@ class Generator:
         """A probe or an approval of this write."""
         name = write.tool.name
         subject = [text(attr.NAME, name), text_and_hash(attr.IDENTITY, write.identity)]
-        return self._child(f"{what} {name}", [*attributes, *subject, _LEDGER_ID, self._next_in_invocation()])
+        return self._child(
+            f"{what} {name}", [*attributes, *subject, _LEDGER_ID, self._next_in_invocation()]
+        )
 
     def _next_in_invocation(self) -> str:
         self._index += 1

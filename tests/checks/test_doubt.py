@@ -64,6 +64,29 @@ def test_a_use_with_no_delivery_id_hides_no_later_reuse():
     assert "key_reused" in codes(judge(*uses))
 
 
+def test_a_key_is_compared_with_every_attempt_of_its_owner():
+    def use(digit, status="SUCCESS"):
+        return worded(digit, status, idempotency_key="k", arguments=f'{{"to":"{digit}"}}')
+
+    assert "key_reused" in codes(judge(use("a", "UNKNOWN"), use("a"), use("b")))
+    assert "key_reused" not in codes(judge(use("a", "UNKNOWN"), use("b"), use("a")))
+    assert "key_reused" in codes(
+        judge(*(op(identity=x, idempotency_key="k") for x in ("5", "$5", "€5")))
+    )
+
+    def made(*effects):
+        return judge(*(op(identity=x, idempotency_key="k", effect_id=y) for x, y in effects))
+
+    assert codes(made(("p1", "a"), ("p2", "b"), ("p3", "b"))) == ["key_reused"]
+    assert made(("p1", "a"), ("p2", "b"), ("p2", "b")).safe
+
+
+def test_an_approved_retry_explains_the_effect_of_a_denied_attempt():
+    history = [probe(0), decision("DENIED"), op("UNKNOWN", idempotency_key="k")]
+    history += [decision("APPROVED"), op(idempotency_key="k"), decision("DENIED"), probe(1)]
+    assert judge(*history).safe
+
+
 def worded(digit, status="SUCCESS", **more):
     return op(status, None, identity_hash=digit * 32, **more)
 

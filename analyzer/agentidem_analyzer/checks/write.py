@@ -94,10 +94,10 @@ def _check_identity(records: list[Record], context: Context, totals: Totals) -> 
         totals.findings += judged.findings
         totals.assumptions |= judged.assumptions
     if first.name in context.write_names.without_identity:
-        for key, group in group_by(writes, lambda write: write_key(write, settings, identity_hash="")).items():
-            same_name = totals.same_name_writes.setdefault(
-                key, SameNameWrites()
-            )
+        for key, group in group_by(
+            writes, lambda write: write_key(write, settings, identity_hash="")
+        ).items():
+            same_name = totals.same_name_writes.setdefault(key, SameNameWrites())
             same_name.merge(SameNameWrites.of(group, settings))
 
 

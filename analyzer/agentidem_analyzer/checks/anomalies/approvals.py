@@ -6,7 +6,7 @@ from agentidem_otel import attributes as attr
 
 from ...model import APPROVAL, PROBE, Record, Settings
 from ...report import Finding
-from ..effects import count_effects, is_live
+from ..effects import Effect, count_effects, is_live
 from ..findings import finding, label
 from ..grouping import by_scope
 
@@ -27,7 +27,8 @@ def _violation(records: list[Record], settings: Settings) -> str | None:
     an earlier probe did not see it, or some attempt since the denial can have made it.
     """
     effects = count_effects(records, settings.key_lifetime)
-    first_attempts = {id(effect.attempts[0]) for effect in effects}
+    effect_of = {id(attempt): effect for effect in effects for attempt in effect.attempts}
+    allowed: set[Effect] = set()
     denied = probed_before = surplus_would_be_new = False
     explained = 0  # the effects that can exist without any denial having been ignored
     for record in records:
@@ -45,6 +46,7 @@ def _violation(records: list[Record], settings: Settings) -> str | None:
             return f"{label(record)} was denied, and then ran."
         elif is_live(record):
             surplus_would_be_new = True
-            if not denied and id(record) in first_attempts:
+            if not denied and effect_of[id(record)] not in allowed:
+                allowed.add(effect_of[id(record)])
                 explained += 1
     return None

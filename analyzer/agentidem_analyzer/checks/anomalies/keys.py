@@ -1,6 +1,7 @@
 """One idempotency key on different writes: the service swallows all but the first."""
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 
 from agentidem_otel import attributes as attr
 from agentidem_otel.tools.spelling import loose, merge_currencies
@@ -12,22 +13,37 @@ from ..effects import ids_differ, is_live, key_lifetime_of
 from ..findings import finding, label
 from ..grouping import given_delivery_id, scope_of
 
+_MAX_OWNERS_COMPARED = 16  # keeps the work on a hot key linear
+
 
 def check_key_reuse(records: list[Record], settings: Settings) -> Iterator[Finding]:
     """Judge the ordered writes of one name that carry one key."""
     uses = [record for record in records if record.identity_hash]
     for first, *later in _by_lifetime(uses, settings.key_lifetime):
-        effect_hash = first.effect_hash
+        # The attempts at the write that the key belongs to. Each may say more of it than the first.
+        owners = deque([first], maxlen=_MAX_OWNERS_COMPARED)
+        owners_effect = first.effect_hash
+        other_effects: dict[str, Record] = {}
         swallowed: list[Record] = []
         for use in later:
-            if not _are_different_writes(first, use):
-                effect_hash = effect_hash or use.effect_hash
-                if not swallowed and given_delivery_id(use) and not given_delivery_id(first):
-                    first = use  # the same write, and now we know which delivery it is for
-            elif not ids_differ(effect_hash, use.effect_hash):  # else it did get its own effect
+            if not _is_another_write(use, owners):
+                owners.append(use)
+                owners_effect = owners_effect or use.effect_hash
+            elif not ids_differ(owners_effect, use.effect_hash):
                 swallowed.append(use)
+            elif _are_different_writes(other_effects.setdefault(use.effect_hash, use), use):
+                swallowed.append(use)  # it got an effect, but one that a third write had made
         if swallowed:
             yield _key_reused(first, swallowed)
+
+
+def _is_another_write(use: Record, owners: Iterable[Record]) -> bool:
+    def described(record: Record) -> tuple[str, str, str]:
+        return record.identity_hash, record.currency, scope_of(record)
+
+    if any(described(owner) == described(use) for owner in owners):
+        return False
+    return any(_are_different_writes(owner, use) for owner in owners)
 
 
 def _by_lifetime(uses: list[Record], key_lifetime: int) -> list[list[Record]]:
