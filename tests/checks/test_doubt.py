@@ -169,6 +169,15 @@ def test_indexes_win_over_the_clocks(denial_index, safety):
     assert on_two_hosts([denial, seal("i", 2)], [write]).safety == safety
 
 
+@pytest.mark.parametrize("url", ['"https://a:[masked]@host"', '[["Authorization","[masked]"]]'])
+def test_an_invariant_cannot_compare_values_that_are_partly_masked(url):
+    def same_target(history):
+        return history[0].arguments["to"] == history[1].arguments["to"]
+
+    spans = [op(identity=each, arguments=f'{{"to":{url}}}') for each in "ab"]
+    assert judge(*spans, invariants=[same_target]).invariants[0].outcome == "inconclusive"
+
+
 def sealed(*writes):
     spans = [op(**each, invocation__id="i", index=n) for n, each in enumerate(writes)]
     return [*spans, seal("i", len(spans))]

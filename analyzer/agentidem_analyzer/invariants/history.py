@@ -17,13 +17,25 @@ class Inconclusive(Exception):
     """Raise it from an invariant that cannot tell."""
 
 
+def _withheld(value: Any) -> str | None:
+    """The stand-in for what was left out of a value, such as the password in a URL.
+
+    A dict has none of its own, since each of its values is checked when it is read.
+    """
+    if isinstance(value, list):
+        return next(filter(None, map(_withheld, value)), None)
+    if value == attr.TOO_LARGE:
+        return attr.TOO_LARGE
+    return attr.MASKED if isinstance(value, str) and attr.MASKED in value else None
+
+
 class _Captured(dict[str, Any]):
     """Captured data. To read a value that was withheld makes the invariant inconclusive."""
 
     def __getitem__(self, name: str) -> Any:
         value = super().__getitem__(name)
-        if value in (attr.MASKED, attr.TOO_LARGE):
-            raise Inconclusive(f"it needs {name!r}, which was recorded as {value}")
+        if stand_in := _withheld(value):
+            raise Inconclusive(f"it needs {name!r}, which was recorded as {stand_in}")
         return value
 
     def get(self, name: str, default: Any = None) -> Any:
@@ -71,7 +83,7 @@ class Step:
             value = json.loads(text, object_hook=_Captured)
         except ValueError:
             value = attr.TOO_LARGE
-        if value == attr.TOO_LARGE:
+        if _withheld(value):
             raise Inconclusive(f"the {what} of {self.name} could not be recorded whole")
         return value
 
