@@ -120,13 +120,17 @@ def translates_its_context(error: BaseException, app_module: str) -> bool:
 
 
 def came_from_a_callback(error: BaseException) -> bool:
-    """Whether it passed through a library's code that had called the app's."""
+    """Whether it came from a function that the app gave to a third party's library to call."""
     inside_a_library = False
     for frame in frames_of(error):
+        package = package_of(module_of(frame))
+        # Django's hook may be a library's function too, which leaves no frame of the app's.
+        if package == "django" and frame.f_code.co_name == "run_and_clear_commit_hooks":
+            return True
         if is_app_frame(frame, ""):
             if inside_a_library:
                 return True
-        elif package_of(module_of(frame)) not in (_OUR_PACKAGE, "contextlib"):
+        elif package != _OUR_PACKAGE and package not in sys.stdlib_module_names:
             inside_a_library = True
     return False
 

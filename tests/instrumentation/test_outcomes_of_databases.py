@@ -5,6 +5,7 @@ import socketserver
 import sqlite3
 import struct
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
 import bson
@@ -87,6 +88,12 @@ def test_a_commit_to_postgres(sqlstate, expected):
     for judge in (outcome_of_error, outcome_of_commit_error):
         for each in (error, wrapped):
             assert (len(server.rows), judge(each, None)) == expected
+
+
+def test_a_refused_commit_on_another_thread_is_still_a_rollback():
+    with serving(Postgres, b"40001") as server, ThreadPoolExecutor(1) as pool:
+        error = pool.submit(commit_to_postgres, server.port).exception()
+    assert (server.rows, outcome_of_commit_error(error, None)) == ([], REFUSED)
 
 
 class Mongo(socketserver.StreamRequestHandler):

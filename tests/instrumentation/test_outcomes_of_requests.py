@@ -8,6 +8,7 @@ import socketserver
 import subprocess
 import sys
 import threading
+import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -164,6 +165,15 @@ def test_a_4xx_proves_nothing_after_a_clients_own_try(client):
 
 def test_stripes_conflict_may_be_with_its_own_first_try():
     assert effects_and_outcome(stripe_retrying, "drop", 409) == (1, LOST)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [("A request with this Idempotency-Key is in progress", LOST), ("The name is in use", REFUSED)],
+)
+def test_a_conflict_is_a_refusal_unless_its_own_key_is_in_progress(text, expected):
+    error = urllib.error.HTTPError("/refunds", 409, text, {}, None)
+    assert outcome_of_error(error, None) == expected
 
 
 def test_urllib3_shows_that_all_its_tries_were_refused():
