@@ -246,6 +246,8 @@ class Generator:
             self.truth.successful_writes += 1
             if write.effect_id:
                 attributes.append(text_and_hash(attr.EFFECT_ID, write.effect_id))
+        elif error.basis:
+            attributes.append(text(attr.BASIS, error.basis))
         return self._operation(tool, attributes, error)
 
     def _operation(self, tool: Tool, attributes: list[str], error: Error | None) -> str:

@@ -113,6 +113,7 @@ class Error:
     type: str
     message: str
     status: str
+    basis: str = ""
 
     @cached_property
     def description(self) -> str:
@@ -130,5 +131,5 @@ class Error:
         )
 
 
-REFUSED = Error(type="shop.client.Refused", message="429 Too Many Requests", status=attr.FAILED)
+REFUSED = Error(type="shop.client.Refused", message="429 Too Many Requests", status=attr.FAILED, basis=attr.OWN_ERROR)
 TIMED_OUT = Error(type="TimeoutError", message="The read operation timed out", status=attr.UNKNOWN)
