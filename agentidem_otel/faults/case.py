@@ -13,7 +13,8 @@ class FaultCase:
         scenario: A scenario's stable name, such as "lost_acknowledgement".
         operation_index: The target's `operation.index` in the first delivery.
         operation_name: The target's name.
-        phase: "before_operation" or "after_operation". It follows from the scenario.
+        phase: "before_operation" or "after_operation". It follows from the scenario, except for
+            "commit_failure": before, the commit fails; after, it holds and its reply is lost.
         message: The text of the injected error.
         occurrence: Which call of `operation_name`, from 1 and across deliveries. It is used in
             place of the index, so it still finds its target in an agent that varies.
@@ -27,13 +28,9 @@ class FaultCase:
     occurrence: int | None = None
 
     def __post_init__(self) -> None:
-        scenario = find(self.scenario)
+        scenario = find(self.scenario, self.phase)
         if self.phase is None:
             object.__setattr__(self, "phase", scenario.phase)
-        elif scenario.phase and self.phase != scenario.phase:
-            raise ValueError(
-                f"{self.scenario} has the phase {scenario.phase!r}, not {self.phase!r}"
-            )
         if self.operation_index is not None and self.operation_index < 0:
             raise ValueError(f"operation_index counts from 0, so cannot be {self.operation_index}")
         if self.occurrence is not None and (self.occurrence < 1 or not self.operation_name):

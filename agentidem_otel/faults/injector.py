@@ -1,29 +1,29 @@
 """The in-process injector, which carries out scenarios around the body of a `@read` or `@write`."""
 
-import asyncio
 import os
-from collections.abc import Callable, Coroutine, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from contextvars import copy_context
 from dataclasses import dataclass
-from types import CoroutineType
 from typing import Any
 
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import Span, SpanProcessor
 
 from .. import attributes as attr
-from .._attempt import Attempt, offered_injection
+from .._attempt import Attempt, current_transaction, offered_injection
 from .._context import is_adopted, log
 from .._operation import ErrorSource
 from .._outcome import NEVER_RAN
-from .._waiting import Wait, drain, running_loop
-from ..internal.errors import SimulatedCrash
-from .errors import make_error
+from .._waiting import Wait, drain
+from ..internal.errors import InjectedFaultError, SimulatedCrash
+from .databases import Database
+from .errors import NamedError, NamedErrors, build_error
+from .late import LateWrite
 from .plan import FaultPlan, PlannedFault
+from .reach import Survey
 from .scenarios import CallerSees, Effect, Redelivery
 
+_CANNOT_BE_LATE = "A write that is part of a transaction cannot take effect after it has raised."
 _CANNOT_CRASH = (
     "The write ran in a worker that is older than the run, and a crash would end it "
     "for good. Start the worker inside the agent, or leave this scenario out."
@@ -36,7 +36,8 @@ class Injector(SpanProcessor):
     It never raises from a hook, because the SDK would lose the span.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, reads_handlers: bool = True) -> None:
+        self.reads_handlers = reads_handlers
         # Late writes that were made in no invocation. An invocation keeps its own.
         self.late_writes: list[Wait] = []
         self.follow(FaultPlan())
@@ -98,11 +99,21 @@ class _Injection:
         if fault and fault.scenario.redelivery is Redelivery.CONCURRENT:
             assert self.injector.start_race is not None
             fault.fired = True
-            yield self.injector.start_race()
+            yield _Race(fault, self.injector.start_race)
 
     def instead(self, attempt: Attempt, body: Callable[[], Any]) -> BaseException | None:
         fault = self.fault
-        if fault is None or fault.scenario.effect is Effect.HAPPENS:
+        if fault is None:
+            return None
+        if fault.scenario.raises and self.injector.reads_handlers:
+            # Now, since `after` may be called on whichever thread resolves a returned future.
+            lost, database = fault.scenario.needs_effect, _database_of(attempt)
+            fault.survey = Survey(attempt.operation, lost=lost, database=database)
+            fault.survey.look()
+        if fault.scenario.effect is Effect.HAPPENS:
+            return None
+        if fault.scenario.effect is Effect.HAPPENS_LATE and _is_part_of_a_transaction(attempt):
+            fault.obstacle = _CANNOT_BE_LATE
             return None
         error = self._fire(fault, attempt)
         if error is None:
@@ -111,12 +122,14 @@ class _Injection:
             attempt.end_unstarted(error)
         else:
             owner = attempt.invocation or self.injector
-            owner.late_writes.append(_LateWrite(attempt, body, error))
+            owner.late_writes.append(LateWrite(fault, attempt, body, error))
         return error
 
     def after(self, attempt: Attempt) -> BaseException | None:
         if self.fault is None or self.fault.scenario.effect is not Effect.HAPPENS:
             return None
+        if self.fault.survey:
+            self.fault.survey.look()
         return self._fire(self.fault, attempt)
 
     def _fire(self, fault: PlannedFault, attempt: Attempt) -> BaseException | None:
@@ -129,15 +142,55 @@ class _Injection:
             case CallerSees.CRASH:
                 return _crash(fault, attempt)
 
-    def _error(self, fault: PlannedFault, attempt: Attempt) -> BaseException:
+    def _error(self, fault: PlannedFault, attempt: Attempt) -> BaseException | None:
+        source: ErrorSource | NamedError | None
         source = attempt.operation.fault_error or self.injector.error
+        if isinstance(source, NamedErrors):
+            source = source.for_fault(self.injector.plan.position_among_errors(fault))
+        try:
+            error = _make_error(source, fault, attempt)
+        except Exception as failure:
+            fault.fail("its error could not be made", failure)
+            return None
         fault.fired = True
         fault.used_default_error = source is None
-        # The same text in every scenario: the agent must not be able to tell them apart.
-        error = make_error(source, fault.case.message or f"{attempt.operation.name} timed out")
         with suppress(AttributeError):
             setattr(error, NEVER_RAN, fault.scenario.effect is Effect.NEVER_HAPPENS)
+        if fault.survey:
+            fault.survey.injected(error, source.status if isinstance(source, NamedError) else None)
         return error
+
+
+def _make_error(
+    source: ErrorSource | NamedError | None, fault: PlannedFault, attempt: Attempt
+) -> BaseException:
+    if isinstance(source, BaseException):
+        return source
+    if callable(source) and not isinstance(source, type):
+        if not isinstance(made := source(), BaseException):
+            raise TypeError(f"the function that was to make it returned {made!r}")
+        return made
+    lost, database = fault.scenario.needs_effect, _database_of(attempt)
+    # A write's has the same text in every scenario: the agent must not be able to tell them apart.
+    text = database.message(lost=lost) if database else f"{attempt.operation.name} timed out"
+    text = fault.case.message or text
+    if isinstance(source, NamedError):
+        error = source.build(text, fault.survey.handled if fault.survey else ())
+    else:
+        usual = database.usual_error(lost=lost) if database else None
+        error = build_error(source or usual or InjectedFaultError, text)
+    if database:
+        database.complete(error, lost=lost)
+    return error
+
+
+def _database_of(attempt: Attempt) -> Database | None:
+    operation = attempt.operation
+    return Database(operation.subject) if operation.kind == attr.COMMIT else None
+
+
+def _is_part_of_a_transaction(attempt: Attempt) -> bool:
+    return attempt.operation.transactional and current_transaction.get() is not None
 
 
 def _crash(fault: PlannedFault, attempt: Attempt) -> SimulatedCrash | None:
@@ -150,53 +203,24 @@ def _crash(fault: PlannedFault, attempt: Attempt) -> SimulatedCrash | None:
     return SimulatedCrash(fault.case.message or f"crashed after {attempt.operation.name}")
 
 
-class _LateWrite:
-    """Runs a write's body after its caller has had an error, in the context that the caller had."""
+class _Race:
+    """Holds a write while a second delivery runs. If that goes wrong, the agent must not see it."""
 
-    def __init__(self, attempt: Attempt, body: Callable[[], Any], error: BaseException) -> None:
-        self._attempt = attempt
-        self._body = body
-        self._error = error
-        self._context = copy_context()
-        self._loop = running_loop()
+    def __init__(self, fault: PlannedFault, start: Callable[[], Wait]) -> None:
+        self._fault = fault
+        self._start = start
 
     def run(self) -> None:
-        coroutine = self._context.run(self._start)
-        if coroutine is None:
-            return
-        if self._loop and self._loop.is_running() and self._loop is not running_loop():
-            self._context.run(asyncio.run_coroutine_threadsafe, coroutine, self._loop).result()
-        else:  # its own loop has ended, or is the one that this call blocks
-            with ThreadPoolExecutor(1) as helper:
-                helper.submit(self._context.run, asyncio.run, coroutine).result()
+        with self._reporting_our_failure():
+            self._start().run()
 
     async def run_async(self) -> None:
-        if coroutine := self._context.run(self._start):
-            await asyncio.create_task(coroutine, context=self._context)
-
-    def _start(self) -> Coroutine[Any, Any, None] | None:
-        with self._recording():
-            result = self._body()
-            if isinstance(result, CoroutineType):
-                return self._finish(result)
-            self._landed(result)
-        return None
-
-    async def _finish(self, coroutine: Coroutine[Any, Any, Any]) -> None:
-        with self._recording():
-            self._landed(await coroutine)
-
-    def _landed(self, result: object) -> None:
-        status = self._attempt.note_result(result)
-        self._attempt.end(status, attr.FAILED if status == attr.FAILED else attr.LOST, self._error)
+        with self._reporting_our_failure():
+            await self._start().run_async()
 
     @contextmanager
-    def _recording(self) -> Iterator[None]:
-        """The body's own error goes on the span and no further, since the caller has moved on."""
+    def _reporting_our_failure(self) -> Iterator[None]:
         try:
-            with self._attempt:
-                yield
-        except BaseException as error:
-            self._attempt.raised(error)
-            if not isinstance(error, Exception):
-                raise
+            yield
+        except Exception as error:
+            self._fault.fail("the first delivery could not be held", error)

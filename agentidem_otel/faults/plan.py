@@ -5,7 +5,9 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from ..internal.errors import describe
 from .case import FaultCase
+from .reach import Reach, Survey
 from .scenarios import Redelivery, find
 
 
@@ -17,8 +19,10 @@ class FaultOutcome:
     fired: bool
     # Why it could not fire, where its target was reached all the same.
     obstacle: str | None = None
-    # Its caller got `InjectedFaultError`, since nobody had chosen another exception.
+    # Its caller got the default error, since nobody had chosen another.
     used_default_error: bool = False
+    # The handlers around its target, if it raised an error under the suite.
+    reach: Reach | None = None
 
 
 class PlannedFault:
@@ -26,12 +30,18 @@ class PlannedFault:
 
     def __init__(self, case: FaultCase) -> None:
         self.case = case
-        self.scenario = find(case.scenario)
+        self.scenario = find(case.scenario, case.phase)
         self.has_target = False
         self.redelivered = False
         self.fired = False
         self.obstacle: str | None = None
         self.used_default_error = False
+        self.survey: Survey | None = None
+
+    def fail(self, what: str, error: BaseException) -> None:
+        """The injector itself went wrong, so the run shows nothing about this fault."""
+        self.fired = False
+        self.obstacle = f"The fault was not carried out, as {what}: {describe(error)}"
 
     def matches(self, *, kind: str, name: str, index: int, occurrence: int) -> bool:
         case = self.case
@@ -47,6 +57,9 @@ class FaultPlan:
         self.faults = [PlannedFault(case) for case in cases]
         self._calls: Counter[str] = Counter()
         self._lock = threading.Lock()
+
+    def position_among_errors(self, fault: PlannedFault) -> int:
+        return [each for each in self.faults if each.scenario.raises].index(fault)
 
     def choose(self, *, kind: str, name: str, index: int | None) -> PlannedFault | None:
         """The fault for the operation that is starting. Each fault is chosen once at most."""
@@ -64,6 +77,18 @@ class FaultPlan:
 
     def take_redelivery(self, *, delivery_failed: bool) -> bool:
         """Ask after each delivery: does a fault bring another? Each brings one at most."""
+        # Only the delivery in which such a fault struck counts, so it has this one chance.
+        conditional = [
+            fault
+            for fault in self.faults
+            if fault.scenario.redelivery is Redelivery.IF_FAILED
+            and fault.fired
+            and not fault.redelivered
+        ]
+        for fault in conditional:
+            fault.redelivered = True
+        if conditional and delivery_failed:
+            return True
         for fault in self.faults:
             if fault.scenario.redelivery is not Redelivery.AFTERWARDS or fault.redelivered:
                 continue
@@ -79,6 +104,7 @@ class FaultPlan:
                 fired=fault.fired,
                 obstacle=fault.obstacle,
                 used_default_error=fault.used_default_error,
+                reach=fault.survey.reach() if fault.survey else None,
             )
             for fault in self.faults
         ]

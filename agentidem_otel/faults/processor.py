@@ -25,7 +25,7 @@ class FaultInjectingSpanProcessor(SpanProcessor):
         *,
         error: ErrorSource | None = None,
     ) -> None:
-        self._injector = Injector()
+        self._injector = Injector(reads_handlers=False)
         self.install(case or (), error=error)
 
     def install(

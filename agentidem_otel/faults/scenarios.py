@@ -29,6 +29,8 @@ class Redelivery(Enum):
     NONE = auto()
     # Once this delivery has ended.
     AFTERWARDS = auto()
+    # Once this delivery has ended, if it ended with an error.
+    IF_FAILED = auto()
     # While this delivery is held at the target.
     CONCURRENT = auto()
 
@@ -42,6 +44,7 @@ class Scenario:
         targets: The kinds of operation that it can strike. With none, it strikes a whole delivery.
         phase: Whether it strikes before or after the target is sent to its service.
         core: Whether `--scenario core` includes it.
+        other_phase: What it does instead in its other phase, if it has two.
     """
 
     name: str
@@ -51,6 +54,16 @@ class Scenario:
     caller_sees: CallerSees = CallerSees.RESULT
     redelivery: Redelivery = Redelivery.NONE
     core: bool = False
+    other_phase: "Scenario | None" = None
+
+    @property
+    def phases(self) -> tuple["Scenario", ...]:
+        """Itself as it is in each of its phases. Each makes its own cases."""
+        return (self, self.other_phase) if self.other_phase else (self,)
+
+    @property
+    def raises(self) -> bool:
+        return self.caller_sees is CallerSees.ERROR
 
     @property
     def needs_effect(self) -> bool:
@@ -106,15 +119,41 @@ _TABLE = (
         effect=Effect.HAPPENS_LATE,
         caller_sees=CallerSees.ERROR,
     ),
+    Scenario(
+        name="redelivery_after_error",
+        targets=(attr.WRITE,),
+        phase=attr.AFTER_OPERATION,
+        caller_sees=CallerSees.ERROR,
+        redelivery=Redelivery.IF_FAILED,
+    ),
+    Scenario(
+        name="commit_failure",
+        targets=(attr.COMMIT,),
+        phase=attr.BEFORE_OPERATION,
+        effect=Effect.NEVER_HAPPENS,
+        caller_sees=CallerSees.ERROR,
+        other_phase=Scenario(
+            name="commit_failure",
+            targets=(attr.COMMIT,),
+            phase=attr.AFTER_OPERATION,
+            caller_sees=CallerSees.ERROR,
+        ),
+    ),
 )
 
 SCENARIOS: dict[str, Scenario] = {scenario.name: scenario for scenario in _TABLE}
 
 
-def find(name: str) -> Scenario:
+def find(name: str, phase: str | None = None) -> Scenario:
+    """The scenario as it is in that phase; by default, in its first."""
     if name not in SCENARIOS:
         raise ValueError(f"unknown scenario {name!r}; the scenarios are {', '.join(SCENARIOS)}")
-    return SCENARIOS[name]
+    phases = SCENARIOS[name].phases
+    for scenario in phases:
+        if phase is None or scenario.phase in (phase, None):
+            return scenario
+    known = " or ".join(repr(scenario.phase) for scenario in phases)
+    raise ValueError(f"{name} has the phase {known}, not {phase!r}")
 
 
 def select(names: Iterable[str] | None) -> list[Scenario]:

@@ -8,23 +8,30 @@ from .._ledger import new_id
 from .._operation import ErrorSource
 from .._outcome import NEVER_RAN, chain
 from .._spans import Attributes
-from .._waiting import POLL_INTERVAL, Wait, WaitUntil, drain, is_done, running_loop
-from ..faults.errors import imported_client_timeouts
+from .._waiting import POLL_INTERVAL, Wait, WaitUntil, async_library, drain, is_done, running_loop
+from ..faults.errors import LOCALS, NamedError, NamedErrors, imported_client_timeouts
 from ..faults.injector import Injector
 from ..faults.plan import FaultOutcome, FaultPlan
 from ..faults.processor import fault_outcomes
+from ..faults.reach import ErrorToTry, Reach
 
 __all__ = [
+    "LOCALS",
     "POLL_INTERVAL",
     "ErrorSource",
+    "ErrorToTry",
     "FaultOutcome",
     "FaultPlan",
     "Injector",
     "Journal",
+    "NamedError",
+    "NamedErrors",
+    "Reach",
     "RunContext",
     "SuiteInvocation",
     "Wait",
     "WaitUntil",
+    "async_library",
     "callers_invocation",
     "drain",
     "fault_outcomes",

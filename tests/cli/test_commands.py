@@ -19,7 +19,8 @@ def test_the_suite_and_its_span_file_agree(project):
 
 def test_each_case_gets_a_fresh_process(project):
     done = command("test", "shop.py:claims_first", "--scenario", "core", cwd=project)
-    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "SAFE 3 cases: 3 safe.")
+    lines = [x for x in done.stdout.splitlines() if not x.startswith(("Assumed:", "Not covered:"))]
+    assert (done.returncode, lines[-1]) == (0, "SAFE 3 cases: 3 safe.")
 
 
 def test_inconclusive_exits_3_unless_only_unsafe_fails(project):

@@ -13,6 +13,7 @@ SCENARIOS = {
     "concurrent_delivery",
     "crash_after_write",
     "late_commit",
+    "redelivery_after_error",
 }
 REPEATING = {
     "lost_acknowledgement",
@@ -20,6 +21,7 @@ REPEATING = {
     "duplicate_delivery",
     "concurrent_delivery",
     "crash_after_write",
+    "redelivery_after_error",
 }
 marked = write(identity=lambda payment_id: payment_id, idempotency_key=lambda key: key)
 

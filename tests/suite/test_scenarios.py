@@ -134,7 +134,8 @@ async def test_a_late_write_lands_before_the_next_write_or_the_seal(world, tools
     )
 
 
-def test_depth_two_reaches_an_operation_that_only_recovery_runs(world):
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_write_that_only_recovery_runs_is_reached(world, depth):
     keyed = write(name="refund", idempotency_key=lambda: "k")(lambda: world.make("refund", "k"))
     alert = write(name="alert", identity=lambda: "p1")(lambda: world.make("alert"))
 
@@ -144,13 +145,12 @@ def test_depth_two_reaches_an_operation_that_only_recovery_runs(world):
         except TimeoutError:
             retry(alert)
 
-    assert test_agent(agent, reset=world.reset).safe
-    report = test_agent(agent, reset=world.reset, depth=2)
+    report = test_agent(agent, reset=world.reset, depth=depth)
     assert "lost_acknowledgement@refund+lost_acknowledgement@alert" in [
         r.rerun for r in report.results
     ]
     assert report.coverage.operations == ["alert", "refund"]
-    assert report.coverage.equivalent > 0
+    assert (report.coverage.equivalent > 0) == (depth == 2)
 
 
 def test_unsafe_results_have_the_fewest_faults():

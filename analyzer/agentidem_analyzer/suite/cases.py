@@ -5,21 +5,22 @@ A case's text is its spec, as `--case` takes it: `lost_acknowledgement@refund+la
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from urllib.parse import quote, unquote
 
 from agentidem_otel import attributes as attr
 from agentidem_otel.faults.case import FaultCase
-from agentidem_otel.faults.scenarios import Scenario, find
+from agentidem_otel.faults.scenarios import Effect, Scenario, find
 
 from ..errors import InputError
 from ..report import OperationRecord
 from .runs import RunPlan
+from .targets import DEFAULT_ERROR
 
 BASELINE = "baseline"
 
-_FAULT = re.compile(r"(\w+)(?:@(?:index=(\d{1,9})|(.+?)(?::(\d{1,9}))?))?")
+_FAULT = re.compile(r"(\w+)(?::(\w+))?(?:@(?:index=(\d{1,9})|(.+?)(?::(\d{1,9}))?))?")
 
 
 def spec_of(plan: RunPlan) -> str:
@@ -30,12 +31,15 @@ def spec_of(plan: RunPlan) -> str:
 
 
 def _fault_spec(fault: FaultCase) -> str:
+    scenario = fault.scenario
+    if scenario_of(fault) is not find(fault.scenario):
+        scenario += f":{fault.phase}"
     if fault.operation_index is not None and fault.occurrence is None:
-        return f"{fault.scenario}@index={fault.operation_index}"
+        return f"{scenario}@index={fault.operation_index}"
     if fault.operation_name is None:
-        return fault.scenario
+        return scenario
     call = f":{fault.occurrence}" if (fault.occurrence or 1) > 1 else ""
-    return f"{fault.scenario}@{quote(fault.operation_name)}{call}"
+    return f"{scenario}@{quote(fault.operation_name)}{call}"
 
 
 def parse_spec(spec: str) -> RunPlan:
@@ -52,17 +56,37 @@ def _parse_fault(part: str, spec: str) -> FaultCase:
     try:
         if not (found := _FAULT.fullmatch(part)):
             raise ValueError("a fault is SCENARIO, SCENARIO@OPERATION or SCENARIO@OPERATION:CALL")
-        scenario, index, name, call = found.groups()
+        scenario, phase, index, name, call = found.groups()
         if name:
-            return FaultCase(scenario, operation_name=unquote(name), occurrence=int(call or 1))
-        return FaultCase(scenario, operation_index=int(index) if index else None)
+            return FaultCase(
+                scenario, phase=phase, operation_name=unquote(name), occurrence=int(call or 1)
+            )
+        return FaultCase(scenario, phase=phase, operation_index=int(index) if index else None)
     except ValueError as error:
         raise InputError(f"the case {spec!r}: {error}") from None
 
 
+def scenario_of(fault: FaultCase) -> Scenario:
+    return find(fault.scenario, fault.phase)
+
+
+def errors_of(plan: RunPlan) -> list[str | None]:
+    """The error of each fault that raises one. None is the default."""
+    count = sum(scenario_of(fault).raises for fault in plan.faults)
+    names = (plan.error or DEFAULT_ERROR).split(",")
+    names = names * count if len(names) == 1 else names + [DEFAULT_ERROR] * count
+    return [None if name == DEFAULT_ERROR else name for name in names[:count]]
+
+
+def with_errors(plan: RunPlan, errors: list[str | None]) -> RunPlan:
+    if len(set(errors)) <= 1:
+        return replace(plan, error=next(iter(errors), None))
+    return replace(plan, error=",".join(name or DEFAULT_ERROR for name in errors))
+
+
 def attempts_in(records: list[OperationRecord]) -> list[OperationRecord]:
-    """The reads and writes, without the probes and approvals."""
-    return [each for each in records if each.kind in (attr.READ, attr.WRITE)]
+    """The reads, writes and commits, without the probes and approvals."""
+    return [each for each in records if each.kind in (attr.READ, attr.WRITE, attr.COMMIT)]
 
 
 def begun_at_last_fault(plan: RunPlan, attempts: list[OperationRecord]) -> int:
@@ -87,25 +111,38 @@ class Extensions:
     equivalent: int = 0
 
 
-def extend(plan: RunPlan, records: list[OperationRecord], scenarios: list[Scenario]) -> Extensions:
-    """Add each fault that could strike the run of `plan`, which made `records`."""
+def extend(
+    plan: RunPlan,
+    records: list[OperationRecord],
+    scenarios: list[Scenario],
+    *,
+    transactional: Collection[str] = (),
+) -> Extensions:
+    """Add each fault that could strike the run of `plan`, which made `records`.
+
+    The new fault has the default error. `transactional` holds the span ids of the writes that were
+    part of a transaction.
+    """
     attempts = attempts_in(records)
     start = begun_at_last_fault(plan, attempts)
     used = {fault.scenario for fault in plan.faults}
     found = Extensions()
-    for scenario in scenarios:
+    for scenario in (phase for each in scenarios for phase in each.phases):
         # A second extra delivery of the same kind meets the state that the first one met.
         repeats = scenario.only_redelivers and scenario.name in used
-        for position, fault in _faults(attempts, scenario):
+        for position, fault in _faults(attempts, scenario, transactional):
             # Faults are added in the order in which they strike, so no pair is tried twice.
             if position < start or repeats:
                 found.equivalent += 1
             else:
-                found.plans.append(replace(plan, faults=(*plan.faults, fault)))
+                errors = [*errors_of(plan), None] if scenario.raises else errors_of(plan)
+                found.plans.append(with_errors(replace(plan, faults=(*plan.faults, fault)), errors))
     return found
 
 
-def _faults(attempts: list[OperationRecord], scenario: Scenario) -> Iterator[tuple[int, FaultCase]]:
+def _faults(
+    attempts: list[OperationRecord], scenario: Scenario, transactional: Collection[str]
+) -> Iterator[tuple[int, FaultCase]]:
     """Each fault of this scenario, after the position in `attempts` at which it would strike."""
     if not scenario.targets:
         yield len(attempts), FaultCase(scenario.name)
@@ -116,8 +153,11 @@ def _faults(attempts: list[OperationRecord], scenario: Scenario) -> Iterator[tup
             continue
         if attempt.status == attr.FAILED and scenario.needs_effect:
             continue
+        if attempt.span_id in transactional and scenario.effect is Effect.HAPPENS_LATE:
+            continue  # it takes effect when its transaction commits, or never
         fault = FaultCase(
             scenario.name,
+            phase=scenario.phase,
             operation_index=attempt.index,
             operation_name=attempt.name,
             occurrence=calls[attempt.name],

@@ -1,6 +1,7 @@
 """Loading what the command line names: `module:function`, or `path/to/file.py:function`."""
 
 import importlib
+import re
 import sys
 import traceback
 from collections.abc import Callable
@@ -11,9 +12,13 @@ from types import ModuleType
 from typing import Any
 
 from agentidem_otel.internal.errors import describe
+from agentidem_otel.internal.harness import LOCALS, NamedError, NamedErrors
 
 from ..errors import InputError
 from ..invariants.evaluation import Invariant
+
+# In a list of errors, this leaves a fault its default one.
+DEFAULT_ERROR = "default"
 
 
 def load_module(name: str) -> ModuleType:
@@ -64,10 +69,21 @@ def load_callable(spec: str) -> Callable[..., Any]:
 
 
 def load_error(spec: str) -> Callable[..., Any]:
-    found = load_callable(spec if ":" in spec else f"builtins:{spec}")
+    """`spec` names one error, or several with commas between: one for each fault that raises."""
+    errors = tuple(None if name == DEFAULT_ERROR else _named(name) for name in spec.split(","))
+    return NamedErrors(errors)
+
+
+def _named(spec: str) -> NamedError:
+    name, status = spec, None
+    if with_status := re.fullmatch(r"(.+)/([45]\d\d)", spec):
+        name, status = with_status[1], int(with_status[2])
+    if LOCALS in name.rpartition(":")[2].split("."):
+        return NamedError(name=name, status=status)
+    found = load_callable(name if ":" in name else f"builtins:{name}")
     if not (isinstance(found, type) and issubclass(found, BaseException)):
-        raise InputError(f"{spec} is not an exception class")
-    return found
+        raise InputError(f"{name} is not an exception class")
+    return NamedError(name=name, status=status, cls=found)
 
 
 def load_invariants(names: list[str]) -> tuple[Invariant, ...]:

@@ -1,0 +1,456 @@
+"""Reading the agent's code for the errors that it handles around an operation.
+
+A frame is read from its source, which shows which `try` and `with` blocks enclose its line. A
+function that is given the error, such as a retry condition, is read from its bytecode, for the
+classes and the statuses that it mentions.
+"""
+
+import ast
+import builtins
+import dis
+import inspect
+import linecache
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from pathlib import Path
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from .errors import GRPC_CODES, ErrorClass, package_of
+from .stack import Stack, module_of
+
+_STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
+_OURS = ("agentidem_otel", "agentidem_analyzer")
+_STATUS_ATTRIBUTES = frozenset({"status", "status_code", "http_status", "code", "response"})
+# Names that stand for a status, where no number is written.
+_STATUS_WORDS = {"is_server_error": 500} | {word: status for status, word in GRPC_CODES.items()}
+_ERROR_STATUSES = range(400, 601)
+# How many calls deep a function that is given the error is followed.
+_MAX_CALLS = 3
+
+_Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+@dataclass(kw_only=True)
+class Handler:
+    """Something that takes errors: an `except` clause, a `suppress`, or a retry condition."""
+
+    # "file:line". The clauses of one `try` share it, and only the first that matches is taken.
+    block: str
+    catches: tuple[ErrorClass, ...]
+    # Each set of classes, and each set of statuses, that it tests an error against.
+    class_tests: list[tuple[ErrorClass, ...]] = field(default_factory=list)
+    status_tests: list[frozenset[int]] = field(default_factory=list)
+    reads_status: bool = False
+    # The classes that it raises in place of the error.
+    raises: list[ErrorClass] = field(default_factory=list)
+
+    @property
+    def classes(self) -> list[ErrorClass]:
+        return [*self.catches, *(cls for test in self.class_tests for cls in test)]
+
+    def note_test(self, values: list[object]) -> None:
+        if classes := _classes_in(values):
+            self.class_tests.append(classes)
+        numbers = [int(each) for each in values if isinstance(each, int)]
+        if statuses := frozenset(each for each in numbers if each in _ERROR_STATUSES):
+            self.status_tests.append(statuses)
+
+    def note_word(self, word: object) -> None:
+        """An attribute's name, or a string, which may be one that is given to `getattr`."""
+        if isinstance(word, str):
+            self.reads_status = self.reads_status or word in _STATUS_ATTRIBUTES
+            self.note_test([_STATUS_WORDS.get(word)])
+
+
+class Handlers:
+    """The handlers around one operation, innermost first."""
+
+    def __init__(self, operations_module: str) -> None:
+        self.found: list[Handler] = []
+        # The places of handlers that could not be read, or that go by an error's text.
+        self.unread: list[str] = []
+        # Something takes every error and may keep it, to be sorted where we do not look.
+        self.keeps_any_error = False
+        # The agent's own packages count as its code even where they are installed.
+        self._own_packages = {operations_module.partition(".")[0]}
+        self._seen: set[tuple[CodeType, int]] = set()
+
+    def read(self, stack: Stack) -> None:
+        frames = [(frame, line) for frame, line in stack.frames if not _is_plumbing(frame)]
+        if frames and stack.is_whole:
+            self._own_packages.add(module_of(frames[-1][0]).partition(".")[0])
+        for frame, line in frames:
+            if (frame.f_code, line) not in self._seen:
+                self._seen.add((frame.f_code, line))
+                try:
+                    self._read_frame(frame, line)
+                except Exception:
+                    self.unread.append(_place(frame.f_code, line))
+
+    def _is_own(self, code: CodeType, module: str) -> bool:
+        package = module.partition(".")[0]
+        if _is_installed(code.co_filename):
+            return package in self._own_packages and package not in _OURS
+        return not code.co_filename.startswith(_STANDARD_LIBRARY) and package not in _OURS
+
+    def _read_frame(self, frame: FrameType, line: int) -> None:
+        code, module = frame.f_code, module_of(frame)
+        names = {**frame.f_globals, **frame.f_locals}
+        is_own = self._is_own(code, module)
+        if module.partition(".")[0] == "tenacity":
+            if condition := getattr(names.get("self"), "retry", None):
+                self._read_condition(condition, _place(code, line))
+            return
+        if module.startswith("langgraph.") and code.co_name.endswith("run_with_retry"):
+            for policy in names.get("retry_policy") or ():
+                self._read_condition(policy.retry_on, _place(code, line))
+        if not is_own and not code.co_exceptiontable:
+            return
+        tree = _parsed("".join(linecache.getlines(code.co_filename, frame.f_globals)))
+        if not tree.body:  # there is no source, as under `python -c`
+            if is_own and code.co_exceptiontable:
+                handler = self._add(_place(code, line), (Exception,))
+                self._read_code(code, names, handler, _MAX_CALLS)
+            return
+        function, blocks = _around(tree, line, code)
+        for block in reversed(blocks):
+            place = _place(code, block.lineno)
+            if isinstance(block, ast.With | ast.AsyncWith):
+                for item in reversed(block.items):
+                    self._read_context_manager(item.context_expr, names, place)
+            elif isinstance(block, ast.Try | ast.TryStar):
+                for clause in block.handlers:
+                    self._read_clause(clause, frame, names, place, is_own=is_own)
+        if function is not None and is_own:
+            self._read_tests_outside_clauses(function, names, code)
+
+    def _add(self, block: str, catches: tuple[ErrorClass, ...]) -> Handler:
+        self.found.append(handler := Handler(block=block, catches=catches))
+        return handler
+
+    def _read_clause(
+        self,
+        clause: ast.ExceptHandler,
+        frame: FrameType,
+        names: dict[str, Any],
+        block: str,
+        *,
+        is_own: bool,
+    ) -> None:
+        catches: tuple[ErrorClass, ...] = (BaseException,)
+        if clause.type is not None:
+            try:  # as Python itself does when any error gets this far
+                value = eval(compile(ast.Expression(clause.type), block, "eval"), dict(names))
+            except Exception:
+                if is_own:
+                    self.unread.append(block)
+                return
+            catches = _classes_in(_flat(value))
+        handler = Handler(block=block, catches=catches)
+        takes_any = Exception in catches or BaseException in catches
+        if takes_any and (clause.name or not is_own):
+            self.keeps_any_error = True
+        for node in ast.walk(ast.Module(clause.body, [])):
+            if is_own:
+                self._read_node(node, clause.name, names, handler)
+            if isinstance(node, ast.Call) and _mentions(node, clause.name):
+                for callee in _values(node.func, names):
+                    self._read_function(callee, handler, _MAX_CALLS)
+        if is_own or handler.class_tests or handler.reads_status:
+            self.found.append(handler)
+        elif clause.type and any(_mentions(clause.type, name) for name in frame.f_locals):
+            self.found.append(handler)  # a library's clause, for the classes that it was given
+
+    def _read_node(
+        self, node: ast.AST, error: str | None, names: dict[str, Any], handler: Handler
+    ) -> None:
+        """One node of a clause's body, in which `error` is the variable that holds the error."""
+        if (tested := _class_tested_by(node)) is not None:
+            handler.note_test(_values(tested, names))
+        elif isinstance(node, ast.MatchValue):
+            handler.note_test(_values(node.value, names))
+        elif isinstance(node, ast.Compare):
+            for side in (node.left, *node.comparators):
+                handler.note_test(_values(side, names))
+                if _is_text_of(side, error):
+                    self.unread.append(handler.block)
+        elif isinstance(node, ast.Attribute):
+            handler.note_word(node.attr)
+        elif isinstance(node, ast.Constant):
+            handler.note_word(node.value)
+        elif isinstance(node, ast.Raise) and node.exc is not None:
+            handler.raises += _classes_in(_values(_callee(node.exc), names))
+
+    def _read_tests_outside_clauses(
+        self, function: _Function, names: dict[str, Any], code: CodeType
+    ) -> None:
+        """An error may arrive as a value, as from `gather(return_exceptions=True)`."""
+        nodes: list[ast.AST] = list(function.body)
+        for node in nodes:  # which grows meanwhile
+            if isinstance(node, ast.ExceptHandler | _Function):
+                continue
+            nodes += ast.iter_child_nodes(node)
+            tested = _class_tested_by(node)
+            if tested is not None and (classes := _classes_in(_values(tested, names))):
+                self._add(_place(code, tested.lineno), classes)
+
+    def _read_context_manager(self, node: ast.expr, names: dict[str, Any], block: str) -> None:
+        for manager in _values(_callee(node), names):
+            if manager is suppress and isinstance(node, ast.Call):
+                arguments = [_values(each, names) for each in node.args]
+                self._add(block, _classes_in(value for each in arguments for value in each))
+                if not all(arguments):
+                    self.unread.append(block)
+            elif isinstance(manager, suppress):
+                self._add(block, _classes_in(vars(manager)["_exceptions"]))
+            elif package_of(type(manager)) in ("tenacity", "stamina"):
+                attempt: Any = getattr(manager, "_t_attempt", manager)
+                self._read_condition(attempt.retry_state.retry_object.retry, block)
+            else:
+                handler = Handler(block=block, catches=(Exception,))
+                self._read_function(_code_run_on_exit(manager), handler, _MAX_CALLS)
+                if handler.class_tests:
+                    self.found.append(handler)
+
+    def _read_condition(self, condition: Any, block: str) -> None:
+        """What a retry library was told to retry: classes, a function, or one of its objects."""
+        kind = type(condition).__name__
+        if kind == "retry_any":
+            for position, each in enumerate(condition.retries):
+                self._read_condition(each, f"{block}.{position}")
+        elif kind == "retry_if_exception_type":
+            self._add(block, _classes_in(_flat(condition.exception_types)))
+        elif classes := _classes_in(_flat(condition)):
+            self._add(block, classes)
+        elif kind not in ("retry_if_result", "retry_if_not_result", "_retry_never"):
+            if kind.endswith("exception_message"):
+                self.unread.append(block)
+            handler = Handler(block=block, catches=(Exception,))
+            self._read_function(condition, handler, _MAX_CALLS)
+            self.keeps_any_error = True
+            if handler.class_tests or handler.reads_status:
+                self.found.append(handler)
+
+    def _read_function(self, function: Any, handler: Handler, calls_left: int) -> None:
+        """Note the tests of a callable that is given the error."""
+        if not calls_left or isinstance(function, type | ModuleType) or not callable(function):
+            return
+        parts: list[Any] = []
+        if isinstance(function, partial):
+            parts = [function.func, *function.args, *function.keywords.values()]
+        elif package_of(type(function)) in ("tenacity", "stamina"):
+            slots = [getattr(function, name, None) for name in getattr(function, "__slots__", ())]
+            parts = [*slots, *getattr(function, "__dict__", {}).values()]
+        for part in parts:
+            handler.note_test(_flat(part))
+            for each in _flat(part):
+                if getattr(each, "__self__", None) is not function:
+                    self._read_function(each, handler, calls_left)
+        if parts:
+            return
+        if not isinstance(function, FunctionType | MethodType):
+            function = function.__call__
+        owner = getattr(function, "__self__", None)
+        function = inspect.unwrap(getattr(function, "__func__", function))
+        if isinstance(function, FunctionType) and self._is_own(
+            function.__code__, function.__module__ or ""
+        ):
+            self._read_code(function.__code__, _names_of(function, owner), handler, calls_left)
+
+    def _read_code(
+        self, code: CodeType, names: dict[str, Any], handler: Handler, calls_left: int
+    ) -> None:
+        loaded: list[object] = []  # the value of each dotted name and constant
+        for step in dis.get_instructions(code):
+            if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                handler.note_word(step.argval)
+                if loaded:
+                    loaded[-1] = _attribute(loaded[-1], step.argval)
+            elif step.opname == "LOAD_CONST":
+                handler.note_word(step.argval)
+                loaded.append(step.argval)
+            elif step.opname.startswith("LOAD_") and isinstance(step.argval, str):
+                # A module that the function itself imports is in none of its scopes yet.
+                loaded.append(names.get(step.argval, _outside_any_scope(step.argval)))
+        for value in loaded:
+            handler.note_test(_flat(value))
+            if isinstance(value, CodeType):
+                self._read_code(value, names, handler, calls_left)
+            elif isinstance(value, FunctionType | MethodType):
+                self._read_function(value, handler, calls_left - 1)
+
+
+def translations_in(file: str, line: int, module: str) -> Iterator[tuple[ErrorClass, str]]:
+    """For the function at this line: each class that it catches, and what it then always raises."""
+    names = vars(sys.modules[module]) if module in sys.modules else {}
+    for function in ast.walk(_parsed("".join(linecache.getlines(file)))):
+        if not isinstance(function, _Function) or _first_line(function) != line:
+            continue
+        for clause in ast.walk(function):
+            if not isinstance(clause, ast.ExceptHandler) or clause.type is None:
+                continue
+            last = clause.body[-1]
+            has_one_end = sum(isinstance(each, ast.Raise) for each in ast.walk(clause)) == 1
+            if isinstance(last, ast.Raise) and last.exc is not None and has_one_end:
+                raised = ast.unparse(_callee(last.exc)).rpartition(".")[2]
+                yield from ((cls, raised) for cls in _classes_in(_values(clause.type, names)))
+
+
+# Where code comes from
+
+
+def _is_installed(file: str) -> bool:
+    return "site-packages" in file or "dist-packages" in file
+
+
+def _is_plumbing(frame: FrameType) -> bool:
+    """Our own frames and the standard library's, which pass an error on unchanged."""
+    file = frame.f_code.co_filename
+    is_standard = file.startswith(_STANDARD_LIBRARY) and not _is_installed(file)
+    return is_standard or module_of(frame).partition(".")[0] in _OURS
+
+
+def _place(code: CodeType, line: int) -> str:
+    return f"{Path(code.co_filename).name}:{line}"
+
+
+# Syntax
+
+
+@lru_cache(maxsize=64)
+def _parsed(source: str) -> ast.Module:
+    return ast.parse(source)
+
+
+def _first_line(function: _Function) -> int:
+    return min(each.lineno for each in (function, *function.decorator_list))
+
+
+def _around(tree: ast.Module, line: int, code: CodeType) -> tuple[_Function | None, list[ast.stmt]]:
+    """The function that a frame runs, and its blocks that enclose the line, outermost first."""
+    function: _Function | None = None
+    blocks: list[ast.stmt] = []
+    if code.co_name.startswith("<") and code.co_name != "<module>":
+        return function, blocks  # a lambda or a comprehension, which can hold no statement
+    nodes: list[ast.AST] = [tree]
+    for node in nodes:  # which grows meanwhile
+        if isinstance(node, ast.stmt) and not node.lineno <= line <= (node.end_lineno or 0):
+            continue
+        if isinstance(node, _Function):
+            function, blocks = node, []
+        elif isinstance(node, ast.With | ast.AsyncWith) or (
+            isinstance(node, ast.Try | ast.TryStar) and line <= (node.body[-1].end_lineno or 0)
+        ):
+            blocks.append(node)
+        nodes += ast.iter_child_nodes(node)
+    return function, blocks
+
+
+def _callee(node: ast.expr) -> ast.expr:
+    return node.func if isinstance(node, ast.Call) else node
+
+
+def _mentions(node: ast.AST, variable: str | None) -> bool:
+    return any(isinstance(each, ast.Name) and each.id == variable for each in ast.walk(node))
+
+
+def _class_tested_by(node: ast.AST) -> ast.expr | None:
+    if isinstance(node, ast.MatchClass):
+        return node.cls
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and len(node.args) == 2:
+        return node.args[1] if node.func.id in ("isinstance", "issubclass") else None
+    return None
+
+
+def _is_text_of(node: ast.expr, error: str | None) -> bool:
+    """As in `str(error).lower()` and `type(error).__name__`."""
+    return error is not None and any(
+        text in ast.unparse(node)
+        for text in (f"str({error})", f"repr({error})", f"type({error}).__name__")
+    )
+
+
+# Values, found without running any of the agent's code
+
+
+def _values(node: ast.expr, names: Mapping[str, Any]) -> list[object]:
+    """What an expression holds, with its collections spread out. Empty if that is unknown."""
+    match node:
+        case ast.Tuple(elts=parts) | ast.List(elts=parts) | ast.Set(elts=parts):
+            return [value for part in parts for value in _values(part, names)]
+        case ast.Starred(value=inner):
+            return _values(inner, names)
+        case ast.BinOp(left=left, right=right, op=ast.Add() | ast.BitOr()):
+            return _values(left, names) + _values(right, names)
+        case ast.Call(func=ast.Name(id="tuple" | "list" | "set" | "range"), args=[first, *_]):
+            return _values(first, names)
+    value = _value(node, names)
+    return [] if value is None else _flat(value)
+
+
+def _value(node: ast.expr, names: Mapping[str, Any]) -> object:
+    match node:
+        case ast.Constant(value=value):
+            return value
+        case ast.Name(id=name):
+            return names.get(name, _outside_any_scope(name))
+        case ast.Attribute(value=owner, attr=name):
+            return _attribute(_value(owner, names), name)
+        case ast.Subscript(value=owner, slice=key):
+            table, index = _value(owner, names), _value(key, names)
+            if type(table) is dict and isinstance(index, str | int):
+                return table.get(index)
+    return None
+
+
+def _outside_any_scope(name: str) -> object:
+    return vars(builtins).get(name, sys.modules.get(name))
+
+
+def _attribute(owner: object, name: str) -> object:
+    """None for a property, which could call an operation."""
+    if isinstance(owner, ModuleType | type):
+        return getattr(owner, name, None)
+    found = inspect.getattr_static(owner, name, None)
+    if isinstance(found, FunctionType | staticmethod | classmethod):
+        return getattr(owner, name)
+    is_field = inspect.ismemberdescriptor(found) or type(found).__name__ == "_tuplegetter"
+    return getattr(owner, name, None) if is_field else found
+
+
+def _flat(value: Any) -> list[object]:
+    if type(value) in (tuple, list, set, frozenset, dict):
+        items = list(value)
+        if isinstance(value, set | frozenset) and _classes_in(items):
+            items.sort(key=repr)  # a set of classes has another order in each process
+        return [each for item in items for each in (item if type(item) is tuple else [item])]
+    return [value.start] if isinstance(value, range) else [value]
+
+
+def _classes_in(values: Iterable[object]) -> tuple[ErrorClass, ...]:
+    return tuple(v for v in values if isinstance(v, type) and issubclass(v, BaseException))
+
+
+def _names_of(function: FunctionType, owner: object) -> dict[str, Any]:
+    """The variables that a function has before it is called. `owner` is a method's `self`."""
+    names = dict(function.__globals__)
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # it is empty
+            names[name] = cell.cell_contents
+    for position, parameter in enumerate(inspect.signature(function).parameters.values()):
+        names[parameter.name] = owner if position == 0 and owner is not None else parameter.default
+    return names
+
+
+def _code_run_on_exit(manager: Any) -> object:
+    """Given a context manager, its class, or a `@contextmanager` function."""
+    if isinstance(manager, FunctionType | MethodType):
+        inner = inspect.unwrap(manager)
+        is_generator = inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner)
+        return manager if is_generator else None
+    return _attribute(manager, "__exit__") or _attribute(manager, "__aexit__")

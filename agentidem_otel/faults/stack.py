@@ -1,0 +1,93 @@
+"""The frames that an error passes through on its way from an operation to the suite."""
+
+import asyncio
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from types import FrameType
+from typing import Any, NamedTuple
+
+from .._waiting import async_library
+
+_SUITE = "agentidem_analyzer"
+_EVENT_LOOPS = ("asyncio.events", "trio._core._run")
+
+
+class Stack(NamedTuple):
+    # Innermost first, each with the line that it is at.
+    frames: list[tuple[FrameType, int]]
+    # It leads from the operation to the suite, with no task or thread in between.
+    is_whole: bool
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))
+
+
+def current_stack() -> Stack:
+    """The caller's frames, with those of the tasks that wait for its task."""
+    frames: list[FrameType] = []
+    in_a_task = False
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not module_of(frame).startswith(_SUITE):
+        if module_of(frame) in _EVENT_LOOPS and not in_a_task:
+            in_a_task = True
+            frames += _frames_of_waiting_tasks()
+        frames.append(frame)
+        frame = frame.f_back
+    return Stack(
+        frames=[(each, each.f_lineno) for each in frames],
+        is_whole=frame is not None and not in_a_task,
+    )
+
+
+def stack_passed_by(error: BaseException) -> Stack:
+    """Where an error has been. That includes any thread that took it out of a future."""
+    frames, is_whole = [], False
+    entry = error.__traceback__
+    while entry is not None:
+        is_whole = is_whole or module_of(entry.tb_frame).startswith(_SUITE)
+        frames.append((entry.tb_frame, entry.tb_lineno))
+        entry = entry.tb_next
+    return Stack(frames=frames[::-1], is_whole=is_whole)
+
+
+def _frames_of_waiting_tasks() -> Iterator[FrameType]:
+    if async_library() == "trio":
+        task = sys.modules["trio"].lowlevel.current_task()
+        while task.parent_nursery is not None:
+            task = task.parent_nursery.parent_task
+            yield from _suspended_frames(task.coro)
+    elif async_library() == "asyncio" and (current := asyncio.current_task()):
+        futures: list[asyncio.Future[Any]] = [current]
+        for future in futures:  # which grows meanwhile
+            for waiter in _waiters_of(future):
+                if waiter not in futures and not waiter.done():
+                    futures.append(waiter)
+                    if isinstance(waiter, asyncio.Task):
+                        yield from _suspended_frames(waiter.get_coro())
+
+
+def _waiters_of(future: "asyncio.Future[Any]") -> Iterator["asyncio.Future[Any]"]:
+    """asyncio keeps no such list, but each waiter has left a callback that refers to it."""
+    for callback, _context in getattr(future, "_callbacks", None) or ():
+        held = [getattr(callback, "__self__", None), *getattr(callback, "args", ())]
+        for cell in getattr(callback, "__closure__", None) or ():
+            with suppress(ValueError):  # it is empty
+                held.append(cell.cell_contents)
+        for each in held:
+            if isinstance(each, asyncio.Future):
+                yield each
+            elif type(each).__name__ == "TaskGroup":  # asyncio's own, or anyio's
+                scope = getattr(each, "cancel_scope", None)
+                parent = getattr(each, "_parent_task", None) or getattr(scope, "_host_task", None)
+                if parent is not None:
+                    yield parent
+
+
+def _suspended_frames(coroutine: Any) -> list[FrameType]:
+    frames = []
+    while frame := getattr(coroutine, "cr_frame", None):
+        frames.append(frame)
+        coroutine = coroutine.cr_await
+    return frames[::-1]

@@ -1,0 +1,80 @@
+"""What the search itself left untried, as sentences for the report's `not_covered`."""
+
+from collections import defaultdict
+
+from agentidem_otel.internal.harness import Reach
+
+from ..checks.findings import plural
+from .cases import errors_of, scenario_of
+from .runs import DeliveryOutcome, RunPlan
+
+# What a handler raises when the error that it was given lacks something.
+_ERRORS_OF_A_BAD_INSTANCE = ("AttributeError", "KeyError", "TypeError")
+
+
+class Gaps:
+    def __init__(self) -> None:
+        self._sentences: list[str] = []
+        self._scenarios_left_out: list[str] = []
+        # By the depth that would fault them.
+        self._retries: defaultdict[int, set[str]] = defaultdict(set)
+
+    def note_chosen_cases(self) -> None:
+        self._sentences.append("Only the chosen cases ran. Drop --case to run them all.")
+
+    def note_scenario_left_out(self, name: str) -> None:
+        self._scenarios_left_out.append(name)
+
+    def note_cap(self, *, left_out: int) -> None:
+        self._sentences.append(
+            f"The cap on runs left out {plural(left_out, 'case')}. Raise --max-runs."
+        )
+
+    def note_retry_not_faulted(self, operation: str, *, depth: int) -> None:
+        self._retries[depth].add(operation)
+
+    def note_error_is_fixed(self, reach: Reach, *, by: str) -> None:
+        """`by` is the option with which the user chose the error."""
+        if reach.errors:
+            self._sentences.append(
+                f"{reach.operation} raised only the chosen error, so the handlers around it for "
+                f"other errors were not tried. Drop {by} to try them."
+            )
+
+    def note_handlers(
+        self, reach: Reach, *, plan: RunPlan, deliveries: list[DeliveryOutcome]
+    ) -> None:
+        what = "a lost reply" if scenario_of(plan.faults[-1]).needs_effect else "a failure"
+        for name in reach.unfit:
+            self._sentences.append(
+                f"The handler of {name.rpartition(':')[2].rpartition('.')[2]} was not tried with "
+                f"{what} of {reach.operation}, which that error is not known to mean. If it can, "
+                f"give --error {name}, or fault_error=."
+            )
+        for place in reach.unread:
+            self._sentences.append(
+                f"It is not known which errors of {reach.operation} the handler at {place} acts "
+                "on. Inject one of them with --error or fault_error=."
+            )
+        error = errors_of(plan)[-1]
+        tripped = any(
+            each.error_was_injected and (each.error or "").startswith(_ERRORS_OF_A_BAD_INSTANCE)
+            for each in deliveries
+        )
+        if error and tripped and not error.endswith(_ERRORS_OF_A_BAD_INSTANCE):
+            self._sentences.append(
+                f"A handler around {reach.operation} failed on the {error} that the suite built. "
+                "Give fault_error= a function that builds a whole one."
+            )
+
+    def sentences(self) -> list[str]:
+        sentences = list(self._sentences)
+        if self._scenarios_left_out:
+            names = ", ".join(self._scenarios_left_out)
+            sentences.append(f"These scenarios apply, and did not run: {names}. Drop --scenario.")
+        for depth, operations in self._retries.items():
+            sentences.append(
+                f"A retry of {' or '.join(sorted(operations))} after a fault was not itself "
+                f"faulted. Add --depth {depth}."
+            )
+        return sentences
