@@ -131,5 +131,10 @@ class Error:
         )
 
 
-REFUSED = Error(type="shop.client.Refused", message="429 Too Many Requests", status=attr.FAILED, basis=attr.OWN_ERROR)
+REFUSED = Error(
+    type="shop.client.Refused",
+    message="429 Too Many Requests",
+    status=attr.FAILED,
+    basis=attr.OWN_ERROR,
+)
 TIMED_OUT = Error(type="TimeoutError", message="The read operation timed out", status=attr.UNKNOWN)

@@ -6,7 +6,10 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from .errors import ErrorClass, build_error, imported, package_of
+from .. import attributes as attr
+from .._operation import Operation
+from .errors import ErrorClass, build_error, imported, package_of, short_name
+from .handlers import stored_attribute
 
 
 class _DriverErrors(NamedTuple):
@@ -87,6 +90,7 @@ class Database:
         beneath = _class_of(self._drivers[-1], lost=lost) if self._drivers else None
         if package in _WRAPPERS and beneath and package_of(beneath) not in _WRAPPERS:
             error.__cause__ = error.orig = build_error(beneath, self.message(lost=lost))
+            error.args = error.orig.args
             self.complete(error.orig, lost=lost)
         if package == "sqlalchemy":
             error.connection_invalidated = lost
@@ -100,6 +104,10 @@ class Database:
             error.sqlstate = error.sqlstate or "40001"
 
 
+def database_of(operation: Operation) -> Database | None:
+    return Database(operation.subject) if operation.kind == attr.COMMIT else None
+
+
 def _class_of(driver: _DriverErrors, *, lost: bool) -> ErrorClass | None:
     name = driver.lost if lost else driver.rolled_back
     return imported(name) if name else None
@@ -110,12 +118,14 @@ def _packages_behind(thing: Any, links_left: int) -> Iterator[str]:
         yield thing.__name__.partition(".")[0]
         return
     yield from map(package_of, type(thing).__mro__)
+    # A SQLAlchemy dialect is in a module that is named after its driver.
+    yield type(thing).__module__.rpartition(".")[2]
     if not links_left:
         return
-    linked = []
-    with suppress(TypeError):  # it has no attributes of its own
-        linked += [vars(thing).get(name) for name in _LINKS]
-    with suppress(AttributeError):  # it was made by `@contextmanager`
+    linked = [stored_attribute(thing, name) for name in _LINKS]
+    if short_name(type(thing)) == "django.Atomic":
+        linked.append(imported("django.db:connections")[thing.using or "default"].Database)
+    with suppress(Exception):  # unless it was made by `@contextmanager`
         frame = getattr(thing.gen, "gi_frame", None) or thing.gen.ag_frame
         yield frame.f_globals.get("__name__", "").partition(".")[0]
         linked += frame.f_locals.values()

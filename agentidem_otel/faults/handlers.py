@@ -270,7 +270,7 @@ class Handlers:
             if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
                 handler.note_word(step.argval)
                 if loaded:
-                    loaded[-1] = _attribute(loaded[-1], step.argval)
+                    loaded[-1] = stored_attribute(loaded[-1], step.argval)
             elif step.opname == "LOAD_CONST":
                 handler.note_word(step.argval)
                 loaded.append(step.argval)
@@ -400,7 +400,7 @@ def _value(node: ast.expr, names: Mapping[str, Any]) -> object:
         case ast.Name(id=name):
             return names.get(name, _outside_any_scope(name))
         case ast.Attribute(value=owner, attr=name):
-            return _attribute(_value(owner, names), name)
+            return stored_attribute(_value(owner, names), name)
         case ast.Subscript(value=owner, slice=key):
             table, index = _value(owner, names), _value(key, names)
             if type(table) is dict and isinstance(index, str | int):
@@ -412,7 +412,7 @@ def _outside_any_scope(name: str) -> object:
     return vars(builtins).get(name, sys.modules.get(name))
 
 
-def _attribute(owner: object, name: str) -> object:
+def stored_attribute(owner: object, name: str) -> object:
     """None for a property, which could call an operation."""
     if isinstance(owner, ModuleType | type):
         return getattr(owner, name, None)
@@ -453,4 +453,4 @@ def _code_run_on_exit(manager: Any) -> object:
         inner = inspect.unwrap(manager)
         is_generator = inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner)
         return manager if is_generator else None
-    return _attribute(manager, "__exit__") or _attribute(manager, "__aexit__")
+    return stored_attribute(manager, "__exit__") or stored_attribute(manager, "__aexit__")

@@ -16,7 +16,7 @@ from .._operation import ErrorSource
 from .._outcome import NEVER_RAN
 from .._waiting import Wait, drain
 from ..internal.errors import InjectedFaultError, SimulatedCrash
-from .databases import Database
+from .databases import database_of
 from .errors import NamedError, NamedErrors, build_error
 from .late import LateWrite
 from .plan import FaultPlan, PlannedFault
@@ -107,8 +107,7 @@ class _Injection:
             return None
         if fault.scenario.raises and self.injector.reads_handlers:
             # Now, since `after` may be called on whichever thread resolves a returned future.
-            lost, database = fault.scenario.needs_effect, _database_of(attempt)
-            fault.survey = Survey(attempt.operation, lost=lost, database=database)
+            fault.survey = Survey(attempt.operation, lost=fault.scenario.needs_effect)
             fault.survey.look()
         if fault.scenario.effect is Effect.HAPPENS:
             return None
@@ -170,7 +169,7 @@ def _make_error(
         if not isinstance(made := source(), BaseException):
             raise TypeError(f"the function that was to make it returned {made!r}")
         return made
-    lost, database = fault.scenario.needs_effect, _database_of(attempt)
+    lost, database = fault.scenario.needs_effect, database_of(attempt.operation)
     # A write's has the same text in every scenario: the agent must not be able to tell them apart.
     text = database.message(lost=lost) if database else f"{attempt.operation.name} timed out"
     text = fault.case.message or text
@@ -182,11 +181,6 @@ def _make_error(
     if database:
         database.complete(error, lost=lost)
     return error
-
-
-def _database_of(attempt: Attempt) -> Database | None:
-    operation = attempt.operation
-    return Database(operation.subject) if operation.kind == attr.COMMIT else None
 
 
 def _is_part_of_a_transaction(attempt: Attempt) -> bool:

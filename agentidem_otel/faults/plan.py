@@ -43,6 +43,20 @@ class PlannedFault:
         self.fired = False
         self.obstacle = f"The fault was not carried out, as {what}: {describe(error)}"
 
+    def outcome(self) -> FaultOutcome:
+        try:
+            reach = self.survey.reach() if self.survey else None
+        except Exception as error:
+            reach = None
+            self.fail("the handlers around it could not be read", error)
+        return FaultOutcome(
+            case=self.case,
+            fired=self.fired,
+            obstacle=self.obstacle,
+            used_default_error=self.used_default_error,
+            reach=reach,
+        )
+
     def matches(self, *, kind: str, name: str, index: int, occurrence: int) -> bool:
         case = self.case
         if kind not in self.scenario.targets or case.operation_name not in (None, name):
@@ -98,13 +112,4 @@ class FaultPlan:
         return False
 
     def outcomes(self) -> list[FaultOutcome]:
-        return [
-            FaultOutcome(
-                case=fault.case,
-                fired=fault.fired,
-                obstacle=fault.obstacle,
-                used_default_error=fault.used_default_error,
-                reach=fault.survey.reach() if fault.survey else None,
-            )
-            for fault in self.faults
-        ]
+        return [fault.outcome() for fault in self.faults]

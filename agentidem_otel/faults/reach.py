@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from .. import attributes as attr
 from .._operation import Operation
 from .._outcome import Outcome, can_mean_lost_reply, outcome_of_commit_error, outcome_of_error
-from .databases import Database
+from .databases import database_of
 from .errors import (
     BAD_GATEWAY,
     ErrorClass,
@@ -81,22 +81,27 @@ class Reach:
 class Survey:
     """Gathers the handlers around one attempt, and chooses an error for each."""
 
-    def __init__(self, operation: Operation, *, lost: bool, database: Database | None) -> None:
+    def __init__(self, operation: Operation, *, lost: bool) -> None:
         """`lost` says that the operation takes effect, so that the error hides a success."""
         self._operation = operation
         self._lost = lost
-        self._database = database
+        self._database = database_of(operation)
         self._module = _module_of(operation)
         self._handlers = Handlers(self._module)
         self._stack_is_whole = True
         self._injected: tuple[ErrorClass, int | None] | None = None
         self._error: BaseException | None = None
+        self._failure: Exception | None = None
 
     def look(self) -> None:
         """Read the calling code, which is about to be given the error."""
-        stack = current_stack()
-        self._stack_is_whole = self._stack_is_whole and stack.is_whole
-        self._handlers.read(stack)
+        try:
+            stack = current_stack()
+            self._handlers.read(stack)
+        except Exception as error:  # the agent must not get it; `reach` reports it
+            self._failure = error
+        else:
+            self._stack_is_whole = self._stack_is_whole and stack.is_whole
 
     @property
     def handled(self) -> list[ErrorClass]:
@@ -114,6 +119,8 @@ class Survey:
     def reach(self) -> Reach | None:
         if self._injected is None:
             return None
+        if self._failure is not None:
+            raise self._failure
         escaped = False
         if self._error is not None:
             passed = stack_passed_by(self._error)
@@ -234,6 +241,8 @@ class Survey:
     def _is_left_untried(self, cls: ErrorClass) -> bool:
         if cls is Exception or not _is_a_failure(cls):
             return False
+        if self._lost and package_of(cls) == "sqlite3":
+            return False  # it runs in this process, and has no reply to lose
         if any(issubclass(made, cls) for each in self._handlers.found for made in each.raises):
             return False  # another handler leads to it
         if self._injected is not None and issubclass(self._injected[0], cls):

@@ -29,12 +29,12 @@ def refund_rules(tmp_path):
 
 @pytest.fixture
 def duplicating_scenarios(world):
-    """Runs all six scenarios, holds each verdict to the world's record, and names the unsafe."""
+    """Runs every scenario, holds each verdict to the world's record, and names the unsafe."""
     from agentidem_analyzer import test_agent
 
     def run(agent):
         report = test_agent(agent, reset=world.reset)
-        assert len({result.case.scenario for result in report.results if result.fired}) == 6
+        assert len({result.case.scenario for result in report.results if result.fired}) == 7
         for result, effects in zip([report.baseline, *report.results], world.runs, strict=True):
             assert effects, result
             assert result.safety == ("unsafe" if len(effects) > 1 else "safe"), result

@@ -3,6 +3,7 @@
 import asyncio
 from typing import Annotated
 
+import httpx
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware, ToolRetryMiddleware
@@ -122,6 +123,15 @@ def test_the_suite_judges_each_retry_path(
 
     found = duplicating_scenarios(run_async if is_async else lambda: agent.invoke(ASK))
     assert found == (set() if key else REPEATING)
+
+
+def test_a_fault_reaches_a_retry_policy_for_one_class(world):
+    policy = RetryPolicy(initial_interval=0, jitter=False, retry_on=httpx.RemoteProtocolError)
+    agent = graph(Model(), refund_tool(world, marked), None, policy=policy)
+    options = {"reset": world.reset, "scenarios": ["lost_acknowledgement"]}
+    report = test_agent(lambda: agent.invoke(ASK), **options)
+    [found] = [result for result in report.results if not result.safe]
+    assert (found.case.error, max(map(len, world.runs))) == ("httpx:RemoteProtocolError", 2)
 
 
 def test_a_crash_is_not_fed_to_the_model(world):

@@ -9,8 +9,10 @@ from contextlib import contextmanager, suppress
 import anyio
 import pytest
 import requests
+import sqlalchemy
 import trio
 from opentelemetry import trace
+from sqlalchemy.orm import Session
 
 from agentidem_analyzer import test_agent
 from agentidem_analyzer.suite.runners.deliveries import Deliveries
@@ -160,6 +162,48 @@ def test_sqlite_fails_a_commit_as_itself_and_never_loses_a_reply_so(judged, pay,
     assert (max(rows), seen) == (1, {("database is locked", "SQLITE_BUSY")})
 
 
+@pytest.mark.parametrize("begin", ["engine", "connection", "session"])
+def test_sqlalchemy_fails_a_commit_with_its_drivers_error_inside(judged, pay, begin):
+    engine = sqlalchemy.create_engine("sqlite://")
+
+    def agent():
+        with engine.connect() as connection, Session(engine) as session:
+            owner = {"engine": engine, "connection": connection, "session": session}[begin]
+            try:
+                with transaction(owner.begin()):
+                    pay()
+            except sqlalchemy.exc.OperationalError as error:
+                if isinstance(error.orig, sqlite3.OperationalError):
+                    pay()
+
+    assert unsafe(judged(agent, **COMMITS)) == ["commit_failure@commit"]
+
+
+def test_rolling_back_and_retrying_is_safe_in_every_case(judged, world):
+    db, lock = sqlite3.connect(":memory:", check_same_thread=False), threading.Lock()
+    db.executescript("create table seen (id primary key); create table entries (charge)")
+
+    @write(identity=lambda: "p1", transactional=True)
+    def add():
+        db.execute("insert into entries values ('p1')")
+
+    def reset():
+        world.reset()
+        db.executescript("delete from seen; delete from entries")
+
+    def agent():
+        for _ in range(2):
+            with suppress(TimeoutError), lock:
+                with transaction(db):
+                    if db.execute("insert or ignore into seen values ('p1')").rowcount:
+                        add()
+                world.effects = [charge for (charge,) in db.execute("select * from entries")]
+                return
+
+    assert judged(agent, reset=reset).safe
+    assert set(map(len, world.runs)) == {1}
+
+
 def test_a_transactional_write_is_never_late(ledger, pay):
     def agent():
         with transaction(ledger.begin()) as rows:
@@ -278,6 +322,11 @@ def assert_not_fired(report):
 
 def test_an_error_that_cannot_be_made_is_no_pass(pay):
     assert_not_fired(test_agent(pay, error=broken, scenarios=["lost_acknowledgement"]))
+
+
+def test_handlers_that_cannot_be_read_are_no_pass(monkeypatch, pay):
+    monkeypatch.setattr("agentidem_otel.faults.reach.current_stack", broken)
+    assert_not_fired(test_agent(pay, scenarios=["lost_acknowledgement"]))
 
 
 def test_a_race_that_cannot_be_started_is_no_pass(monkeypatch, pay):
