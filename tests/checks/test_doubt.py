@@ -2,7 +2,7 @@
 
 import pytest
 
-from agentidem_analyzer import at_most_once
+from agentidem_analyzer import at_most_once, never_after
 from support import analyze_bytes, batch, codes, judge, lines, op, seal, span
 
 
@@ -176,6 +176,13 @@ def test_an_invariant_cannot_compare_values_that_are_partly_masked(url):
 
     spans = [op(identity=each, arguments=f'{{"to":{url}}}') for each in "ab"]
     assert judge(*spans, invariants=[same_target]).invariants[0].outcome == "inconclusive"
+
+
+def test_a_write_with_no_reply_may_land_after_its_cancellation():
+    rule = never_after("refund", "cancel")
+    spans = [op("UNKNOWN"), op(name="cancel")]
+    assert judge(*spans, invariants=[rule]).invariants[0].outcome == "inconclusive"
+    assert judge(*spans, probe(0), invariants=[rule]).invariants[0].outcome == "passed"
 
 
 def sealed(*writes):

@@ -102,6 +102,7 @@ async def never_awaited():
         (lambda history: at_most_once("refund"), "inconclusive"),
         (lambda history: [step.name == "other" for step in history], "failed"),
         (lambda history: [step.name == "refund" for step in history], "passed"),
+        (lambda history: {"small": False}, "failed"),
         (lambda history: [[False]], "failed"),
         (lambda history: {"small": False}.values(), "failed"),
         (lambda history: history.writes(), "passed"),

@@ -234,8 +234,31 @@ def test_a_retry_inside_a_write_of_ours_is_another_attempt_at_it(declared, expec
 def test_other_calls_inside_a_write_of_ours_are_not_retries():
     write = op(identity="batch")
     assert judge(write, tool("p1", parent=write), tool("p2", parent=write), write=RULE).safe
-    twice = [tool(parent=write), tool(layer="openinference", parent=write)]
+    twice = [tool(parent=write, at=1), tool(layer="openinference", parent=write, at=1.1)]
     assert judge(write, *twice, write=RULE).counts.writes == 1
+
+
+def test_an_earlier_call_at_another_layer_is_an_attempt_of_its_own():
+    outer = tool(at=0, lasts=9)
+    spans = [outer, mcp(outer, at=1, failed=True), op(parent=outer, at=5)]
+    assert codes(judge(*spans, write=RULE)) == [UNSURE]
+
+
+def test_the_apps_own_error_after_a_call_that_returned_is_doubt():
+    first = op("FAILED", status_basis="own_error")
+    assert codes(judge(first, mcp(first), op(), write=RULE)) == [UNSURE]
+    assert judge(first, mcp(first, failed=True), op(), write=RULE).safe
+
+
+def test_a_retry_inside_a_scoped_write_stays_in_its_scope():
+    write = op(scope="invocation")
+    assert not judge(write, mcp(write), mcp(write), write=RULE).safe
+
+
+def test_many_parallel_calls_are_each_joined_to_their_tool_span():
+    tools = [tool(f"p{n}", at=0, lasts=5) for n in range(60)]
+    ours = [op(identity=f'["p{n}","x"]', at=1) for n in range(60)]
+    assert judge(*tools, *ours, write=RULE).counts.writes == 60
 
 
 def test_a_write_around_a_hook_gives_its_key_to_the_call():

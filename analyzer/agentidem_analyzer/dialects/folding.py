@@ -30,8 +30,8 @@ from .same_write import Match, match_of, may_share_a_value
 from .survey import ToolSeen
 from .tools import names_are_related, under_rule, within_size_limit
 
-# How many earlier calls each is compared with, which keeps the work linear in a busy trace.
-_MAX_NEIGHBOURS = 32
+# How many calls in flight each is compared with, which keeps the work linear in a busy trace.
+_MAX_NEIGHBOURS = 256
 
 _UNSEEN_WRITE = "a write that is not among its spans"
 
@@ -169,7 +169,9 @@ class _Folder:
         # Only tool spans saw this, beside a later attempt that has a record of ours.
         beside = last[_place_in(last, chain[size]) - 1]
         if _layer_of(beside) != _layer_of(layers[-1]):
-            return None  # another instrumentation's view of that same attempt
+            if layers[-1].start <= beside.end and beside.start <= layers[-1].end:
+                return None  # another instrumentation's view of that same attempt
+            return self._call_under_rule(chain, layers)
         if beside.arguments != layers[-1].arguments:
             return self._call_under_rule(layers, layers)
         return _Call(_retry_of(_combine(last), _combine(layers)), chain)
@@ -214,6 +216,9 @@ class _Folder:
         )
         for call in sorted(calls, key=lambda each: (each.record.start, -each.record.end)):
             alike = by_identity[call.record.name, call.record.identity_hash]
+            for in_flight in (alike, recent):
+                while in_flight and _end_of(in_flight[0]) < call.record.start:
+                    in_flight.popleft()
             outer = next((x for x in (*alike, *recent) if self._is_around(x, call)), None)
             if outer is None:
                 for calls_so_far in (joined, recent, alike):
@@ -271,6 +276,10 @@ class _Folder:
         return replace(record, status=attr.UNKNOWN, maybe_same_as=inner, wraps_writes=False)
 
 
+def _end_of(call: _Call) -> int:
+    return max(record.end for record in call.layers)
+
+
 def _combine(layers: list[Record]) -> Record:
     """One new record for these layers of one attempt, which come innermost first."""
     ours = [record for record in layers if not record.foreign]
@@ -279,13 +288,15 @@ def _combine(layers: list[Record]) -> Record:
     status = judge.status
     if status == attr.UNKNOWN and (judge.error or judge.pending):
         status = attr.SUCCESS if layers[0].status == attr.SUCCESS else status
-    observation = judge.observation
+    observation, basis = judge.observation, judge.basis if status == judge.status else ""
+    if basis == attr.OWN_ERROR and layers[0].status == attr.SUCCESS:
+        # The app raised after a call that returned. That call may have refused, or acted.
+        status, observation, basis = attr.UNKNOWN, attr.LOST, attr.UNCLASSIFIED
     callers = layers[_place_in(layers, judge) :]
     if status == attr.SUCCESS and any(each.observation != attr.RECEIVED for each in callers):
         observation = attr.LOST
     declared = next((record for record in ours if not record.layer), judge)
     fault = next((record.fault for record in layers if record.fault), None)
-    basis = judge.basis if status == judge.status else ""
     return replace(declared, status=status, observation=observation, basis=basis, fault=fault)
 
 
@@ -294,7 +305,6 @@ def _retry_of(declared: Record, attempt: Record) -> Record:
     return replace(
         declared,
         span_id=attempt.span_id,
-        parent_id=attempt.parent_id,
         start=attempt.start,
         end=attempt.end,
         status=attempt.status,

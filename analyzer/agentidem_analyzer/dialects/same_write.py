@@ -37,7 +37,7 @@ class Match(Enum):
 
 def match_of(tool: Record, write: Record) -> Match:
     """Compare a tool call, under its rule, with a write that started inside it."""
-    if write.name.rpartition(".")[2] == tool.name or write.name == tool.name:
+    if write.name.rpartition(".")[2] == tool.name:
         return Match.SAME
     if _passes_on_its_ids(tool, write):
         return Match.SAME

@@ -86,7 +86,9 @@ def never_after(operation: str, after: str, *, name: str | None = None) -> Invar
                     _require(not late, f"{label(first)} took effect after {after}")
                 confirmations = [a.end for a in effect.attempts if a.status == attr.SUCCESS]
                 done = min(confirmations, default=max(a.end for a in effect.attempts))
-                if may_stop is not None and done > may_stop:
+                # An attempt whose outcome is unknown can land at any later time.
+                may_land_later = not effect.confirmed and write.bounds.least < write.bounds.most
+                if may_stop is not None and (done > may_stop or may_land_later):
                     doubt = f"{label(first)} may have taken effect after {after}"
         for step in (*stops, *history.writes(operation)):
             if step.identity is None and step.status != attr.FAILED:

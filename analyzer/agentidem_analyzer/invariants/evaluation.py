@@ -118,6 +118,8 @@ def _verdict_of(returned: object) -> Verdict:
 
 
 def _holds_false(value: object) -> bool:
+    if isinstance(value, dict) and value and all(type(x) is bool for x in value.values()):
+        return _holds_false(value.values())
     if isinstance(value, list | tuple | Set | ValuesView):
         return any(each is False or _holds_false(each) for each in value)
     return False

@@ -41,6 +41,12 @@ class _Captured(dict[str, Any]):
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self else default  # noqa: SIM401
 
+    def values(self) -> Any:
+        return [self[name] for name in self]
+
+    def items(self) -> Any:
+        return [(name, self[name]) for name in self]
+
 
 class Step:
     """One attempt at a read or a write, as an invariant sees it."""
