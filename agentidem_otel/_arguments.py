@@ -5,8 +5,11 @@ A *chooser* is a user's callable, such as `identity=`, that picks a value from t
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from inspect import Parameter
 from typing import Any, NamedTuple
+
+from .internal.canonical import plain
 
 Arguments = dict[str, Any]
 Selector = Callable[[Arguments], Any]
@@ -51,6 +54,23 @@ def _parameters(function: Callable[..., Any]) -> list[Parameter]:
         return [Parameter("args", Parameter.VAR_POSITIONAL)]
 
 
+def _fixed_by_position(function: Callable[..., Any]) -> Arguments:
+    """The arguments that a `partial` has taken out of its function's signature."""
+    if not isinstance(function, partial):
+        return {}
+    names = [p.name for p in _parameters(function.func) if p.kind in _POSITIONAL]
+    fixed = dict(zip(names, function.args, strict=False))
+    return {name: value for name, value in fixed.items() if _is_scalar(value)}
+
+
+def _is_scalar(value: object) -> bool:
+    """Anything else that a `partial` fixes is most often a client, or a store that changes."""
+    try:
+        return not isinstance(plain(value), dict | list)
+    except Exception:
+        return False
+
+
 class Signature:
     """Binds like `inspect.Signature`, but faster, and leaves bad calls to the function."""
 
@@ -59,6 +79,8 @@ class Signature:
         self._positional = [p.name for p in self.parameters if p.kind in _POSITIONAL]
         self._named = [p.name for p in self.parameters if p.kind not in _VARIADIC]
         self._defaults = {p.name: p.default for p in self.parameters if p.default is not p.empty}
+        self._defaults = _fixed_by_position(function) | self._defaults
+        self._keywords = next((p.name for p in self.parameters if p.kind is p.VAR_KEYWORD), None)
         self._rest = next(
             (f"*{p.name}" for p in self.parameters if p.kind is p.VAR_POSITIONAL), "*"
         )
@@ -73,6 +95,24 @@ class Signature:
         if kwargs:
             bound.update(kwargs)
         return bound
+
+    def in_declared_order(self, arguments: Arguments) -> Arguments:
+        return {name: arguments[name] for name in self._named if name in arguments} | arguments
+
+    def read_by(self, chooser: Callable[..., Any]) -> frozenset[str] | None:
+        """The arguments that a chooser asks for; None unless it asks for them all by name."""
+        wanted = _parameters(chooser)
+        if all(p.kind not in _VARIADIC and p.name in self._named for p in wanted):
+            return frozenset(p.name for p in wanted)
+        return None
+
+    def keywords_asked_by(self, chooser: Callable[..., Any]) -> list[str]:
+        """What a chooser requires by a name that can only come through `**kwargs`."""
+        if self._keywords is None:
+            return []
+        required = (p for p in _parameters(chooser) if p.default is p.empty)
+        declared = {p.name for p in self.parameters}
+        return [p.name for p in required if p.kind not in _VARIADIC and p.name not in declared]
 
     def selector(self, chooser: Callable[..., Any]) -> Selector:
         """Adapt `chooser` to take bound arguments: by name, or by position where names differ."""
@@ -91,6 +131,9 @@ class Signature:
         those left over are filled by position, from the arguments that no parameter names.
         """
         named = [p for p in wanted if p.kind not in _VARIADIC]
+        if self._keywords and any(p.name == self._keywords for p in named):
+            declared = (*self._named, *self._defaults, self._rest)
+            bound = {self._keywords: {k: v for k, v in bound.items() if k not in declared}} | bound
         slots = [p for p in named if p.kind in _POSITIONAL]
         by_position = any(p.name not in bound and p.default is p.empty for p in slots)
         takes_rest = any(p.kind is p.VAR_POSITIONAL for p in wanted)

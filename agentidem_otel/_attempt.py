@@ -129,10 +129,14 @@ class Attempt:
             attributes[attr.ARGUMENTS] = capture(business_arguments(bound, operation.plumbing))
 
     def _set_default_identity(self, attributes: Attributes, key: str | None) -> None:
-        if self._default_arguments is not None:
-            arguments = without_key(self._default_arguments, key)
-            if arguments or not self.operation.is_method:
-                attributes[attr.IDENTITY_HASH] = digest(to_json(arguments))
+        operation, arguments = self.operation, self._default_arguments
+        if arguments is None:
+            return
+        if key and operation.signature:
+            arguments = operation.signature.in_declared_order(arguments)
+        arguments = without_key(arguments, key, operation.key_sources)
+        if arguments or not operation.is_method:
+            attributes[attr.IDENTITY_HASH] = digest(to_json(arguments))
 
     def __enter__(self) -> None:
         self._attempt_token = current_attempt.set(self)

@@ -2,16 +2,18 @@
 
 import inspect
 from collections.abc import Callable, Iterable
-from functools import partial, wraps
+from functools import partial
 from typing import Any, Literal, TypeVar, overload
 
 from . import attributes as attr
 from ._arguments import Signature, is_async, require_plain_function
+from ._callables import marked
 from ._execute import execute, execute_async
 from ._operation import ErrorSource, Operation, describe_function
 from ._outcome import ExceptionTypes
 from .internal.durations import Duration, seconds
 from .internal.errors import IdentityResolutionError
+from .internal.identity import key_chooser
 
 F = TypeVar("F", bound=Callable[..., Any])
 Errors = type[BaseException] | Iterable[type[BaseException]]
@@ -133,23 +135,20 @@ def _decorate(
     flags: dict[str, Any] | None = None,
     **options: Any,
 ) -> Any:
-    descriptor = type(function) if isinstance(function, staticmethod | classmethod) else None
-    if descriptor:
-        function = function.__func__
-    require_plain_function(kind.lower(), function)
-    signature = Signature(function)
-    fields = describe_function(function, signature)
-    fields["name"] = name or fields["name"]
-    fields["attributes"] |= flags or {}
-    operation = Operation(
-        kind=kind,
-        identity=identity and signature.selector(identity),
-        key=key and signature.selector(key),
-        **fields,
-        **options,
-    )
-    wrapper = wraps(function)(_wrap(function, operation, signature))
-    return descriptor(wrapper) if descriptor else wrapper
+    def wrap(target: Any) -> Callable[..., Any]:
+        require_plain_function(kind.lower(), target)
+        signature = Signature(target)
+        fields = describe_function(target, signature)
+        fields["name"] = name or fields["name"]
+        fields["attributes"] |= flags or {}
+        if key is not None:
+            fields |= {"key": key_chooser(signature, key), "key_sources": signature.read_by(key)}
+        operation = Operation(
+            kind=kind, identity=identity and signature.selector(identity), **fields, **options
+        )
+        return _wrap(target, operation, signature)
+
+    return marked(function, wrap)
 
 
 def _wrap(function: Any, operation: Operation, signature: Signature) -> Callable[..., Any]:

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable
 from enum import Enum, auto
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ._context import log
@@ -35,6 +36,14 @@ class Driver(NamedTuple):
     read_state: Callable[[], State] = lambda: State.UNKNOWN
     # The manager is not the driver's, and has only handed out the driver's connection.
     is_wrapped: bool = False
+
+    @property
+    def can_begin_anew(self) -> bool:
+        """Whether, after a `commit()` in the block, the next statement may begin another unseen.
+
+        A driver that has an object for the transaction, and so knows savepoints, refuses that.
+        """
+        return self.is_savepoint is None
 
     def state(self) -> State:
         try:
@@ -63,6 +72,7 @@ def asks_for_rollback(error: BaseException) -> bool:
     return isinstance(error, getattr(sys.modules.get("psycopg"), "Rollback", ()))
 
 
+_OUR_FOLDER = str(Path(__file__).parent)
 _COMMIT_IN_SOURCE = re.compile(r"""\.commit\(|\(\s*["']commit\b""", re.IGNORECASE)
 
 
@@ -70,6 +80,8 @@ def came_from_a_commit(error: BaseException) -> bool:
     """Whether the app's own `commit()` or COMMIT statement raised this error, or its cause."""
     for link in (error, error.__cause__):
         frames = traceback.extract_tb(link.__traceback__) if link is not None else []
+        if any(x.filename.startswith(_OUR_FOLDER) and x.name == "commit" for x in frames):
+            return False  # the commit of a `transaction` inside this one
         # A driver that is written in C has no frame, so the calling line is looked at too.
         if any(x.name == "commit" or _COMMIT_IN_SOURCE.search(x.line or "") for x in frames):
             return True

@@ -2,13 +2,13 @@
 
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from types import CoroutineType
 from typing import Any
 
 from . import attributes as attr
 from ._arguments import Arguments
 from ._attempt import Attempt
 from ._context import RunContext, app_tracer, is_probing, locate
+from ._deferred import finish, hand_back
 from ._invocation import OpenInvocation
 from ._operation import Operation
 from ._waiting import Wait, drain
@@ -67,10 +67,7 @@ def execute(operation: Operation, bound: Arguments, body: Callable[[], Any]) -> 
     except BaseException as error:
         attempt.raised(error)
         raise
-    if isinstance(result, CoroutineType):  # an async function behind a plain wrapper
-        return _finish(attempt, lambda: result)
-    attempt.returned(result)
-    return result
+    return hand_back(attempt, result)
 
 
 async def execute_async(
@@ -89,15 +86,4 @@ async def execute_async(
                 await wait.run_async()
         if (injected := injection.instead(attempt, body)) is not None:
             raise injected
-    return await _finish(attempt, body)
-
-
-async def _finish(attempt: Attempt, body: Callable[[], Awaitable[Any]]) -> Any:
-    try:
-        with attempt:
-            result = await body()
-    except BaseException as error:
-        attempt.raised(error)
-        raise
-    attempt.returned(result)
-    return result
+    return await finish(attempt, body)

@@ -26,6 +26,8 @@ class Operation:
     attributes: Attributes = field(default_factory=dict)
     identity: Selector | None = None
     key: Selector | None = None
+    # The arguments that `key` reads; None if it may read any.
+    key_sources: frozenset[str] | None = frozenset()
     effect_id: Callable[[Any], object] | None = None
     unknown_on: ExceptionTypes = ()
     failed_on: ExceptionTypes = ()
@@ -35,6 +37,7 @@ class Operation:
     # The parameters that are left out of the default identity, such as `self`.
     plumbing: frozenset[str] = frozenset()
     is_method: bool = False
+    signature: Signature | None = None
     # A hook's rule gives the identity and the key, in place of the selectors above.
     describe: Callable[[], Attributes] | None = None
     # For a commit: the context manager that makes it.
@@ -88,6 +91,7 @@ def describe_function(function: Callable[..., Any], signature: Signature) -> dic
     return {
         "name": qualified.rpartition("<locals>.")[2],
         "attributes": attributes,
+        "signature": signature,
         "plumbing": plumbing_names(signature),
         "is_method": signature.is_method or inspect.ismethod(function),
     }

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
 from enum import Enum, auto
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from . import attributes as attr
@@ -17,7 +17,6 @@ from ._drivers import Driver, State, asks_for_rollback, came_from_a_commit, driv
 from ._execute import execute, execute_async
 from ._operation import Operation
 from ._outcome import outcome_of_commit_error
-from ._spans import Attributes
 from .internal.errors import SimulatedCrash
 
 T = TypeVar("T")
@@ -204,7 +203,9 @@ class OpenTransaction:
             self._end(self._fate_after_failed_commit(error), error)
         elif self._state_at_exit in (State.ABORTED, State.DISCONNECTED):
             self._end(Fate.ROLLED_BACK, error)
-        elif (suppressed and not asks_for_rollback(error)) or self._was_left_open():
+        elif suppressed and not asks_for_rollback(error):
+            self._end(Fate.UNSEEN)  # it may have swallowed the error first, and then committed
+        elif self._was_left_open() or (self.owner.caller_commits and self._driver.can_begin_anew):
             self._end(Fate.UNSEEN)
         else:
             self._end(Fate.ROLLED_BACK, error)
@@ -219,8 +220,11 @@ class OpenTransaction:
 class Transaction(Generic[T]):
     """What `transaction(...)` returns. The sync and async methods differ only in their `await`s."""
 
-    def __init__(self, manager: Any, *, savepoint: bool | None, source: Attributes) -> None:
+    def __init__(self, manager: Any, *, savepoint: bool | None, caller: FrameType) -> None:
         self.manager = manager
+        # The function that holds the block calls some `commit()` too, perhaps inside the block.
+        self.caller_commits = "commit" in caller.f_code.co_names
+        source = {attr.CODE_FILE: caller.f_code.co_filename, attr.CODE_LINE: caller.f_lineno}
         self._savepoint = savepoint
         self._open: list[OpenTransaction] = []
         self._commit = Operation(
@@ -337,6 +341,4 @@ def transaction(
     """
     if not isinstance(manager, AbstractContextManager | AbstractAsyncContextManager):
         raise TypeError(f"transaction() takes a context manager, not {type(manager).__name__}")
-    caller = sys._getframe(1)
-    source = {attr.CODE_FILE: caller.f_code.co_filename, attr.CODE_LINE: caller.f_lineno}
-    return Transaction(manager, savepoint=savepoint, source=source)
+    return Transaction(manager, savepoint=savepoint, caller=sys._getframe(1))

@@ -1,10 +1,11 @@
 """The default identity: a call's arguments, less those that differ between attempts."""
 
 import re
+from collections.abc import Callable, Collection
 from inspect import Parameter
 from typing import Any
 
-from .._arguments import RECEIVERS, Arguments, Signature
+from .._arguments import RECEIVERS, Arguments, Selector, Signature
 from .canonical import canonical_text
 
 _FRAMEWORKS = ("agents", "celery", "fastmcp", "google", "lang", "mcp", "pydantic_ai", "strands")
@@ -14,10 +15,18 @@ _INJECTED = re.compile(r"RunnableConfig|Injected(State|Store|ToolCallId)")
 # Names that always mean an idempotency key, and names that do if their value is the key.
 _KEY_NAME = re.compile(r"(x.)?idempotency.?(key|token)", re.IGNORECASE)
 _KEY_LIKE = re.compile(
-    r"key|token|nonce|uuid|idem|dedup|unique|request|attempt|call|transaction|txn|correlation"
-    r"|(^|_)(ref|reference|op|operation|req|tx)(_|$)|^(?!id$).{1,2}$",
-    re.IGNORECASE,
+    r"key|token|nonce|uuid|idem|dedup|unique|request|attempt|call|correlation", re.IGNORECASE
 )
+# Names that people give to a key and to the thing written alike.
+_KEY_OR_BUSINESS_ID = re.compile(
+    r"transaction|txn|(^|_)(ref|reference|op|operation|req|tx)(_|$)|^(?!id$).{1,2}$", re.IGNORECASE
+)
+_MESSAGE_ID = re.compile(r"(^|_)(message|msg|delivery)_?id$", re.IGNORECASE)
+_PER_ATTEMPT = re.compile(r"nonce|attempt(_?(id|no|number))?|(idem|dedup).*", re.IGNORECASE)
+_AMOUNT = re.compile(r"amount|^amt$|cents|price|total|quantity|^qty$|currency", re.IGNORECASE)
+_UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}", re.IGNORECASE)
+# We cannot see which fields of a mapping a key is made from, so we go by these names.
+_NESTED_SOURCES = ("key", "nonce", "request_id")
 
 
 def _is_injected(parameter: Parameter) -> bool:
@@ -42,28 +51,61 @@ def business_arguments(bound: Arguments, plumbing: frozenset[str]) -> Arguments:
     return {k: v for k, v in bound.items() if k not in plumbing and not _is_context(v)}
 
 
+def key_chooser(signature: Signature, chooser: Callable[..., object]) -> Selector:
+    """Adapt an `idempotency_key=` callable to take bound arguments."""
+    select = signature.selector(chooser)
+    # A key that comes through `**kwargs` may be left out. No other argument then stands in for it.
+    optional = [name for name in signature.keywords_asked_by(chooser) if _KEY_LIKE.search(name)]
+    if not optional:
+        return select
+    return lambda bound: select(bound) if all(name in bound for name in optional) else None
+
+
 def is_key_name(name: str) -> bool:
     return _KEY_NAME.fullmatch(name) is not None
 
 
-def without_key(arguments: dict[str, Any], key: str | None) -> dict[str, Any]:
+def without_key(
+    arguments: dict[str, Any], key: str | None, sources: Collection[str] | None = ()
+) -> dict[str, Any]:
     """Drop the idempotency key from plain arguments, wherever it travels (a header, a body).
 
-    An argument that merely equals the key goes only if it is named like one. A business id that
-    doubles as the key must stay: without it, all payments would look alike.
+    A business id that doubles as the key must stay: without it, all payments would look alike.
+
+    Args:
+        arguments: In the order of the function's parameters.
+        sources: The arguments that the declared key is made from; None if it may be any.
     """
     kept = {}
     for name, value in arguments.items():
         if is_key_name(name):
             continue
+        is_source = sources is None or name in sources
         if isinstance(value, dict):
-            value = without_key(value, key)
-        elif (
-            key is not None
-            and len(arguments) > 1
-            and canonical_text(value) == key
-            and _KEY_LIKE.search(name)
-        ):
+            value = without_key(value, key, _NESTED_SOURCES if is_source else ())
+        elif len(arguments) > 1 and _is_key(name, arguments, key, is_source=is_source):
             continue
         kept[name] = value
     return kept
+
+
+def _is_key(name: str, arguments: dict[str, Any], key: str | None, *, is_source: bool) -> bool:
+    """Whether one argument is there only to carry the key, or to make it."""
+    value = arguments[name]
+    if not key and is_source and value in (None, ""):  # a call that leaves the key out
+        return any(names.search(name) for names in (_KEY_LIKE, _KEY_OR_BUSINESS_ID, _MESSAGE_ID))
+    if key is None:
+        return False
+    text = canonical_text(value)
+    if text != key:  # it may be a part of the key
+        return is_source and bool(
+            _PER_ATTEMPT.fullmatch(name) or (name.lower() == "key" and _UUID.fullmatch(text))
+        )
+    if _KEY_LIKE.search(name):
+        return True
+    is_first = name == next(iter(arguments))
+    if _KEY_OR_BUSINESS_ID.search(name):
+        # In `charge(reference, amount)`, nothing else says which charge it is.
+        only_amounts_beside = all(_AMOUNT.search(other) for other in arguments if other != name)
+        return not (is_first and only_amounts_beside) or bool(_UUID.fullmatch(text))
+    return not is_first and bool(_MESSAGE_ID.search(name) and _UUID.fullmatch(text))

@@ -9,6 +9,7 @@ import pytest
 
 from agentidem_analyzer import analyze
 from agentidem_otel import IdentityResolutionError, annotate, write
+from agentidem_otel.internal.canonical import digest
 from support import codes, ours
 
 
@@ -130,3 +131,71 @@ def test_no_canonical_form_means_no_identity(spans):
         Cart().submit()
         write(lambda thing: None)(object())
     assert codes(analyze(spans())) == ["identity_missing"] * 2
+
+
+KEY_1, KEY_2 = (str(uuid.UUID(int=number, version=4)) for number in (1, 2))
+
+
+@pytest.mark.parametrize(
+    ("key", "function", "one", "other"),
+    [
+        (lambda key: key, lambda p, key=None: 0, {"key": "k"}, {}),
+        (lambda a, b: b, lambda p, ref="": 0, {"ref": "k"}, {}),
+        (
+            lambda message_id: message_id,
+            lambda p, message_id: 0,
+            {"message_id": KEY_1},
+            {"message_id": KEY_2},
+        ),
+        (lambda kw: kw["key"], lambda p, **kw: 0, {"key": "k1"}, {"key": "k2"}),
+        (lambda kw: kw.get("key"), lambda p, **kw: 0, {"key": "k1"}, {"key": None}),
+        (lambda key: key, lambda p, **kw: 0, {}, {}),
+        (lambda key: f"pay:{key}", lambda p, key: 0, {"key": KEY_1}, {"key": KEY_2}),
+        (
+            lambda p, attempt: f"{p}:{attempt}",
+            lambda p, attempt: 0,
+            {"attempt": 1},
+            {"attempt": 2},
+        ),
+        (
+            lambda body: body["key"],
+            lambda p, body: 0,
+            {"body": {"n": 1, "key": "k"}},
+            {"body": {"n": 1, "key": None}},
+        ),
+    ],
+)
+def test_a_changed_or_missing_key_makes_no_new_write(spans, key, function, one, other):
+    pay = write(idempotency_key=key)(function)
+    pay("a", **one)
+    pay("a", **other)
+    assert codes(analyze(spans())) == ["duplicate_write"]
+
+
+@pytest.mark.parametrize(
+    ("key", "function"),
+    [
+        (lambda reference: reference, lambda reference, amount, currency="usd": 0),
+        (lambda p: p, lambda p, amount: 0),
+        (lambda transaction_id: transaction_id, lambda transaction_id, amount: 0),
+        (lambda message_id: message_id, lambda message_id, text: 0),
+        (lambda key: f"put:{key}", lambda key, body: 0),
+    ],
+)
+def test_an_id_that_alone_tells_two_writes_apart_stays(spans, key, function):
+    charge = write(idempotency_key=key)(function)
+    charge("A1", 500)
+    charge("B2", 500)
+    assert codes(analyze(spans())) == []
+
+
+def test_a_fresh_reference_is_still_a_key(spans):
+    charge = write(idempotency_key=lambda reference: reference)(lambda reference, amount: 0)
+    charge(KEY_1, 500)
+    charge(KEY_2, 500)
+    assert codes(analyze(spans())) == ["duplicate_write"]
+
+
+def test_an_empty_argument_that_is_not_the_key_stays_in_the_hash(spans):
+    write(idempotency_key=lambda key: key)(lambda p, key, token=None: 0)("a", None)
+    assert ours(spans()[0])["identity_hash"] == digest('{"p":"a","token":null}')
