@@ -28,7 +28,7 @@ MODULES = [
     "dialects/folding.py",
     "dialects/same_write.py",
     "resends.py",
-    "suite/verdict.py",
+    "suite/verdict",
 ]
 TESTS = ["tests/checks", "tests/dialects", "tests/suite/test_verdict.py"]
 IMPORTED_BY_TESTS = ["agentidem_otel", "benchmarks", "examples", "scripts"]

@@ -176,7 +176,8 @@ def test_each_case_is_judged_as_its_spans_are_and_as_the_world_was(tools, blocks
     for result in report.runs:
         span_ids = {operation.span_id for operation in result.operations}
         theirs = [each for each in analyzed if each.operations[0].span_id in span_ids]
-        ours = result.findings
+        # A lost write shows only beside the baseline, which `analyze` does not have.
+        ours = [each for each in result.findings if each.code != "lost_write"]
         if agent.is_ambiguous() and result.case.faults:
             # Only beside the baseline can a retry be told from the next piece of work.
             ours = [f for f in ours if "baseline" not in f.message]

@@ -2,7 +2,10 @@
 
 import copy
 import itertools
+import json
 import pickle
+import uuid
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -17,9 +20,11 @@ from agentidem_analyzer.suite.runs import (
     DeliveryOutcome,
     Ending,
     InvariantOutcome,
-    JobsLeft,
+    Job,
     RaceOutcome,
     RunRecord,
+    Sandbox,
+    SandboxItem,
 )
 from agentidem_analyzer.suite.verdict import judge, with_untested_faults
 from agentidem_otel.attributes import SUITE_DELIVERY_PREFIX
@@ -75,13 +80,18 @@ def bounds(finding):
     return finding.effects.least, finding.effects.most
 
 
+def says(sentences, words):
+    return any(words in sentence for sentence in sentences)
+
+
 def checked(outcome, *, monotonic=False, name="rule"):
     said = InvariantResult(name=name, outcome=outcome, message="its own words")
     return InvariantOutcome(result=said, monotonic=monotonic)
 
 
 def leaving(total, daemons=0):
-    return replace(RETURNED, jobs_left=JobsLeft(total=total, daemons=daemons))
+    jobs = tuple(Job(place="beat", may_stay=number < daemons) for number in range(total))
+    return replace(RETURNED, jobs_left=jobs)
 
 
 def raised(error="KeyError", injected=False):
@@ -237,7 +247,31 @@ def test_unsettled_work_that_the_seal_shows_is_reported_once():
     assert codes(result("baseline", *spans, deliveries=[leaving(1)])) == ["unsettled_work"]
 
 
+@pytest.mark.parametrize(
+    ("job", "is_idle"),
+    [
+        (Job(place="beat"), True),
+        (Job(place="retry"), False),
+        (Job(place="queue", at_rest=True), True),
+        (Job(place="queue", at_rest=True, may_stay=False), False),
+    ],
+)
+def test_a_job_is_idle_only_where_the_baselines_waited_or_at_rest(job, is_idle):
+    baseline = verdict("baseline", op(), deliveries=[leaving(1, daemons=1)])
+    left = replace(RETURNED, jobs_left=(job,))
+    got = verdict(LOST_ACK, lost(), baseline=baseline, deliveries=[left])
+    assert codes(got.result) == ([] if is_idle else ["unsettled_work"])
+    assert says(got.assumptions, "background jobs") is is_idle
+    assert not says(verdict(LOST_ACK, lost()).assumptions, "background jobs")
+
+
 # Faults that were not put to the test
+
+
+def test_a_run_in_which_the_suite_failed_shows_nothing():
+    got = result(LOST_ACK, lost(), suite_errors=["RuntimeError: no loop"])
+    assert (got.fired, got.safety) == (False, "inconclusive")
+    assert "RuntimeError: no loop" in got.notes[0]
 
 
 def test_a_fault_that_never_fired_shows_nothing():
@@ -356,6 +390,17 @@ def test_such_an_error_counts_on_a_span_too_but_only_in_a_race():
     assert result(LOST_ACK, swallowed, lost()).fired
 
 
+@pytest.mark.parametrize(
+    ("writers", "held_for", "is_said"), [("1", 0, True), ("1", 2, False), ("12", 0, False)]
+)
+def test_a_lease_is_not_covered_if_the_second_delivery_gave_way_at_once(writers, held_for, is_said):
+    spans = [op(invocation__id=each) for each in writers]
+    race = RaceOutcome(second_delivery="finished", held_for=held_for)
+    got = verdict(RACE, look(invocation__id="2"), *spans, races=[race])
+    assert says(got.not_covered, "--hold") is is_said
+    assert not says(verdict(LOST_ACK, *spans).not_covered, "--hold")
+
+
 # Other errors to try
 
 
@@ -399,6 +444,9 @@ def sends(times, **more):
 def test_more_effects_than_the_baseline_may_be_a_respelled_repeat(usual, made, most):
     baseline = verdict("baseline", op(), *sends(usual))
     got = result(LOST_ACK, lost(), *sends(made), baseline=baseline, environment="ci")
+    if made < usual:
+        assert codes(got) == ["lost_write"]
+        return
     assert [bounds(each) for each in got.findings] == ([(1, most)] if most else [])
     for each in got.findings:
         assert (each.code, each.cause) == ("possible_duplicate_write", "respelled")
@@ -423,6 +471,383 @@ def test_a_repeat_that_the_analysis_found_is_not_reported_again():
     deduplicated = [op(idempotency_key="k", **same) for _ in range(2)]
     got = result(LOST_ACK, *deduplicated, *sends(1), baseline=baseline)
     assert codes(got) == ["deduplicated_write", "possible_duplicate_write"]
+
+
+# Beside the baseline: identities that changed
+
+
+def call(identity, make=op, more=None, **arguments):
+    """A write with captured arguments, of which `to` is the identity."""
+    given = json.dumps({"to": identity, **arguments})
+    return make(identity=identity, arguments=given, **more or {})
+
+
+def by_default(make=op, **arguments):
+    given = json.dumps(arguments)
+    return make(identity=None, identity_hash=digest(given), arguments=given)
+
+
+def causes(got):
+    return [each.cause for each in got.findings if each.code == "possible_duplicate_write"]
+
+
+def delivered(*deliveries):
+    """Sealed invocations. Each is a list of identities, or that and a delivery id."""
+    spans = []
+    for number, delivery in enumerate(deliveries):
+        identities, delivery_id = delivery if isinstance(delivery, tuple) else (delivery, None)
+        labels = {"invocation__id": f"i{number}", "invocation__delivery_id": delivery_id}
+        for index, identity in enumerate(identities):
+            status = "FAILED" if identity.startswith("!") else "SUCCESS"
+            spans.append(op(status, identity.lstrip("!"), index=index, **labels))
+        spans.append(seal(f"i{number}", len(identities)))
+    return spans
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "cause"),
+    [
+        ({"identity": "a@x"}, {"identity": "A@x "}, "respelled"),
+        ({"identity": "r1", "of": "ch"}, {"identity": "r2", "of": "CH"}, "identity_changed"),
+        (
+            {"identity": "r1", "of": [{"n": 5}]},
+            {"identity": "r2", "of": [{"n": 5}]},
+            "identity_changed",
+        ),
+        (
+            {"identity": "r1", "of": "ch", "at": 1790000000.5},
+            {"identity": "r2", "of": "ch", "at": 1790000001.5},
+            "identity_changed",
+        ),
+        (
+            {"identity": "r1", "of": "ch", "idempotency_key": "x"},
+            {"identity": "r2", "of": "ch", "idempotency_key": "y"},
+            "identity_changed",
+        ),
+        (
+            {"identity": str(uuid.UUID(int=1))},
+            {"identity": str(uuid.UUID(int=2))},
+            "identity_changed",
+        ),
+        ({"identity": "ann"}, {"identity": "ops"}, None),
+        ({"identity": "ann", "text": "done"}, {"identity": "ops", "text": "failed"}, None),
+        ({"identity": "ann", "db": "<Session>"}, {"identity": "ops", "db": "<Session>"}, None),
+        (
+            {"identity": "ann", "x": None, "y": True, "z": ""},
+            {"identity": "ops", "x": None, "y": True, "z": ""},
+            None,
+        ),
+        ({"identity": "o1:a", "order": "o1"}, {"identity": "o1:b", "order": "o1"}, None),
+        (
+            {"identity": "o12:a", "order": "o1"},
+            {"identity": "o12:b", "order": "o1"},
+            "identity_changed",
+        ),
+    ],
+)
+def test_an_extra_effect_is_doubt_if_it_resembles_an_earlier_one(first, second, cause):
+    baseline = verdict("baseline", call(**first))
+    spans = [call(make=lost, **first), call(**second)]
+    got = result(LOST_ACK, *spans, baseline=baseline, environment="ci")
+    assert (causes(got), got.safe) == ([cause] if cause else [], cause is None)
+    for each in got.findings:
+        assert (bounds(each), each.attempts, each.operation) == ((1, 2), 2, "refund")
+        assert (each.identity_hash, each.environment, each.default_identity) == (None, None, False)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_safe"),
+    [
+        ({"status": "FAILED"}, {}, True),
+        ({"effect_id": "re_1"}, {"effect_id": "re_1"}, True),
+        ({"idempotency_key": "k"}, {"idempotency_key": "k"}, True),
+        ({}, {"replayed": True}, True),
+        ({"idempotent": True}, {"idempotent": True}, False),
+        ({}, {"name": "notify"}, True),
+    ],
+)
+def test_only_a_second_effect_is_an_extra_one(first, second, is_safe):
+    spans = [call("a", lost, first), call("A", op, second)]
+    assert result(LOST_ACK, *spans, baseline=verdict("baseline", call("a"))).safe is is_safe
+
+
+def test_a_repeat_is_found_in_a_run_that_then_stopped_early():
+    baseline = verdict("baseline", call("r1", of="ch1"), call("r2", of="ch2"))
+    got = result(LOST_ACK, call("r1", lost, of="ch1"), call("r2", of="ch1"), baseline=baseline)
+    assert causes(got) == ["identity_changed"]
+    baseline = verdict("baseline", *(by_default(of=x, at=1790000000.5) for x in ("ch1", "ch2")))
+    spans = [by_default(lost, of="ch1", at=1790000001.5), by_default(of="ch1", at=1790000002.5)]
+    assert causes(result(LOST_ACK, *spans, baseline=baseline)) == ["respelled"]
+
+
+@pytest.mark.parametrize("text", ["hi", "made afresh for this run"])
+@pytest.mark.parametrize(("others", "most"), [("b", []), ("bc", [2]), ("bcd", [3])])
+def test_as_many_lookalikes_as_the_baseline_had_are_allowed(text, others, most):
+    baseline = verdict("baseline", call("a", text="hi"), call("b", text="hi"))
+    spans = [call("a", lost, text=text), *(call(each, text=text) for each in others)]
+    got = result(LOST_ACK, *spans, call("ops", text="failed"), baseline=baseline)
+    assert [each.effects.most for each in got.findings] == most
+
+
+def test_one_kinds_allowance_is_not_anothers():
+    def batch_of_two():
+        return [call("a", text="hi"), call("b", text="hi")]
+
+    baseline = verdict("baseline", *batch_of_two())
+    got = result(
+        LOST_ACK, *batch_of_two(), call("r1", lost, of="x"), call("r2", of="x"), baseline=baseline
+    )
+    assert causes(got) == ["identity_changed"]
+
+
+def test_lookalikes_are_a_retry_only_with_a_fault_between_them():
+    baseline = verdict("baseline", op(name="pay"))
+
+    def alert(to, make=op):
+        return call(to, make, text="failed")
+
+    parent = result(LOST_ACK, lost(name="pay"), alert("x"), alert("y"), baseline=baseline)
+    assert parent.safe
+    assert result(LOST_ACK, alert("x"), alert("y"), lost(name="pay"), baseline=baseline).safe
+    assert not result(LOST_ACK, alert("x"), lost(name="pay"), alert("y"), baseline=baseline).safe
+    assert result(RACE, alert("x"), lost(RACE, name="pay"), alert("y"), baseline=baseline).safe
+    for second, is_safe in (("y", True), ("z", False)):
+        spans = [lost(name="pay"), alert("x", lost), alert(second)]
+        got = result(f"{LOST_ACK}+{LOST_ACK}", *spans, baseline=baseline, parent=parent)
+        assert got.safe is is_safe
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_safe"),
+    [
+        ({"to": "ann", "text": "all done"}, {"to": "ops", "text": "it failed"}, True),
+        ({"to": "ann", "text": "all done"}, {"to": "ann", "text": "it is done"}, False),
+        ({"title": "a bug", "text": "it broke"}, {"title": "one bug", "text": "it is down"}, False),
+        ({"try": 1, "text": "it broke"}, {"try": 2, "text": "it is down"}, False),
+        ({"text": "hi"}, {"text": "hello"}, False),
+    ],
+)
+def test_default_identities_are_alike_unless_clearly_unrelated(first, second, is_safe):
+    baseline = verdict("baseline", by_default(**first))
+    got = result(LOST_ACK, by_default(lost, **first), by_default(**second), baseline=baseline)
+    assert causes(got) == ([] if is_safe else ["respelled"])
+
+
+@pytest.mark.parametrize(
+    ("usual", "deliveries", "most"),
+    [
+        (["a"], (["a"], ["b"]), [2]),
+        (["a", "b"], (["a", "b"], ["c", "d"]), [3]),
+        (["a", "b"], (["a"], ["b", "c"]), [2]),
+        (["a", "b"], (["a"], ["c"]), []),
+        (["a"], (["ops"], ["a"]), []),
+        (["a"], (["!b", "ops"], ["b"]), []),
+        (["a"], (["a", "ops"], []), []),
+        ((["a"], "m1"), ((["a"], "m1"), (["b"], "m1")), [2]),
+        ((["a"], "m0"), ((["a"], "m1"), (["b"], "m1")), [2]),
+        ((["a", "b"], "m0"), ((["c"], "m1"), (["d"], "m1")), []),
+        ((["a"], "m1"), ((["a"], "m1"), (["b", "B"], "m2")), []),
+    ],
+)
+def test_an_extra_effect_of_a_redelivery_is_doubt_unless_its_id_is_new(usual, deliveries, most):
+    baseline = verdict("baseline", *delivered(usual))
+    got = result("duplicate_delivery", *delivered(*deliveries), baseline=baseline)
+    assert [(x.cause, x.effects.most) for x in got.findings] == [
+        ("identity_changed", n) for n in most
+    ]
+
+
+def test_an_alert_after_an_error_in_a_redelivery_is_no_repeat():
+    def findings(faulted_in):
+        failed = lost(name="pay", invocation__id=faulted_in)
+        spans = [op(invocation__id="1"), failed, op(identity="ops", invocation__id="2")]
+        return causes(result(LOST_ACK, *spans, baseline=verdict("baseline", op())))
+
+    assert (findings("2"), findings("1")) == ([], ["identity_changed"])
+
+
+# Beside the baseline: fewer effects
+
+REFUSED = "before_operation_failure"
+EXACTLY_ONCE = Settings(exactly_once=True)
+
+
+@pytest.mark.parametrize(("settings", "safety"), [(None, "safe"), (EXACTLY_ONCE, "unsafe")])
+def test_a_lost_write_is_an_error_only_if_exactly_once(settings, safety):
+    baseline = verdict("baseline", op(), op(name="mail"))
+    spans = [op("FAILED"), op(name="mail"), op(name="alert")]
+    got = verdict(REFUSED, *spans, baseline=baseline, settings=settings, environment="ci")
+    [found] = got.result.findings
+    assert (found.code, found.operation, found.attempts) == ("lost_write", "refund", 1)
+    assert (got.result.safety, says(got.assumptions, "--exactly-once")) == (safety, not settings)
+    [unattempted] = result(REFUSED, op(name="mail"), baseline=baseline).findings
+    assert unattempted.fingerprint == found.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("fields", "is_lost"),
+    [
+        ({"deliveries": [raised(), RETURNED]}, True),
+        ({"deliveries": [RETURNED, raised()]}, False),
+        ({"deliveries": [leaving(1)]}, False),
+        ({"fired": False}, False),
+        ({"timed_out_after": 1}, False),
+    ],
+)
+def test_a_write_is_lost_only_once_the_work_counts_as_done(fields, is_lost):
+    got = result(REFUSED, op("FAILED"), baseline=verdict("baseline", op()), **fields)
+    assert ("lost_write" in codes(got)) is is_lost
+
+
+def test_what_is_and_is_not_one_write_fewer():
+    def is_lost(usual, *spans):
+        return "lost_write" in codes(result(REFUSED, *spans, baseline=verdict("baseline", *usual)))
+
+    assert not is_lost([op()], op("FAILED"), op(identity="another card"))
+    assert not is_lost([op()], op("UNKNOWN"))
+    assert not is_lost([op("UNKNOWN")], op("FAILED"))
+    assert is_lost([op(), op(identity="p2")], op(), op())
+
+
+# Ground truth
+
+
+def holding(*items, before=0):
+    made = [SandboxItem(text=repr(item), count=count) for item, count in Counter(items).items()]
+    return Sandbox(made=made, held_before=before)
+
+
+def looked_at(usual_spans, usual_items, spans, items, before=0, **fields):
+    baseline = verdict("baseline", *usual_spans, sandbox=holding(*usual_items))
+    sandbox = holding(*items, before=before)
+    return verdict(LOST_ACK, *spans, baseline=baseline, sandbox=sandbox, **fields)
+
+
+def keyed_retry():
+    return [lost(idempotency_key="k"), op(idempotency_key="k")]
+
+
+def test_the_sandbox_overrules_a_key():
+    got = looked_at([op()], ["p1"], keyed_retry(), ["p1", "p1"])
+    [found] = got.result.findings
+    assert (found.code, found.cause, bounds(found)) == ("duplicate_write", "key_ignored", (2, 2))
+    assert (found.operation, found.identity, got.assumptions[1:]) == ("refund", "'p1'", [])
+    with_ids = looked_at([op()], ["re_1"], keyed_retry(), ["re_1", "re_2"]).result
+    assert (with_ids.safety, codes(with_ids)[-1]) == ("inconclusive", "unrecorded_effect")
+
+
+@pytest.mark.parametrize(
+    ("items", "expected"),
+    [
+        (["p1"], []),
+        (["any id"], []),
+        (["p1", "p1"], ["duplicate_write"]),
+        (["re_1", "re_2"], ["possible_duplicate_write"]),
+        ([], ["possible_duplicate_write", "lost_write"]),
+    ],
+)
+@pytest.mark.parametrize("retry", ["p1", "P1"])
+def test_doubt_is_settled_by_counting(items, expected, retry):
+    spans = [lost(status="UNKNOWN"), op(identity=retry)]
+    if retry == "P1" and "re_2" in items:  # under its own identity, the first stays open too
+        expected = ["unknown_outcome", *expected]
+    assert codes(looked_at([op()], ["p1"], spans, items).result) == expected
+
+
+@pytest.mark.parametrize(("items", "expected"), [(["p1"], []), ([], ["lost_write"])])
+def test_an_unknown_outcome_is_settled_either_way(items, expected):
+    assert codes(looked_at([op()], ["p1"], [lost(status="UNKNOWN")], items).result) == expected
+
+
+@pytest.mark.parametrize(
+    ("items", "is_cleared"),
+    [
+        (["refund p1", "mail p1"], True),
+        (["id 1", "id 2"], True),
+        (["refund p1"], True),
+        (["mail p1"], False),
+        (["mail p1", "mail p1 copy"], False),
+        (["p1"], False),
+        ([], False),
+    ],
+)
+def test_only_a_write_that_the_function_covers_is_cleared(items, is_cleared):
+    spans = [op("UNKNOWN"), op(), op(name="mail")]
+    got = looked_at([op(), op(name="mail")], items, spans, items)
+    assert codes(got.result) == ([] if is_cleared else ["possible_duplicate_write"])
+    assert says(got.not_covered, "vouch for refund") is not is_cleared
+
+
+def test_ids_that_the_baseline_had_too_do_not_clear_a_run_that_stopped_early():
+    ids = ["re_1", "re_2"]
+    got = looked_at([op(), op(identity="p2")], ids, [op("UNKNOWN"), op()], ids)
+    assert "possible_duplicate_write" in codes(got.result)
+
+
+def test_nothing_is_cleared_while_work_is_left_or_an_old_effect_may_have_answered():
+    def is_cleared(key=None, **fields):
+        spans = [op("UNKNOWN"), op(idempotency_key=key)]
+        got = looked_at([op()], ["p1"], spans, ["p1"], **fields)
+        return "possible_duplicate_write" not in codes(got.result)
+
+    assert (is_cleared("k"), is_cleared(before=1)) == (True, True)
+    assert not is_cleared("k", before=1)
+    assert not is_cleared(deliveries=[leaving(1)])
+
+
+def test_a_duplicate_in_the_spans_is_neither_cleared_nor_reported_twice():
+    for items in (["p1"], ["p1", "p1"], ["x", "x"]):
+        [found] = looked_at([op()], ["p1"], [lost(), op()], items).result.findings
+        assert (found.code, found.cause) == ("duplicate_write", LOST_ACK)
+    spans = [lost(), op(), op(name="mail", identity="ann")]
+    got = looked_at([op()], ["p1"], spans, ["p1", "p1", "ann", "ann"]).result
+    assert [each.operation for each in got.findings] == ["refund", "mail"]
+
+
+def test_an_item_may_occur_as_often_as_in_the_baseline():
+    def two():
+        return [op(), op(identity="p2")]
+
+    def item(number):
+        return f"mail {uuid.UUID(int=number)}"
+
+    baseline = verdict("baseline", *two(), sandbox=holding(item(1), item(1)))
+    assert (baseline.result.safe, says(baseline.assumptions, "more than once")) == (True, True)
+    for times, expected in ((2, []), (3, ["duplicate_write"])):
+        got = verdict(LOST_ACK, *two(), baseline=baseline, sandbox=holding(*[item(2)] * times))
+        assert (codes(got.result), says(got.assumptions, "more than once")) == (expected, False)
+
+
+def test_a_repeat_in_the_baseline_that_no_span_explains_is_doubt():
+    got = verdict("baseline", op(), op(name="mail"), sandbox=holding("x", "x"))
+    [found] = got.result.findings
+    assert (found.code, bounds(found), found.operation) == (
+        "possible_duplicate_write",
+        (1, 2),
+        None,
+    )
+    assert not says(got.assumptions, "more than once")
+
+
+def test_further_items_are_no_surplus_if_a_write_explains_them_or_they_are_other_work():
+    assert looked_at([op()], ["id 1"], [lost(), op(name="alert")], ["id 1", "id 2"]).result.safe
+    assert looked_at([op()], ["p1"], [lost()], ["p1", "an unmarked alert"]).result.safe
+    assert not looked_at([op()], ["p1 #1"], [lost()], ["p1 #1", "p1 #2"]).result.safe
+    spans = [op("FAILED", name="mail"), *keyed_retry()]
+    assert not looked_at([op(name="mail"), op()], "ab", spans, "ab").result.safe
+
+
+def test_the_sentences_name_effects_until_it_makes_them_moot():
+    def spans():
+        return [*keyed_retry(), *(op(name="put", identity="x", idempotent=True) for _ in "12")]
+
+    without = verdict(LOST_ACK, *spans())
+    about_writes = without.assumptions[1:] + without.not_covered
+    assert [("--effects" in x, "probe" in x) for x in about_writes] == [(True, False)] * 3
+    whole = looked_at(spans(), ["p1", "x"], spans(), ["p1", "x"])
+    assert (whole.assumptions[1:], whole.not_covered) == ([], [])
+    partly = looked_at(spans(), ["p1"], spans(), ["p1"])
+    assert ["put" in each for each in partly.assumptions[1:] + partly.not_covered] == [True, True]
 
 
 # Beside the baseline: invocations with no delivery id
@@ -463,7 +888,7 @@ def test_an_effect_beyond_the_baselines_is_a_repeat(statuses, expected):
         assert (each.identity, each.cause, "delivery_id=" in each.fix) == ("p1", "redelivery", True)
 
 
-@pytest.mark.parametrize(("made", "expected"), [(1, []), (2, ["duplicate_write"])])
+@pytest.mark.parametrize(("made", "expected"), [(1, ["lost_write"]), (2, ["duplicate_write"])])
 def test_a_write_that_the_baseline_never_made_may_be_made_once(made, expected):
     spans = [op(identity="p2", **unnamed(n)) for n in range(made)]
     assert codes(result(LOST_ACK, *spans, baseline=greets(None, None))) == expected
@@ -617,5 +1042,7 @@ def test_the_case_to_rerun_is_a_simpler_one_that_shows_all_the_same_bugs():
 def test_the_profile_measures_the_run_without_the_wait_for_its_jobs():
     spans = [look(at=1), op(at=3, lasts=2)]
     got = verdict("baseline", *spans, deliveries=[leaving(1, 1)], seconds_waited_for_jobs=2.5)
-    assert got.profile == BaselineProfile(seconds=1.5, operations=2, permanent_jobs=1)
+    assert got.profile == BaselineProfile(
+        seconds=1.5, operations=2, permanent_jobs=(Job(place="beat"),)
+    )
     assert verdict("baseline", deliveries=[]).profile == BaselineProfile()

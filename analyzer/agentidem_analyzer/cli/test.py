@@ -12,6 +12,17 @@ def test(
     target: shared.Target,
     args: shared.Args = None,
     reset: shared.Reset = None,
+    effects: Annotated[
+        str | None,
+        Option(metavar="MODULE:FUNCTION", help="Lists the effects that the sandbox really holds."),
+    ] = None,
+    exactly_once: Annotated[
+        bool, Option("--exactly-once", help="A write that a fault causes to be lost is an error.")
+    ] = False,
+    hold: Annotated[
+        str | None,
+        Option(metavar="DURATION", help="Delay a concurrent delivery, so that a lease runs out."),
+    ] = None,
     scenario: Annotated[
         list[str] | None,
         Option(metavar="NAME", help="Run only this scenario, or 'core'. Repeatable."),
@@ -55,7 +66,7 @@ def test(
     from ..files import replacing
     from ..model import Settings
     from ..readers.framing.text import spans_in
-    from ..suite.runners.agent import NamedAgent
+    from ..suite.runners.agent import NamedAgent, hold_in_seconds
     from ..suite.runners.fresh_process import run_in_fresh_process
     from ..suite.search import Search
     from .outputs import Outputs
@@ -77,11 +88,15 @@ def test(
         target=target,
         args=args,
         reset=reset,
+        effects=effects,
+        hold=hold_in_seconds(hold, "--hold"),
         invariants=invariants or [],
         error=error,
         timeout=timeout,
         export=export,
-        settings=Settings(key_lifetime=microseconds(key_lifetime, "--key-lifetime")),
+        settings=Settings(
+            key_lifetime=microseconds(key_lifetime, "--key-lifetime"), exactly_once=exactly_once
+        ),
     )
     spans = BytesIO()
     with progress_bar() as progress:

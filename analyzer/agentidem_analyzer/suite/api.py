@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 from agentidem_otel.faults.case import FaultCase
-from agentidem_otel.internal.harness import ErrorSource
+from agentidem_otel.internal.harness import ErrorSource, running_loop
 
+from ..durations import Duration
 from ..errors import InputError
 from ..files import replacing
 from ..invariants.evaluation import Check, Invariant, as_invariants
+from ..model import Settings
 from ..report import SuiteReport
-from .runners.agent import DEFAULT_TIMEOUT, Agent
+from .runners.agent import DEFAULT_TIMEOUT, Agent, hold_in_seconds
 from .runners.in_process import run_in_process
 from .runners.loops import CallersLoop, Loop, OwnLoop
 from .search import DEFAULT_MAX_RUNS, Search
@@ -26,6 +28,9 @@ class Options(TypedDict, total=False):
 
     kwargs: Mapping[str, Any] | None
     reset: Callable[[], object] | None
+    effects: Callable[[], object] | None
+    exactly_once: bool
+    hold: Duration | None
     invariants: Iterable[Invariant | Check]
     scenarios: Iterable[str] | None
     cases: Iterable[FaultCase | str] | None
@@ -45,6 +50,10 @@ def test_agent(
     Args:
         agent: A function or coroutine function, called with `args` and `kwargs`.
         reset: Called before every run, to restore the state that the agent changes.
+        effects: Returns one hashable item for each effect that the sandbox holds. It is called
+            before and after every run, and an item that a run made twice is a duplicate.
+        exactly_once: A write that a fault causes to be lost is an error.
+        hold: How long `concurrent_delivery` holds the first delivery before the second starts.
         invariants: Checked after every run, before the next reset.
         scenarios: Scenario names, or "core". All of them by default.
         cases: Run only these cases: each a `FaultCase`, or the text of a `--case` argument.
@@ -69,7 +78,12 @@ async def test_agent_async(
     agent: Callable[..., object], args: Iterable[Any] = (), **options: Unpack[Options]
 ) -> SuiteReport:
     """`test_agent` from inside an event loop, on which an async agent then runs."""
-    loop = CallersLoop(asyncio.get_running_loop())
+    if (running := running_loop()) is None:
+        raise InputError(
+            "test_agent_async needs asyncio. Under trio, give test_agent a plain function that "
+            "runs the agent: def agent(): trio.run(main)"
+        )
+    loop = CallersLoop(running)
     try:
         return await asyncio.to_thread(_run, agent, args, options, loop)
     finally:
@@ -90,10 +104,15 @@ def _run(
         raise InputError(f"the agent must be callable, not {agent!r}")
     if isinstance(args, str | bytes | Mapping):
         raise InputError(f"args= is a tuple of arguments; did you mean args=({args!r},)?")
+    if (effects := options.get("effects")) is not None and not callable(effects):
+        raise InputError(f"effects= is a function that returns the effects, not {effects!r}")
     under_test = Agent(
         name=getattr(agent, "__name__", "agent"),
         call=partial(agent, *args, **(options.get("kwargs") or {})),
         reset=options.get("reset"),
+        effects=effects,
+        hold=hold_in_seconds(options.get("hold"), "hold="),
+        settings=Settings(exactly_once=options.get("exactly_once", False)),
         invariants=as_invariants(options.get("invariants") or ()),
         error=options.get("error"),
         timeout=options.get("timeout", DEFAULT_TIMEOUT),

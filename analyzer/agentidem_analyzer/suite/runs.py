@@ -4,6 +4,7 @@ A run is one execution of a case: a reset, then one or more deliveries. A delive
 the agent. The baseline is the run with no fault.
 """
 
+from collections import Counter
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal
@@ -15,14 +16,37 @@ from ..model import Span
 from ..report import InvariantResult
 
 
+@dataclass(frozen=True, kw_only=True, order=True)
+class Job:
+    """A thread, task, timer or executor job that was still there after its delivery."""
+
+    # Where in the code it was waiting, or what a timer will call. The same in every process.
+    place: str
+    # A program may keep it for good: a daemon thread, a task, or a timer that leads to no write.
+    may_stay: bool = True
+    # It waits on an empty queue, or where it did before the run.
+    at_rest: bool = False
+    # A write was made in it during this run.
+    wrote: bool = False
+    # It may go on by itself, without being given new work.
+    polls: bool = False
+
+
+def pending_jobs(jobs: tuple[Job, ...], usual: tuple[Job, ...]) -> int:
+    """How many of these may still write. One is idle if a `usual` job waited in the same place."""
+    waiting = Counter(job.place for job in jobs if job.may_stay and not job.at_rest)
+    unusual = waiting - Counter(job.place for job in usual)
+    return unusual.total() + sum(not job.may_stay for job in jobs)
+
+
 @dataclass(frozen=True, kw_only=True)
 class BaselineProfile:
     """What the baseline showed to be usual for this agent."""
 
     seconds: float = 0
     operations: int = 0
-    # Threads and tasks that it left running, which are taken for the agent's permanent ones.
-    permanent_jobs: int = 0
+    # The jobs that it left running, which are taken for the agent's permanent ones.
+    permanent_jobs: tuple[Job, ...] = ()
     # It made one `scope="invocation"` write in several invocations that had no delivery id.
     repeats_across_invocations: bool = False
 
@@ -53,24 +77,12 @@ class Ending(Enum):
 
 
 @dataclass(frozen=True, kw_only=True)
-class JobsLeft:
-    """The threads, tasks and executor jobs that a delivery started, and that are still running."""
-
-    total: int = 0
-    # Those that a program may keep for good: daemon threads, and tasks.
-    daemons: int = 0
-
-    def exceed(self, permanent_jobs: int) -> bool:
-        return self.total > min(self.daemons, permanent_jobs)
-
-
-@dataclass(frozen=True, kw_only=True)
 class DeliveryOutcome:
     ending: Ending
     # What it raised and where, and whether an injected error was behind that.
     error: str | None = None
     error_was_injected: bool = False
-    jobs_left: JobsLeft = JobsLeft()
+    jobs_left: tuple[Job, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +91,28 @@ class RaceOutcome:
 
     second_delivery: Literal["finished", "blocked"] | None
     error: str | None = None
+    # Seconds for which the first was held before the second began.
+    held_for: float = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class SandboxItem:
+    """One of the things that the effects function returned, and how many times the run made it."""
+
+    text: str
+    count: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sandbox:
+    """What the sandbox held after a run and not before it."""
+
+    made: list[SandboxItem]
+    held_before: int = 0
+
+    @property
+    def total(self) -> int:
+        return sum(item.count for item in self.made)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,6 +134,10 @@ class RunRecord:
     deliveries: list[DeliveryOutcome] = field(default_factory=list)
     races: list[RaceOutcome] = field(default_factory=list)
     invariants: list[InvariantOutcome] = field(default_factory=list)
+    # None without an effects function, and after a run that was cut short.
+    sandbox: Sandbox | None = None
+    # Errors that arose in the suite's own code, and not in the agent's.
+    suite_errors: list[str] = field(default_factory=list)
     # Time that the spans cover in which the agent had returned, and jobs it left were awaited.
     seconds_waited_for_jobs: float = 0
     # The timeout classes, as "module:Class", of the clients that the agent has imported.

@@ -8,6 +8,7 @@ from typing import Any
 
 from agentidem_otel.internal.harness import ErrorSource
 
+from ...durations import Duration, microseconds
 from ...errors import InputError
 from ...invariants.evaluation import Invariant
 from ...model import Settings
@@ -23,9 +24,13 @@ class Agent:
     name: str
     call: Callable[[], object]
     reset: Callable[[], object] | None = None
+    # Lists what the sandbox holds.
+    effects: Callable[[], object] | None = None
     invariants: tuple[Invariant, ...] = ()
     error: ErrorSource | None = None
     timeout: float = DEFAULT_TIMEOUT
+    # Seconds for which a race holds its first delivery before the second starts.
+    hold: float = 0
     export: bool = False
     settings: Settings = field(default_factory=Settings)
     # Attributes for every span.
@@ -44,12 +49,20 @@ class NamedAgent:
     target: str
     args: str | None = None
     reset: str | None = None
+    effects: str | None = None
     invariants: list[str] = field(default_factory=list)
     error: str | None = None
     timeout: float = DEFAULT_TIMEOUT
+    hold: float = 0
     export: bool = False
     settings: Settings = field(default_factory=Settings)
     labels: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def longest_run(self) -> float:
+        """In seconds. The reset, the deliveries and each call of `effects` have a timeout each."""
+        steps = 4 if self.effects else 2
+        return steps * self.timeout + self.hold
 
     def arguments(self) -> tuple[list[Any], dict[str, Any]]:
         """`args`, which is JSON, as positional and keyword arguments."""
@@ -72,14 +85,23 @@ class NamedAgent:
             name=self.target,
             call=call,
             reset=load_callable(self.reset) if self.reset else None,
+            effects=load_callable(self.effects) if self.effects else None,
             invariants=load_invariants(self.invariants),
             error=load_error(self.error) if self.error else None,
             timeout=self.timeout,
+            hold=self.hold,
             export=self.export,
             settings=self.settings,
             labels=self.labels,
             journal=journal,
         )
+
+
+def hold_in_seconds(hold: Duration | None, option: str) -> float:
+    seconds = 0 if hold is None else microseconds(hold, option) / 1e6
+    if seconds >= 1e6:
+        raise InputError(f"{option}: {hold!r} is too long to wait; shorten the lease for the test")
+    return seconds
 
 
 def check_timeout(seconds: float) -> None:

@@ -4,13 +4,16 @@ import asyncio
 import inspect
 import threading
 import time
-import traceback
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from contextvars import Context, copy_context
-from pathlib import Path
 from typing import Literal
 
-import agentidem_otel
+from opentelemetry.context import Context as SpanContext
+from opentelemetry.sdk.trace import Span, SpanProcessor
+
+from agentidem_otel import attributes as attr
+from agentidem_otel.faults.scenarios import Redelivery, find
 from agentidem_otel.internal.errors import SimulatedCrash, describe
 from agentidem_otel.internal.harness import (
     POLL_INTERVAL,
@@ -21,40 +24,43 @@ from agentidem_otel.internal.harness import (
     WaitUntil,
     callers_invocation,
     drain,
-    is_done,
     new_delivery_id,
     running_loop,
     was_injected,
 )
 
-from ...errors import AgentidemError
-from ..runs import BaselineProfile, DeliveryOutcome, Ending, JobsLeft, RaceOutcome, RunPlan
+from ...errors import AgentidemError, InputError
+from ..runs import BaselineProfile, DeliveryOutcome, Ending, RaceOutcome, RunPlan
 from .agent import Agent
-from .background import Work, started_work
+from .background import Work, listed_in, started_work
+from .blame import explain, is_the_suites, needs_trio
 from .deadline import Overdue
+from .jobs import JobWatch, Workers
 from .loops import CallersLoop, Loop, SpareLoop
 
-# Seconds to wait for the jobs that a delivery leaves running; fewer if the baseline left them too.
-_WAIT_FOR_JOBS = 2.0
-_WAIT_FOR_PERMANENT_JOBS = 0.25
 # The fewest seconds without progress after which a second delivery counts as blocked.
 _LEAST_PATIENCE = 0.25
 
 # By this name a delivery tells another delivery's task from the tasks that the agent starts.
 _DELIVERY_TASK = "agentidem-delivery"
-_OUR_FOLDERS = (str(Path(agentidem_otel.__file__).parent), str(Path(__file__).parents[2]))
 
 
 class Delivery:
     """One call of the agent, in a sealed invocation."""
 
-    def __init__(self, agent: Agent, plan: RunPlan, run: RunContext, delivery_id: str) -> None:
+    def __init__(
+        self, agent: Agent, plan: RunPlan, run: RunContext, delivery_id: str, workers: Workers
+    ) -> None:
         self._agent = agent
         self._plan = plan
         self._run = run
         self._delivery_id = delivery_id
         self._work: list[Work] = []
-        self._tasks: set[asyncio.Task[object]] = set()
+        self._workers = workers
+        workers.started.append(self._work)
+        self.jobs = JobWatch(self._work, workers, plan)
+        # A race is holding one of its writes.
+        self.is_held = False
         self._sealed = False
         self._timed_out = False
         self.invocation: SuiteInvocation | None = None
@@ -73,9 +79,10 @@ class Delivery:
         )
         self.invocation = self._run.latest_invocation = invocation
         invocation.enter()
-        token = started_work.set(self._work)
+        token = started_work.set(None)
         try:
-            result = self._call()
+            with listed_in(self._work):
+                result = self._call()
             if inspect.isawaitable(result):
                 loop.run(self._await(result, invocation))
             else:
@@ -102,7 +109,7 @@ class Delivery:
             self.invocation.killed = True
 
     def outcome(self) -> DeliveryOutcome:
-        jobs_left = self._jobs_left()
+        jobs_left = self.jobs.jobs_left()
         if self._timed_out:
             return DeliveryOutcome(ending=Ending.TIMED_OUT, jobs_left=jobs_left)
         if self.error is None:
@@ -111,7 +118,7 @@ class Delivery:
             return DeliveryOutcome(ending=Ending.KILLED, jobs_left=jobs_left)
         return DeliveryOutcome(
             ending=Ending.RAISED,
-            error=_explain(self.error),
+            error=explain(self.error),
             error_was_injected=was_injected(self.error),
             jobs_left=jobs_left,
         )
@@ -135,11 +142,19 @@ class Delivery:
             task.set_name(_DELIVERY_TASK)
         before = asyncio.all_tasks()
         try:
-            await result
+            with listed_in(self._work):
+                await result
         except BaseException as error:
             self._caught(error)
-        started = asyncio.all_tasks() - before
-        self._tasks = {task for task in started if task.get_name() != _DELIVERY_TASK}
+        if self.error is not None and needs_trio(self.error):
+            raise InputError(
+                f"{self._agent.name} needs trio, and the suite runs a coroutine under asyncio. "
+                "Test a plain function that runs it: def agent(): trio.run(main)"
+            )
+        # Some are not listed: those that an older task started, and all those on a uvloop.
+        for task in asyncio.all_tasks() - before:
+            if task.get_name() != _DELIVERY_TASK and not self._workers.is_listed(task):
+                self._work.append(task)
         for wait in self._waits_before_sealing(invocation):
             await wait.run_async()
 
@@ -153,33 +168,19 @@ class Delivery:
         """A write in the background is still this delivery's, and must not land in the next."""
         self.has_returned = True
         returned_at = time.monotonic()
+        self.jobs.restart()
 
         def waited_enough() -> bool:
-            waited = time.monotonic() - returned_at
-            left = self._jobs_left()
+            if self.is_held:  # that time is the suite's doing
+                self.jobs.restart()
             # A late write counts as running, but will run only after this wait.
             is_busy = invocation.running > len(invocation.late_writes)
-            if is_busy or left.exceed(self._plan.baseline.permanent_jobs):
-                return waited > _WAIT_FOR_JOBS
-            return not left.total or waited > _WAIT_FOR_PERMANENT_JOBS
+            return self.jobs.has_waited_enough(is_busy=is_busy)
 
         yield WaitUntil(waited_enough)
-        if self._jobs_left().total:
+        if self.jobs.jobs_left():
             self.seconds_waited_for_jobs = time.monotonic() - returned_at
         yield from drain(invocation.late_writes)
-
-    def _jobs_left(self) -> JobsLeft:
-        left = [job for job in (*self._work, *self._tasks) if not is_done(job)]
-        daemons = [j for j in left if isinstance(j, asyncio.Task) or getattr(j, "daemon", False)]
-        return JobsLeft(total=len(left), daemons=len(daemons))
-
-
-def _explain(error: BaseException) -> str:
-    """The error, and the innermost line outside this project that it passed through."""
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if not frame.filename.startswith((*_OUR_FOLDERS, "<")):
-            return f"{describe(error)} ({frame.filename}:{frame.lineno})"
-    return describe(error)
 
 
 class Race:
@@ -196,7 +197,9 @@ class Race:
         context: Context,
         baseline: BaselineProfile,
         timeout: float,
+        hold: float,
     ) -> None:
+        self._hold = hold
         self._held = held
         self._second = second
         self._context = context
@@ -206,13 +209,37 @@ class Race:
         self._most_progress = 2 * (baseline.operations + 1)
         self._ended = threading.Event()
         self._released_as: Literal["finished", "blocked"] | None = None
+        # What kept the suite from making the second delivery.
+        self.suite_error: BaseException | None = None
 
     def run(self) -> None:
         blocks_its_loop = self._held.loop is running_loop()
-        self._start(None if blocks_its_loop else self._held.loop).run()
+        with self._holding():
+            try:
+                self._hold_time().run()
+            finally:
+                released = self._start(None if blocks_its_loop else self._held.loop)
+            released.run()
 
     async def run_async(self) -> None:
-        await self._start(self._held.loop).run_async()
+        with self._holding():
+            try:
+                await self._hold_time().run_async()
+            finally:  # the second delivery comes even if the first gives up waiting
+                released = self._start(self._held.loop)
+            await released.run_async()
+
+    @contextmanager
+    def _holding(self) -> Iterator[None]:
+        self._held.is_held = True
+        try:
+            yield
+        finally:
+            self._held.is_held = False
+
+    def _hold_time(self) -> WaitUntil:
+        end = time.monotonic() + self._hold
+        return WaitUntil(lambda: time.monotonic() >= end)
 
     def ended(self) -> bool:
         return self._ended.is_set()
@@ -220,7 +247,9 @@ class Race:
     def outcome(self) -> RaceOutcome:
         error = self._second.error
         return RaceOutcome(
-            second_delivery=self._released_as, error=None if error is None else describe(error)
+            second_delivery=self._released_as,
+            error=None if error is None else describe(error),
+            held_for=self._hold,
         )
 
     def _start(self, shared_loop: asyncio.AbstractEventLoop | None) -> WaitUntil:
@@ -228,7 +257,7 @@ class Race:
             try:
                 self._second.deliver(CallersLoop(shared_loop) if shared_loop else SpareLoop())
             except BaseException as error:
-                self._second.error = error
+                self._second.error = self.suite_error = error
             finally:
                 self._ended.set()
 
@@ -268,6 +297,17 @@ class Race:
         return is_released
 
 
+class WriteWatch(SpanProcessor):
+    """Calls `on_write` in the thread or task in which a write begins."""
+
+    def __init__(self) -> None:
+        self.on_write: Callable[[], None] = lambda: None
+
+    def on_start(self, span: Span, parent_context: SpanContext | None = None) -> None:
+        if (span.attributes or {}).get(attr.KIND) == attr.WRITE:
+            self.on_write()
+
+
 class Deliveries:
     """All the deliveries of one run. They share a delivery id, as a queue's redeliveries do."""
 
@@ -280,9 +320,20 @@ class Deliveries:
         self._abandoned = False
         self._made: list[Delivery] = []
         self._races: list[Race] = []
+        self._workers = Workers()
+
+    @property
+    def time_allowed(self) -> float:
+        """The hold is the suite's own wait, so it is not taken from the agent's time."""
+        redeliveries = [find(fault.scenario).redelivery for fault in self._plan.faults]
+        if Redelivery.CONCURRENT in redeliveries:
+            return self._agent.timeout + self._agent.hold
+        return self._agent.timeout
 
     def deliver_all(self, faults: FaultPlan) -> None:
         self._context = copy_context()
+        # Whether a write is lost shows only once a failed delivery has come again.
+        owes_redelivery = self._agent.settings.exactly_once and bool(self._plan.faults)
         while not self._abandoned:
             delivery = self._new_delivery()
             delivery.deliver(self._loop)
@@ -291,8 +342,17 @@ class Deliveries:
                 self._loop.run(races_over.run_async())
             else:
                 races_over.run()
-            if not faults.take_redelivery(delivery_failed=delivery.error is not None):
-                return
+            failed = delivery.error is not None
+            if faults.take_redelivery(delivery_failed=failed):
+                continue
+            if not (failed and owes_redelivery):
+                break
+            owes_redelivery = False
+        for delivery in self._made:
+            delivery.jobs.cancel_timers()
+
+    def note_write(self) -> None:
+        self._workers.note_write()
 
     def start_race(self) -> Race:
         invocation = callers_invocation()
@@ -303,6 +363,7 @@ class Deliveries:
             context=self._context,
             baseline=self._plan.baseline,
             timeout=self._agent.timeout,
+            hold=0 if self._races else self._agent.hold,
         )
         self._races.append(race)
         return race
@@ -320,10 +381,15 @@ class Deliveries:
     def race_outcomes(self) -> list[RaceOutcome]:
         return [race.outcome() for race in self._races]
 
+    def suite_errors(self) -> list[str]:
+        errors = [race.suite_error for race in self._races if race.suite_error]
+        errors += [each.error for each in self._made if each.error and is_the_suites(each.error)]
+        return list(dict.fromkeys(map(describe, errors)))
+
     def seconds_waited_for_jobs(self) -> float:
         return sum(delivery.seconds_waited_for_jobs for delivery in self._made)
 
     def _new_delivery(self) -> Delivery:
-        delivery = Delivery(self._agent, self._plan, self._run, self._delivery_id)
+        delivery = Delivery(self._agent, self._plan, self._run, self._delivery_id, self._workers)
         self._made.append(delivery)
         return delivery

@@ -140,7 +140,7 @@ def _wait_for_reply(named: NamedAgent, replies: Connection) -> Any:
     if (error := replies.recv()) is not None:
         return error
     # The child ends a hung reset or run by itself. This is for a hang that it cannot end.
-    if not replies.poll(2 * named.timeout + 5):
+    if not replies.poll(named.longest_run + 5):
         raise _ProcessLost(f"it hung, and was killed after the timeout of {named.timeout:g} s")
     return replies.recv()
 

@@ -1,36 +1,36 @@
 """One run in this process: reset, deliver, and check the invariants."""
 
-import inspect
-from collections.abc import Awaitable
 from dataclasses import replace
 
-from agentidem_otel.internal.errors import describe
 from agentidem_otel.internal.harness import FaultPlan, Injector, Journal, imported_client_timeouts
 
 from ...engine.in_memory import analyze_spans
-from ...errors import AgentidemError
 from ...model import Span
 from ...readers.sources.sdk import from_sdk
 from ..runs import InvariantOutcome, RunPlan, RunRecord
 from ..targets import load_error
+from . import sandbox
 from .agent import Agent
 from .background import context_carried
 from .deadline import finishes_in_time
-from .deliveries import Deliveries
+from .deliveries import Deliveries, WriteWatch
 from .loops import Loop
 from .span_capture import SpanCapture, as_json_lines
 
 
 def run_in_process(agent: Agent, loop: Loop, plan: RunPlan) -> RunRecord:
-    _reset(agent, loop)
+    sandbox.reset(agent, loop)
+    held_before = sandbox.effects_before(agent, loop)
     faults, injector = FaultPlan(plan.faults), Injector()
     journals = [Journal(agent.journal, fsync=False)] if agent.journal else []
-    capture = SpanCapture(injector, *journals, export=agent.export, labels=agent.labels)
+    writes = WriteWatch()
+    capture = SpanCapture(injector, writes, *journals, export=agent.export, labels=agent.labels)
     deliveries = Deliveries(agent, plan, capture.run, loop)
+    writes.on_write = deliveries.note_write
     error = load_error(plan.error) if plan.error else agent.error
     injector.follow(faults, error=error, start_race=deliveries.start_race)
     with context_carried(), capture.run.active():
-        finished = finishes_in_time(lambda: deliveries.deliver_all(faults), agent.timeout)
+        finished = finishes_in_time(lambda: deliveries.deliver_all(faults), deliveries.time_allowed)
         if not finished:
             deliveries.abandon()
     sdk_spans = list(capture.spans)
@@ -40,13 +40,16 @@ def run_in_process(agent: Agent, loop: Loop, plan: RunPlan) -> RunRecord:
         faults=faults.outcomes(),
         deliveries=deliveries.outcomes(),
         races=deliveries.race_outcomes(),
+        suite_errors=deliveries.suite_errors(),
         seconds_waited_for_jobs=deliveries.seconds_waited_for_jobs(),
         client_timeouts=imported_client_timeouts(),
         timed_out_after=None if finished else agent.timeout,
     )
     # Before any reset, and on the user's thread, since invariants may look at the real state.
     invariants = loop.call(lambda: check_invariants(agent, record.spans, cut_short=not finished))
-    return replace(record, invariants=invariants)
+    # A hung run may still hold a lock that the effects function needs.
+    made = sandbox.effects_since(held_before, agent, loop) if finished else None
+    return replace(record, invariants=invariants, sandbox=made)
 
 
 def check_invariants(agent: Agent, spans: list[Span], *, cut_short: bool) -> list[InvariantOutcome]:
@@ -65,22 +68,3 @@ def check_invariants(agent: Agent, spans: list[Span], *, cut_short: bool) -> lis
         InvariantOutcome(result=result, monotonic=invariant.monotonic)
         for invariant, result in zip(invariants, results, strict=True)
     ]
-
-
-def _reset(agent: Agent, loop: Loop) -> None:
-    async def finish(pending: Awaitable[object]) -> None:
-        await pending
-
-    def reset() -> None:
-        result = loop.call(agent.reset or (lambda: None))
-        if inspect.isawaitable(result):
-            loop.run(finish(result))
-
-    try:
-        finished = finishes_in_time(reset, agent.timeout)
-    except AgentidemError:
-        raise
-    except Exception as error:
-        raise AgentidemError(f"the reset of {agent.name} raised {describe(error)}") from error
-    if not finished:
-        raise AgentidemError(f"the reset of {agent.name} hung for {agent.timeout:g} s")

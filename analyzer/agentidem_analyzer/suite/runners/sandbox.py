@@ -1,0 +1,108 @@
+"""The user's own functions around a run: the reset, and the one that lists the effects."""
+
+import inspect
+import re
+from collections import Counter
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Set
+
+from agentidem_otel.internal.canonical import encodable
+from agentidem_otel.internal.errors import describe
+
+from ...errors import AgentidemError, InputError
+from ..runs import Sandbox, SandboxItem
+from .agent import Agent
+from .deadline import finishes_in_time
+from .loops import Loop
+
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+
+
+class _Raised(AgentidemError):
+    """One of the user's functions raised."""
+
+
+def reset(agent: Agent, loop: Loop) -> None:
+    if agent.reset is not None:
+        _call(agent.reset, lambda _result: None, f"the reset of {agent.name}", agent, loop)
+
+
+def effects_before(agent: Agent, loop: Loop) -> Counter[Hashable]:
+    """What the reset left, or earlier runs did. None of that is this run's doing."""
+    try:
+        return _effects(agent, loop)
+    except _Raised:
+        # It may read a file or a table that the first write makes. If it is broken, it will
+        # raise again after the run.
+        return Counter()
+
+
+def effects_since(before: Counter[Hashable], agent: Agent, loop: Loop) -> Sandbox | None:
+    if agent.effects is None:
+        return None
+    made = _effects(agent, loop) - before
+    return Sandbox(
+        made=[SandboxItem(text=_text(item), count=count) for item, count in made.items()],
+        held_before=before.total(),
+    )
+
+
+def _effects(agent: Agent, loop: Loop) -> Counter[Hashable]:
+    found: Counter[Hashable] = Counter()
+    if agent.effects is not None:
+        title = f"the effects function of {agent.name}"
+        _call(agent.effects, lambda items: found.update(_checked(items, title)), title, agent, loop)
+    return found
+
+
+def _checked(items: object, title: str) -> list[Hashable]:
+    wanted = "return a list with one hashable item for each effect, such as a string or a tuple"
+    # A set or a dict would hold a repeated effect only once.
+    if not isinstance(items, Iterable) or isinstance(items, str | bytes | Mapping | Set):
+        raise InputError(f"{title} returned a {type(items).__name__}; {wanted}")
+    listed = list(items)
+    for item in listed:
+        try:
+            hash(item)
+        except TypeError as error:
+            raise InputError(f"{title} returned an item of {error}; {wanted}") from None
+    return listed
+
+
+def _text(item: object) -> str:
+    """The item itself need not pickle, and the baseline's was in another process."""
+    try:
+        return encodable(_ADDRESS.sub("", repr(item)))
+    except Exception:
+        return f"<{type(item).__name__}>"
+
+
+def _call(
+    function: Callable[[], object],
+    use: Callable[[object], None],
+    title: str,
+    agent: Agent,
+    loop: Loop,
+) -> None:
+    """Call a sync or async function and `use` its result, on the user's thread and in time."""
+
+    def call() -> object:
+        result = function()
+        if not inspect.isawaitable(result):
+            use(result)
+        return result
+
+    async def finish(pending: Awaitable[object]) -> None:
+        use(await pending)
+
+    def work() -> None:
+        if inspect.isawaitable(result := loop.call(call)):
+            loop.run(finish(result))
+
+    try:
+        finished = finishes_in_time(work, agent.timeout)
+    except AgentidemError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise _Raised(f"{title} raised {describe(error)}") from error
+    if not finished:
+        raise AgentidemError(f"{title} hung for {agent.timeout:g} s")

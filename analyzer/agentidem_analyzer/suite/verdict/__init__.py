@@ -1,0 +1,151 @@
+"""The verdict on one run, from its `RunRecord`. Nothing here runs an agent or changes its input.
+
+The spans are analyzed as `analyze` would analyze them. To that, this package adds what only the
+suite knows: whether the run ended, whether its faults were really put to the test, how it differs
+from the baseline, and what the sandbox holds.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...checks.findings import finding, report_record
+from ...engine.in_memory import analyze_spans, folded_records_in, records_in
+from ...model import Record, Settings, Span
+from ...report import CaseResult, Report
+from ..runs import BaselineProfile, Ending, RunPlan, RunRecord, Sandbox
+from . import ending, limits, naming, untested
+from .extra_effects import extra_effects
+from .ground_truth import GroundTruth
+from .lost_writes import lost_writes
+from .unnamed_invocations import is_repeated_across_invocations, repeats_across_invocations
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    """The result to report, and what later runs need to know of this one."""
+
+    result: CaseResult
+    # One for each call, however many layers saw it.
+    records: list[Record]
+    # These two are meaningful for the baseline.
+    profile: BaselineProfile
+    sandbox: Sandbox | None
+    # Client timeouts that the agent might catch, where it did nothing about the default error.
+    errors_to_try: list[str]
+    # Sentences for the report's lists of the same names.
+    assumptions: list[str]
+    not_covered: list[str]
+
+
+def judge(
+    plan: RunPlan,
+    run: RunRecord,
+    settings: Settings,
+    *,
+    baseline: Verdict | None = None,
+    parent: CaseResult | None = None,
+    earlier: Sequence[CaseResult] = (),
+) -> Verdict:
+    """Judge a run, wherever it was made and however it ended.
+
+    Args:
+        baseline: The verdict on the run with no fault; None when judging that run.
+        parent: The result of the same case without its last fault.
+        earlier: The results so far, among which a simpler case may show the same bug.
+    """
+    analysis = analyze_spans(run.spans, settings)
+    records = records_in(run.spans)
+    folded = folded_records_in(run.spans)
+    operations = [report_record(record) for record in records]
+    why_untested = list(untested.reasons(run, folded, settings))
+    fired = bool(plan.faults) and not why_untested
+
+    findings = list(analysis.findings)
+    if run.cut_short:  # it may not have got as far as its writes
+        findings = [each for each in findings if each.code != "no_writes"]
+    findings += ending.findings(plan, run, folded, findings)
+    is_over = ending.is_over(findings)
+    if baseline is not None:
+        if plan.separates_invocations:
+            findings += repeats_across_invocations(folded, baseline.records, settings, findings)
+        findings += extra_effects(folded, baseline.records, settings, known=findings, parent=parent)
+
+    truth = _ground_truth(run, folded, baseline, settings, is_over=is_over)
+    if truth is not None:
+        findings = truth.applied_to(findings)
+    if baseline is not None and fired and is_over and ending.last_delivery_succeeded(run):
+        findings += lost_writes(folded, baseline.records, settings, truth)
+
+    straying = naming.straying(plan, operations, parent, fired=fired)
+    notes = why_untested or list(ending.remarks(plan, run))
+    if straying:
+        notes.append(straying)
+
+    errors = [each.error for each in run.deliveries if each.ending is Ending.RAISED]
+    result = CaseResult(
+        case=naming.case_of(plan, records),
+        fired=fired,
+        execution="failed" if errors or run.cut_short else "succeeded",
+        evidence="incomplete" if run.cut_short else analysis.evidence,
+        findings=findings,
+        invariants=ending.invariants(run, baseline.result if baseline else None),
+        operations=operations,
+        error=run.process_lost if run.cut_short else next(iter(errors), None),
+        notes=notes,
+        strayed=straying is not None,
+        second_delivery=run.races[0].second_delivery if run.races else None,
+    )
+    ignored_error = untested.ignored_the_default_error(run, records)
+    return Verdict(
+        # `rerun` depends on `safety`, which only a whole result has.
+        result=result.model_copy(update={"rerun": naming.rerun(result, earlier)}),
+        records=folded,
+        assumptions=limits.assumptions(analysis, run, folded, findings, settings, truth),
+        not_covered=limits.not_covered(analysis, run, folded, settings, truth),
+        profile=_profile(run, records),
+        sandbox=run.sandbox,
+        errors_to_try=run.client_timeouts if ignored_error else [],
+    )
+
+
+def with_untested_faults(report: Report, run: RunRecord, settings: Settings) -> Report:
+    """For faults injected by hand. A `Report` has no `fired`, so each reason becomes a finding."""
+    fix = "Aim the case at an operation that the test reaches, and that can take effect."
+    reasons = dict.fromkeys(untested.reasons(run, folded_records_in(run.spans), settings))
+    added = [finding("incomplete_evidence", reason, fix=fix) for reason in reasons]
+    return report.model_copy(update={"findings": [*report.findings, *added]})
+
+
+def _ground_truth(
+    run: RunRecord,
+    records: list[Record],
+    baseline: Verdict | None,
+    settings: Settings,
+    *,
+    is_over: bool,
+) -> GroundTruth | None:
+    if run.sandbox is None:
+        return None
+    return GroundTruth(
+        sandbox=run.sandbox,
+        records=records,
+        baseline_sandbox=baseline.sandbox if baseline else None,
+        baseline_records=baseline.records if baseline else records,
+        settings=settings,
+        is_over=is_over,
+    )
+
+
+def _profile(run: RunRecord, records: list[Record]) -> BaselineProfile:
+    return BaselineProfile(
+        seconds=max(0, _seconds(run.spans) - run.seconds_waited_for_jobs),
+        operations=len(records),
+        permanent_jobs=ending.most_jobs_left(run),
+        repeats_across_invocations=is_repeated_across_invocations(records),
+    )
+
+
+def _seconds(spans: list[Span]) -> float:
+    if not spans:
+        return 0
+    return (max(span.end for span in spans) - min(span.start for span in spans)) / 1e6

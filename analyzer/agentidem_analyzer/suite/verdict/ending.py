@@ -1,0 +1,80 @@
+"""How a run ended: whether it was cut short, and what it left running."""
+
+from collections.abc import Iterator
+
+from ...checks.effects import is_live
+from ...checks.findings import finding, plural
+from ...model import Record
+from ...report import CaseResult, Finding, InvariantResult
+from ..runs import Ending, Job, RunPlan, RunRecord, pending_jobs
+
+_RACE_NOTES = {
+    "finished": "The second delivery ran to its end while the first was held before its write.",
+    "blocked": "The second delivery was blocked, as by a lock, so the first was released.",
+}
+
+
+def findings(
+    plan: RunPlan, run: RunRecord, records: list[Record], known: list[Finding]
+) -> list[Finding]:
+    if run.process_lost is not None:
+        message = f"The run did not end: {run.process_lost}."
+        fix = "Find why the agent does this after the fault."
+        return [finding("incomplete_evidence", message, fix=fix)]
+    if run.timed_out:
+        message = f"The run did not finish within {run.timed_out_after:g} s, and was ended."
+        fix = "Find what the agent waits for after this fault, or raise --timeout."
+        return [finding("incomplete_evidence", message, fix=fix)]
+    found = []
+    known_codes = {each.code for each in known}
+    if not plan.faults and "no_writes" not in known_codes and not any(map(is_live, records)):
+        found.append(finding("no_writes", "The baseline made no write, so nothing was tested."))
+    left = most_jobs_left(run)
+    usual = plan.baseline.permanent_jobs if plan.faults else left
+    unsettled = any(pending_jobs(delivery.jobs_left, usual) for delivery in run.deliveries)
+    if unsettled and "unsettled_work" not in known_codes:
+        jobs = plural(len(left), "job")
+        message = f"The agent returned with {jobs} still running, which may write."
+        found.append(finding("unsettled_work", message))
+    return found
+
+
+def is_over(known: list[Finding]) -> bool:
+    """Whether the spans show all that the run did, and it can do no more."""
+    return not any(each.code in ("incomplete_evidence", "unsettled_work") for each in known)
+
+
+def last_delivery_succeeded(run: RunRecord) -> bool:
+    """A queue would then take the work for done."""
+    return bool(run.deliveries) and run.deliveries[-1].ending is Ending.RETURNED
+
+
+def most_jobs_left(run: RunRecord) -> tuple[Job, ...]:
+    return max((delivery.jobs_left for delivery in run.deliveries), key=len, default=())
+
+
+def invariants(run: RunRecord, baseline: CaseResult | None) -> list[InvariantResult]:
+    """In a run that was cut short, only a violation that nothing later could undo counts."""
+    if not run.cut_short:
+        return [each.result for each in run.invariants]
+    if not run.invariants and baseline is not None:  # the runner could not even load them
+        return [_undecided(each) for each in baseline.invariants]
+    return [
+        each.result
+        if each.monotonic and each.result.outcome == "failed"
+        else _undecided(each.result)
+        for each in run.invariants
+    ]
+
+
+def _undecided(result: InvariantResult) -> InvariantResult:
+    return InvariantResult(
+        name=result.name, outcome="inconclusive", message="the run was cut short"
+    )
+
+
+def remarks(plan: RunPlan, run: RunRecord) -> Iterator[str]:
+    if run.races and run.races[0].second_delivery:
+        yield _RACE_NOTES[run.races[0].second_delivery]
+    if not plan.faults and (left := most_jobs_left(run)):
+        yield f"{plural(len(left), 'background job')} outlived the agent, and went unseen."

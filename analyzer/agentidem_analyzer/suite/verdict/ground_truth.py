@@ -1,0 +1,219 @@
+"""What the sandbox really got in a run (`--effects`), set against the spans.
+
+What it shows exists, so an item that it got twice is always believed. What it does not show is
+believed only of the operations that it is known to cover: those for whose every effect in the
+baseline it got one item. Even then, items that differ prove nothing, since they may be ids. Doubt
+is settled by counting: if all items but one are needed for other writes, this one happened once.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+from agentidem_otel.internal.canonical import digest
+
+from ...checks.anomalies.causes import EXPLANATIONS, cause_of
+from ...checks.effects import Bounds
+from ...checks.findings import finding, plural
+from ...model import Record, Settings
+from ...report import Finding
+from ...volatile import without_volatile
+from ..runs import Sandbox, SandboxItem
+from .distinct_writes import DistinctWrite, distinct_writes, most_effects
+from .resemblance import mentions, telling_arguments, values_in
+
+_DOUBTS = ("possible_duplicate_write", "unknown_outcome")
+_MAX_ITEM_SHOWN = 120
+_FIND_THE_REPEAT = (
+    "Look for a retry inside a write's body, a key that the service ignores, or a write that is "
+    "not marked. If the effects are different ones, have --effects return items that differ."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroundTruth:
+    sandbox: Sandbox
+    records: list[Record]
+    # None when the run is the baseline, whose records are then given twice.
+    baseline_sandbox: Sandbox | None
+    baseline_records: list[Record]
+    settings: Settings
+    # No span is missing, and no work is left that could still write.
+    is_over: bool
+
+    def applied_to(self, findings: list[Finding]) -> list[Finding]:
+        """The findings without those that are settled or overruled, and with the sandbox's own."""
+        kept = [each for each in findings if not self._settles(each, findings)]
+        proven = {each.operation for each in findings if each.code == "duplicate_write"}
+        for item in self.sandbox.made:
+            if item.count <= max(self._allowed(item), 1):
+                continue
+            repeat = self._repeat_of(item)
+            if repeat.operation in proven or (proven and repeat.operation is None):
+                continue  # the spans show it too, and tell more
+            kept = [each for each in kept if not _is_overruled(each, by=repeat)]
+            kept.append(repeat)
+        has_repeat = any(each.effects and each.effects.most > 1 for each in kept)
+        if not has_repeat and self._has_too_many():
+            message = "The sandbox got more effects than the spans and the baseline account for."
+            kept.append(finding("unrecorded_effect", message, fix=_FIND_THE_REPEAT))
+        return kept
+
+    @cached_property
+    def checked(self) -> set[str]:
+        """The operations of which the sandbox would show any effect in this run."""
+        if not self.is_over or not self._is_comparable:
+            return set()
+        expected = most_effects(self.baseline_records, self.settings)
+        writes = distinct_writes(self.baseline_records, self.settings)
+        found: Counter[str] = Counter()
+        for item in self._usual.made:
+            if name := _operation_behind(item, writes):
+                found[name] += item.count
+        if self._usual.total == expected.total() and found <= expected:
+            return set(+expected)
+        return {name for name in found if found[name] == expected[name]}
+
+    def has_too_few(self) -> bool:
+        return self._is_comparable and self.sandbox.total < self._usual.total
+
+    def trusts_a_repeat(self) -> bool:
+        """The baseline got an item twice, and its spans have enough different writes for that."""
+        return self.baseline_sandbox is None and any(
+            1 < item.count <= self._allowed(item) for item in self.sandbox.made
+        )
+
+    @property
+    def _usual(self) -> Sandbox:
+        return self.baseline_sandbox or self.sandbox
+
+    @cached_property
+    def _writes(self) -> list[DistinctWrite]:
+        return distinct_writes(self.records, self.settings)
+
+    @cached_property
+    def _is_comparable(self) -> bool:
+        """In a sandbox that was not reset, a write may only have met an earlier run's effect."""
+        if self.sandbox.held_before == self._usual.held_before:
+            return True
+        return not any(each.key_hash or each.idempotent or each.replayed for each in self.records)
+
+    def _allowed(self, item: SandboxItem) -> int:
+        if self.baseline_sandbox is None:
+            return max(most_effects(self.records, self.settings).values(), default=0)
+        return self._usual_counts[item.text] or self._usual_counts[without_volatile(item.text)]
+
+    @cached_property
+    def _usual_counts(self) -> Counter[str]:
+        """By each item's text, and by that text without the ids that each run makes afresh."""
+        counts: Counter[str] = Counter()
+        for item in self._usual.made:
+            for text in (item.text, without_volatile(item.text)):
+                counts[text] = max(counts[text], item.count)
+        return counts
+
+    def _settles(self, doubt: Finding, findings: list[Finding]) -> bool:
+        if doubt.code not in _DOUBTS or doubt.operation not in self.checked:
+            return False
+        if doubt.effects is None or doubt.attempts > len(doubt.operations):
+            return False
+        # Where a finding says that several identities may be one write, they need not be several.
+        involved = [doubt, *(each for each in findings if _spans_identities(each))]
+        span_ids = {attempt.span_id for each in involved for attempt in each.operations}
+        elsewhere = sum(
+            write.confirmed
+            and write.first.name in self.checked
+            and span_ids.isdisjoint(attempt.span_id for attempt in write.attempts)
+            for write in self._writes
+        )
+        return doubt.effects.least <= self.sandbox.total - elsewhere <= 1
+
+    def _repeat_of(self, item: SandboxItem) -> Finding:
+        attempts = self._attempts_behind(item)
+        cause = _cause(attempts)
+        shown = item.text[:_MAX_ITEM_SHOWN]
+        message = f"The sandbox got {shown} {plural(item.count, 'time')}"
+        if self.baseline_sandbox is None:
+            # With nothing to compare, one write may rightly make two effects that look alike.
+            code, least = "possible_duplicate_write", 1
+            message += " with no fault, which is more often than the spans account for."
+        else:
+            code, least = "duplicate_write", item.count
+            message += f" here and {self._allowed(item):,} in the baseline."
+        return finding(
+            code,
+            f"{message} {EXPLANATIONS[cause].story}" if cause else message,
+            attempts,
+            bounds=Bounds(least=least, most=item.count),
+            about_identity=False,
+            identity=shown,
+            identity_hash=digest(without_volatile(item.text)),
+            cause=cause,
+            fix=EXPLANATIONS[cause].fix if cause else _FIND_THE_REPEAT,
+        )
+
+    def _attempts_behind(self, item: SandboxItem) -> list[Record]:
+        """Empty where it cannot be told which operation made the item."""
+        name = _operation_behind(item, self._writes)
+        writes = [each for each in _writes_behind(item, self._writes) if each.first.name == name]
+        names = {write.first.name for write in self._writes}
+        if not writes and len(names) == 1 and names == self.checked:
+            writes = self._writes
+        return [attempt for write in writes for attempt in write.attempts]
+
+    def _has_too_many(self) -> bool:
+        """Some item is explained neither by the baseline nor by a further write in the spans."""
+        here = most_effects(self.records, self.settings)
+        there = most_effects(self.baseline_records, self.settings)
+        not_made = sum(count for name, count in (there - here).items() if name in self.checked)
+        expected = self._usual.total + (here - there).total() - not_made
+        items = self.sandbox.made
+        usual_writes = distinct_writes(self.baseline_records, self.settings)
+        if self._usual.made and all(_writes_behind(x, usual_writes) for x in self._usual.made):
+            # The items name their writes. One that names none is other work, and no repeat.
+            items = [item for item in items if _writes_behind(item, self._writes)]
+        return sum(item.count for item in items) > expected
+
+
+def _cause(attempts: list[Record]) -> str | None:
+    if len(attempts) < 2:
+        return None
+    earlier, later = attempts[:2]
+    if earlier.identity_hash != later.identity_hash:
+        return "identity_changed"
+    return cause_of(earlier, later)
+
+
+def _is_overruled(found: Finding, *, by: Finding) -> bool:
+    """It doubted or denied a repeat among the attempts that are now known to have made one."""
+    if by.severity != "ERROR" or found.code not in (*_DOUBTS, "deduplicated_write"):
+        return False
+    span_ids = {attempt.span_id for attempt in by.operations}
+    return any(attempt.span_id in span_ids for attempt in found.operations)
+
+
+def _spans_identities(found: Finding) -> bool:
+    calls = {attempt.identity or str(attempt.arguments) for attempt in found.operations}
+    return len(calls) > 1
+
+
+def _writes_behind(item: SandboxItem, writes: list[DistinctWrite]) -> list[DistinctWrite]:
+    """The writes that an item may stand for, since it mentions their identity or effect id."""
+    return [write for write in writes if any(_names(item, each) for each in write.attempts)]
+
+
+def _names(item: SandboxItem, attempt: Record) -> bool:
+    if attempt.effect_id and mentions(item.text, attempt.effect_id):
+        return True
+    if attempt.identity is None:
+        return any(mentions(item.text, text) for text in telling_arguments(attempt).values())
+    parts = [text for _path, text in values_in(attempt.identity)]
+    return bool(parts) and all(mentions(item.text, part) for part in parts)
+
+
+def _operation_behind(item: SandboxItem, writes: list[DistinctWrite]) -> str | None:
+    """None unless just one fits. Where several do, the item may name its operation too."""
+    names = {write.first.name for write in _writes_behind(item, writes)}
+    if len(names) > 1:
+        names = {name for name in names if mentions(item.text, name)}
+    return names.pop() if len(names) == 1 else None

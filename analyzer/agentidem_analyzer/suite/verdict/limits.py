@@ -1,0 +1,88 @@
+"""What one run's verdict takes on trust and leaves untried: the analysis's sentences, and ours."""
+
+from agentidem_otel import attributes as attr
+
+from ...checks import assumptions as sentences
+from ...checks.grouping import logical_writes
+from ...model import Record, Settings
+from ...report import Finding, Report
+from ..runs import RunRecord
+from .ground_truth import GroundTruth
+
+# Where `analyze` needs a probe in the agent's code, the suite can look at the sandbox itself.
+_IN_PLACE_OF_A_PROBE = {
+    "or record a probe": "or --effects",
+    "A probe would": "--effects would",
+    "Only a probe of the real resource (record_probe) would": "Only --effects would",
+}
+_IDLE_JOBS = (
+    "The background jobs that outlived the agent were idle, and made no write later. "
+    "End them before it returns to be sure."
+)
+_REPEAT_IN_BASELINE = (
+    "The items that --effects returned more than once with no fault are different effects. "
+    "Have it return items that tell them apart."
+)
+_LEASE = (
+    "The second of two concurrent deliveries made no write, but no lease or visibility timeout "
+    "was outwaited. Give --hold a duration longer than yours."
+)
+
+
+def assumptions(
+    analysis: Report,
+    run: RunRecord,
+    records: list[Record],
+    findings: list[Finding],
+    settings: Settings,
+    truth: GroundTruth | None,
+) -> list[str]:
+    moot: set[str] = set()
+    if truth is not None:
+        checked = [record for record in records if record.name in truth.checked]
+        for write in logical_writes(checked, settings):
+            moot.update(sentences.of_write(write, settings))
+    found = [_for_the_suite(each) for each in analysis.assumptions if each not in moot]
+    if truth is not None and truth.trusts_a_repeat():
+        found.append(_REPEAT_IN_BASELINE)
+    is_settled = all(each.code != "unsettled_work" for each in findings)
+    if is_settled and any(delivery.jobs_left for delivery in run.deliveries):
+        found.append(_IDLE_JOBS)
+    for each in findings:
+        if each.code == "lost_write" and not settings.exactly_once:
+            found.append(
+                f"It is acceptable that a fault can leave {each.operation or 'a write'} undone. "
+                "--exactly-once makes that an error."
+            )
+    return found
+
+
+def not_covered(
+    analysis: Report,
+    run: RunRecord,
+    records: list[Record],
+    settings: Settings,
+    truth: GroundTruth | None,
+) -> list[str]:
+    writes = [record for record in records if record.kind == attr.WRITE]
+    names = {write.name for write in writes}
+    found = analysis.not_covered
+    if truth is not None:
+        about_writes = sentences.not_covered(Settings(), writes=names, tools_without_rule=set())
+        found = [each for each in found if each not in about_writes]
+        found += [
+            f"--effects could not vouch for {name}. Have it return one item for each effect of "
+            "every write, and empty the sandbox with --reset."
+            for name in sorted(names - truth.checked)
+        ]
+    found = [_for_the_suite(each) for each in found]
+    only_one_wrote = len({write.invocation_id for write in writes}) == 1
+    if run.races and not run.races[0].held_for and only_one_wrote:
+        found.append(_LEASE)
+    return found
+
+
+def _for_the_suite(sentence: str) -> str:
+    for probe, effects in _IN_PLACE_OF_A_PROBE.items():
+        sentence = sentence.replace(probe, effects)
+    return sentence

@@ -1,0 +1,43 @@
+"""Fewer effects than the baseline, in a run that a queue would take for done."""
+
+from collections import Counter
+
+from agentidem_otel import attributes as attr
+
+from ...checks.findings import finding, plural
+from ...model import Record, Settings
+from ...report import Finding
+from .distinct_writes import distinct_writes
+from .ground_truth import GroundTruth
+
+_NOBODY_RETRIES = "The last delivery succeeded, so nothing would make up for that."
+
+
+def lost_writes(
+    records: list[Record], baseline: list[Record], settings: Settings, truth: GroundTruth | None
+) -> list[Finding]:
+    """Each operation is counted apart, so that an alert does not make up for a lost refund."""
+    severity = "ERROR" if settings.exactly_once else "INFO"
+    made = Counter(write.first.name for write in distinct_writes(records, settings))
+    in_baseline = [write.first for write in distinct_writes(baseline, settings) if write.confirmed]
+    findings = []
+    for name, usual in Counter(record.name for record in in_baseline).items():
+        if made[name] < usual:
+            message = (
+                f"{name} took effect {plural(made[name], 'time')} here and {usual:,} in the "
+                f"baseline. {_NOBODY_RETRIES}"
+            )
+            lost = finding(
+                "lost_write",
+                message,
+                [each for each in records if each.name == name and each.kind == attr.WRITE],
+                about_identity=False,
+                operation=name,
+                environment=None,  # the same fingerprint, whether or not any attempt was made
+                severity=severity,
+            )
+            findings.append(lost)
+    if not findings and truth is not None and truth.has_too_few():
+        message = f"The sandbox got fewer effects here than in the baseline. {_NOBODY_RETRIES}"
+        findings.append(finding("lost_write", message, severity=severity))
+    return findings
