@@ -96,9 +96,6 @@ class Signature:
             bound.update(kwargs)
         return bound
 
-    def in_declared_order(self, arguments: Arguments) -> Arguments:
-        return {name: arguments[name] for name in self._named if name in arguments} | arguments
-
     def read_by(self, chooser: Callable[..., Any]) -> frozenset[str] | None:
         """The arguments that a chooser asks for; None unless it asks for them all by name."""
         wanted = _parameters(chooser)

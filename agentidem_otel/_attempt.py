@@ -132,9 +132,9 @@ class Attempt:
         operation, arguments = self.operation, self._default_arguments
         if arguments is None:
             return
-        if key and operation.signature:
-            arguments = operation.signature.in_declared_order(arguments)
-        arguments = without_key(arguments, key, operation.key_sources)
+        arguments = without_key(
+            arguments, key, sources=operation.key_sources, order=operation.parameter_names
+        )
         if arguments or not operation.is_method:
             attributes[attr.IDENTITY_HASH] = digest(to_json(arguments))
 
@@ -172,7 +172,7 @@ class Attempt:
                 self.at_end[attr.RESULT] = capture(result)
             except Exception:
                 log.exception("could not record the result of %s", operation.name)
-        return self._note(outcome)
+        return attr.SUCCESS if outcome is _SUCCEEDED else self._note(outcome)
 
     def _note(self, outcome: Outcome) -> str:
         if outcome.basis:
@@ -192,7 +192,7 @@ class Attempt:
 
     def outcome_of_result(self, result: object) -> Outcome | None:
         """What a write's result says of its own status, as an HTTP response does."""
-        if self.operation.kind != attr.WRITE:
+        if self.operation.kind != attr.WRITE or result is None or type(result) is dict:
             return None
         try:
             return outcome_of_result(result)

@@ -37,7 +37,7 @@ class Operation:
     # The parameters that are left out of the default identity, such as `self`.
     plumbing: frozenset[str] = frozenset()
     is_method: bool = False
-    signature: Signature | None = None
+    parameter_names: tuple[str, ...] = ()
     # A hook's rule gives the identity and the key, in place of the selectors above.
     describe: Callable[[], Attributes] | None = None
     # For a commit: the context manager that makes it.
@@ -91,7 +91,7 @@ def describe_function(function: Callable[..., Any], signature: Signature) -> dic
     return {
         "name": qualified.rpartition("<locals>.")[2],
         "attributes": attributes,
-        "signature": signature,
+        "parameter_names": tuple(parameter.name for parameter in signature.parameters),
         "plumbing": plumbing_names(signature),
         "is_method": signature.is_method or inspect.ismethod(function),
     }

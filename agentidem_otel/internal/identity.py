@@ -66,14 +66,18 @@ def is_key_name(name: str) -> bool:
 
 
 def without_key(
-    arguments: dict[str, Any], key: str | None, sources: Collection[str] | None = ()
+    arguments: dict[str, Any],
+    key: str | None,
+    *,
+    sources: Collection[str] | None = (),
+    order: tuple[str, ...] = (),
 ) -> dict[str, Any]:
     """Drop the idempotency key from plain arguments, wherever it travels (a header, a body).
 
     A business id that doubles as the key must stay: without it, all payments would look alike.
 
     Args:
-        arguments: In the order of the function's parameters.
+        order: The function's parameters, as they are declared.
         sources: The arguments that the declared key is made from; None if it may be any.
     """
     kept = {}
@@ -82,14 +86,21 @@ def without_key(
             continue
         is_source = sources is None or name in sources
         if isinstance(value, dict):
-            value = without_key(value, key, _NESTED_SOURCES if is_source else ())
-        elif len(arguments) > 1 and _is_key(name, arguments, key, is_source=is_source):
+            value = without_key(value, key, sources=_NESTED_SOURCES if is_source else ())
+        elif len(arguments) > 1 and _is_key(name, arguments, key, order, is_source=is_source):
             continue
         kept[name] = value
     return kept
 
 
-def _is_key(name: str, arguments: dict[str, Any], key: str | None, *, is_source: bool) -> bool:
+def _is_key(
+    name: str,
+    arguments: dict[str, Any],
+    key: str | None,
+    order: tuple[str, ...],
+    *,
+    is_source: bool,
+) -> bool:
     """Whether one argument is there only to carry the key, or to make it."""
     value = arguments[name]
     if not key and is_source and value in (None, ""):  # a call that leaves the key out
@@ -103,7 +114,7 @@ def _is_key(name: str, arguments: dict[str, Any], key: str | None, *, is_source:
         )
     if _KEY_LIKE.search(name):
         return True
-    is_first = name == next(iter(arguments))
+    is_first = name == next(each for each in (*order, *arguments) if each in arguments)
     if _KEY_OR_BUSINESS_ID.search(name):
         # In `charge(reference, amount)`, nothing else says which charge it is.
         only_amounts_beside = all(_AMOUNT.search(other) for other in arguments if other != name)
