@@ -340,6 +340,12 @@ def test_a_late_write_that_failed_is_doubt_if_landing_would_have_repeated(late, 
     assert any("Had it landed" in note for note in got.notes) is spared
 
 
+@pytest.mark.parametrize(("scenario", "fired"), [(LOST_ACK, True), (LATE, False)])
+def test_a_faulted_write_that_was_rolled_back_was_put_to_the_test(scenario, fired):
+    undone = op("FAILED", fault__scenario=scenario, transactional=True)
+    assert result(scenario, undone, op(transactional=True)).fired is fired
+
+
 def test_no_other_failure_spares_a_repeat():
     never_ran = "before_operation_failure"
     assert result(never_ran, op("FAILED", fault__scenario=never_ran), op()).safe
