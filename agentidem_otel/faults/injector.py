@@ -107,7 +107,7 @@ class _Injection:
             return None
         if fault.scenario.raises and self.injector.reads_handlers:
             # Now, since `after` may be called on whichever thread resolves a returned future.
-            fault.survey = Survey(attempt.operation, lost=fault.scenario.needs_effect)
+            fault.survey = Survey(attempt.operation, lost=fault.scenario.follows_effect)
             fault.survey.look()
         if fault.scenario.effect is Effect.HAPPENS:
             return None
@@ -169,7 +169,7 @@ def _make_error(
         if not isinstance(made := source(), BaseException):
             raise TypeError(f"the function that was to make it returned {made!r}")
         return made
-    lost, database = fault.scenario.needs_effect, database_of(attempt.operation)
+    lost, database = fault.scenario.follows_effect, database_of(attempt.operation)
     # A write's has the same text in every scenario: the agent must not be able to tell them apart.
     text = database.message(lost=lost) if database else f"{attempt.operation.name} timed out"
     text = fault.case.message or text

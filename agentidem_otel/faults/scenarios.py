@@ -66,9 +66,18 @@ class Scenario:
         return self.caller_sees is CallerSees.ERROR
 
     @property
-    def needs_effect(self) -> bool:
-        """It shows nothing on a write that fails by itself."""
+    def follows_effect(self) -> bool:
+        """It hides an effect from its caller, so it cannot strike a write that fails by itself."""
         return self.phase == attr.AFTER_OPERATION
+
+    @property
+    def needs_effect(self) -> bool:
+        """It fires before its write has run, and shows nothing unless that write then lands.
+
+        Any other fault that follows an effect has seen it. If its write ends as FAILED, a
+        transaction has since rolled that back, which is the agent's doing and part of the test.
+        """
+        return self.effect is Effect.HAPPENS_LATE
 
     @property
     def only_redelivers(self) -> bool:

@@ -34,7 +34,11 @@ def judged(world):
         report = test_agent(agent, reset=reset, invariants=[note_the_truth], timeout=20, **options)
         for result in report.runs:
             truth = [repeated[op.span_id] for op in result.operations if op.span_id in repeated]
-            assert result.safety == ("unsafe" if any(truth) else "safe"), result
+            assert result.safety == ("unsafe" if any(truth) else "safe"), (
+                result.case.spec,
+                result.notes,
+                result.findings,
+            )
         return report
 
     return run

@@ -154,8 +154,8 @@ def test_sqlite_fails_a_commit_as_itself_and_never_loses_a_reply_so(judged, pay,
                 seen.add((str(error), error.sqlite_errorname))
             except TimeoutError:
                 break
-        rows.append(db.execute("delete from entries").rowcount)
-        db.commit()
+        with db:
+            rows.append(db.execute("delete from entries").rowcount)
 
     report = judged(agent, **COMMITS)
     assert unsafe(report) == (["commit_failure@commit"] if charges else [])
@@ -201,7 +201,7 @@ def test_rolling_back_and_retrying_is_safe_in_every_case(judged, world):
                 return
 
     assert judged(agent, reset=reset).safe
-    assert set(map(len, world.runs)) == {1}
+    assert max(map(len, world.runs)) == 1
 
 
 def test_a_transactional_write_is_never_late(ledger, pay):

@@ -151,7 +151,7 @@ def _faults(
         calls[attempt.name] += 1
         if attempt.wraps_writes or attempt.kind not in scenario.targets:
             continue
-        if attempt.status == attr.FAILED and scenario.needs_effect:
+        if attempt.status == attr.FAILED and scenario.follows_effect:
             continue
         if attempt.span_id in transactional and scenario.effect is Effect.HAPPENS_LATE:
             continue  # it takes effect when its transaction commits, or never

@@ -44,7 +44,7 @@ class Gaps:
     def note_handlers(
         self, reach: Reach, *, plan: RunPlan, deliveries: list[DeliveryOutcome]
     ) -> None:
-        what = "a lost reply" if scenario_of(plan.faults[-1]).needs_effect else "a failure"
+        what = "a lost reply" if scenario_of(plan.faults[-1]).follows_effect else "a failure"
         for name in reach.unfit:
             self._sentences.append(
                 f"The handler of {name.rpartition(':')[2].rpartition('.')[2]} was not tried with "

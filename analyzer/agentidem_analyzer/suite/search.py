@@ -196,7 +196,7 @@ class Search:
             if attr.COMMIT in (*new.targets, *last.targets):
                 fits = new is last
             else:
-                fits = not new.needs_effect or self._can_mean_lost_reply.get(carried, True)
+                fits = not new.follows_effect or self._can_mean_lost_reply.get(carried, True)
             if fits:
                 plan = with_errors(plan, [*earlier, carried])
         return _Pending(plan, parent.result)
