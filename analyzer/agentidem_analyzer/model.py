@@ -140,3 +140,5 @@ class Settings(Struct, frozen=True, kw_only=True):
     grace: int = 0
     # Under `test`: a write that a fault causes to be lost is an error.
     exactly_once: bool = False
+    # The suite can look at the sandbox itself, so its advice is `--effects` and not a probe.
+    under_test: bool = False

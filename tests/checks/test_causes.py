@@ -42,6 +42,7 @@ def test_a_redelivery_is_the_same_work_arriving_again(first, second, expected):
     [
         ([op(at=0, lasts=2), op(at=1)], "race"),
         ([op(at=0, lasts=1), op(at=1)], "repeated_call"),
+        ([op(at=0, lasts=2, transactional=True), op(at=1, transactional=True)], "repeated_call"),
         ([op(at=0, lasts=5, replayed=True, effect_id="a"), op(at=1, effect_id="b")], "race"),
     ],
 )

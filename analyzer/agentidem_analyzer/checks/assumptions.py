@@ -28,16 +28,23 @@ def of_write(write: LogicalWrite, settings: Settings) -> Iterator[str]:
             lifetime = spell(key_lifetime_of(effect.attempts[0], settings.key_lifetime))
             yield (
                 f"The key of {name} reaches its service, which honours it for {lifetime}. "
-                "To check that, give effect_id= or record a probe."
+                f"To check that, give effect_id= or {_way_to_check(settings)}."
             )
         if BY_IDEMPOTENCE in effect.rests_on:
-            yield f"Repeating {name} does no harm, as it is marked idempotent. A probe would check."
+            yield (
+                f"Repeating {name} does no harm, as it is marked idempotent. "
+                f"To check that, use {_way_to_check(settings)}."
+            )
     if write.bounds.most < len(write.effects):
         yield (
             f"No late effect of {name} followed a probe that was recorded as settled. Without "
             "settled=True, a probe lowers no count."
         )
     yield from _of_errors(write)
+
+
+def _way_to_check(settings: Settings) -> str:
+    return "--effects" if settings.under_test else "record_probe"
 
 
 def _of_errors(write: LogicalWrite) -> Iterator[str]:
@@ -49,10 +56,17 @@ def _of_errors(write: LogicalWrite) -> Iterator[str]:
                 "which it was retried. Confirm that with failed_on=, or deny it with unknown_on=."
             )
         elif attempt.basis == attr.UNCLASSIFIED and write.bounds.least == 0:
-            yield (
-                f"{attempt.name} may have taken effect before it raised {attempt.error}, and is "
-                "taken not to be retried later. Classify that error with failed_on= or unknown_on=."
-            )
+            if attempt.error:
+                yield (
+                    f"{attempt.name} may have taken effect before it raised {attempt.error}, and "
+                    "is taken not to be retried later. Classify that error with failed_on= or "
+                    "unknown_on=."
+                )
+            else:
+                yield (
+                    f"{attempt.name} ended with no sign of whether it took effect, and is taken "
+                    "not to be retried later. Give its status with annotate(status=...)."
+                )
         retried = retried or is_live(attempt)
 
 
@@ -113,13 +127,16 @@ UNSEALED = (
 )
 
 
-def not_covered(settings: Settings, *, writes: set[str], tools_without_rule: set[str]) -> list[str]:
-    sentences = []
+def of_unseen_retries(writes: set[str], settings: Settings) -> Iterator[str]:
     if writes:
-        sentences.append(
+        yield (
             f"A retry inside the body of {_listed(sorted(writes))}, as by an HTTP client, leaves "
-            "no span. Only a probe of the real resource (record_probe) would show it."
+            f"no span. Only {_way_to_check(settings)} would show it."
         )
+
+
+def not_covered(settings: Settings, *, writes: set[str], tools_without_rule: set[str]) -> list[str]:
+    sentences = list(of_unseen_retries(writes, settings))
     if tools_without_rule:
         sentences.append(
             f"Repeats of {_listed(sorted(tools_without_rule))} were not looked for, as no rule "

@@ -73,7 +73,9 @@ def cause_of(earlier: Record, later: Record) -> str:
     redelivered = _is_redelivery(earlier, later)
     if lost and not redelivered:
         return "lost_acknowledgement"
-    if later.start < earlier.end and later.parent_id != earlier.span_id:
+    # A transactional write's span stays open until the commit, long after its call has returned.
+    only_held_open = earlier.transactional and not redelivered
+    if later.start < earlier.end and later.parent_id != earlier.span_id and not only_held_open:
         return "race"
     return "redelivery" if redelivered else "repeated_call"
 

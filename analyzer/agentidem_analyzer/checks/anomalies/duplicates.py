@@ -75,10 +75,13 @@ def _possible_duplicate(write: LogicalWrite) -> Finding:
 
 
 def _how_to_classify(attempt: Record) -> str:
+    if attempt.error is None and attempt.transactional:
+        return "The end of one attempt's transaction was not seen. Wrap it in transaction(...)."
     if attempt.error is None:
         return (
-            "One attempt returned a result with no effect id. If such a result means that nothing "
-            'was done, call annotate(status="FAILED") or raise an error that failed_on= names.'
+            "One attempt returned a result with no effect id, or a future that never resolved. If "
+            'that means that nothing was done, call annotate(status="FAILED") or raise an error '
+            "that failed_on= names."
         )
     return (
         f"One attempt raised {attempt.error}, which may have come after its effect. If it never "

@@ -8,6 +8,8 @@ from the baseline, and what the sandbox holds.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from msgspec import structs
+
 from ...checks.findings import finding, report_record
 from ...engine.in_memory import analyze_spans, folded_records_in, records_in
 from ...model import Record, Settings, Span
@@ -53,6 +55,7 @@ def judge(
         parent: The result of the same case without its last fault.
         earlier: The results so far, among which a simpler case may show the same bug.
     """
+    settings = structs.replace(settings, under_test=True)
     analysis = analyze_spans(run.spans, settings)
     records = records_in(run.spans)
     folded = folded_records_in(run.spans)

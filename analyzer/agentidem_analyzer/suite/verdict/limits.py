@@ -9,12 +9,6 @@ from ...report import Finding, Report
 from ..runs import RunRecord
 from .ground_truth import GroundTruth
 
-# Where `analyze` needs a probe in the agent's code, the suite can look at the sandbox itself.
-_IN_PLACE_OF_A_PROBE = {
-    "or record a probe": "or --effects",
-    "A probe would": "--effects would",
-    "Only a probe of the real resource (record_probe) would": "Only --effects would",
-}
 _IDLE_JOBS = (
     "The background jobs that outlived the agent were idle, and made no write later. "
     "End them before it returns to be sure."
@@ -42,7 +36,7 @@ def assumptions(
         checked = [record for record in records if record.name in truth.checked]
         for write in logical_writes(checked, settings):
             moot.update(sentences.of_write(write, settings))
-    found = [_for_the_suite(each) for each in analysis.assumptions if each not in moot]
+    found = [each for each in analysis.assumptions if each not in moot]
     if truth is not None and truth.trusts_a_repeat():
         found.append(_REPEAT_IN_BASELINE)
     is_settled = all(each.code != "unsettled_work" for each in findings)
@@ -66,23 +60,16 @@ def not_covered(
 ) -> list[str]:
     writes = [record for record in records if record.kind == attr.WRITE]
     names = {write.name for write in writes}
-    found = analysis.not_covered
+    found = list(analysis.not_covered)
     if truth is not None:
-        about_writes = sentences.not_covered(Settings(), writes=names, tools_without_rule=set())
+        about_writes = list(sentences.of_unseen_retries(names, settings))
         found = [each for each in found if each not in about_writes]
         found += [
             f"--effects could not vouch for {name}. Have it return one item for each effect of "
             "every write, and empty the sandbox with --reset."
             for name in sorted(names - truth.checked)
         ]
-    found = [_for_the_suite(each) for each in found]
     only_one_wrote = len({write.invocation_id for write in writes}) == 1
     if run.races and not run.races[0].held_for and only_one_wrote:
         found.append(_LEASE)
     return found
-
-
-def _for_the_suite(sentence: str) -> str:
-    for probe, effects in _IN_PLACE_OF_A_PROBE.items():
-        sentence = sentence.replace(probe, effects)
-    return sentence
