@@ -17,12 +17,20 @@ from contextlib import suppress
 from contextvars import copy_context
 from functools import cache
 from types import CoroutineType
-from typing import Any, Generic, Protocol
+from typing import Any, Generic, Protocol, runtime_checkable
 
 from . import attributes as attr
 from ._attempt import Attempt
 
 _PLAIN_DATA = (type(None), str, int, dict, list, tuple)
+
+
+@runtime_checkable
+class _CanSlowReplies(Protocol):
+    """An injection that can also hold back the result of an `await`."""
+
+    def slow_reply(self, attempt: Attempt, result: object) -> Awaitable[None] | None:
+        """What to wait for before the caller gets the result, if that is the fault."""
 
 
 def hand_back(attempt: Attempt, result: Any, *, was_awaited: bool = False) -> Any:
@@ -55,6 +63,16 @@ async def finish(attempt: Attempt, body: Callable[[], Awaitable[Any]]) -> Any:
     except BaseException as error:
         attempt.raised(error)
         raise
+    injection = attempt.injection
+    if injection and isinstance(injection, _CanSlowReplies):
+        delay = injection.slow_reply(attempt, result)
+        if delay is not None:
+            attempt.injection = None
+            try:
+                await delay
+            except BaseException as cancelled:
+                attempt.end(attempt.note_result(result), attr.LOST, cancelled)
+                raise
     return hand_back(attempt, result, was_awaited=True)
 
 

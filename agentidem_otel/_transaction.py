@@ -15,8 +15,10 @@ from ._attempt import IN_DOUBT, Attempt, annotate, current_attempt, current_tran
 from ._context import locate, log
 from ._drivers import Driver, State, asks_for_rollback, came_from_a_commit, driver_of
 from ._execute import execute, execute_async
+from ._frameworks import class_names
 from ._operation import Operation
 from ._outcome import outcome_of_commit_error
+from ._outcome.origin import came_from_a_commit_hook
 from .internal.errors import SimulatedCrash
 
 T = TypeVar("T")
@@ -146,10 +148,17 @@ class OpenTransaction:
         finally:
             attempt = current_attempt.get()
             if attempt is not None and attempt.operation.subject is self.owner.manager:
-                if self._state_at_exit is State.ABORTED:
+                if self._commit_error is not None and came_from_a_commit_hook(self._commit_error):
+                    annotate(status=attr.SUCCESS if self._hooks_are_its_own else attr.UNKNOWN)
+                elif self._state_at_exit is State.ABORTED:
                     annotate(status=attr.FAILED)
                 elif self._state_at_exit is State.DISCONNECTED:
                     annotate(status=attr.UNKNOWN)
+
+    @property
+    def _hooks_are_its_own(self) -> bool:
+        """The app's own manager may hold several transactions, of which one has committed."""
+        return "django.Atomic" in class_names(type(self.owner.manager))
 
     def end_after_commit(self, error: BaseException | None) -> None:
         """`error` is what the caller gets: the commit's own, or one injected after it."""
@@ -164,6 +173,9 @@ class OpenTransaction:
             self._end(Fate.COMMITTED if error is None else Fate.REPLY_LOST, error)
 
     def _fate_after_failed_commit(self, error: BaseException) -> Fate:
+        if came_from_a_commit_hook(error):
+            is_certain = error is self._commit_error and self._hooks_are_its_own
+            return Fate.REPLY_LOST if is_certain else Fate.UNKNOWN
         try:
             outcome = outcome_of_commit_error(error, self._handled_before)
         except Exception:

@@ -125,7 +125,7 @@ def came_from_a_callback(error: BaseException) -> bool:
     for frame in frames_of(error):
         package = package_of(module_of(frame))
         # Django's hook may be a library's function too, which leaves no frame of the app's.
-        if package == "django" and frame.f_code.co_name == "run_and_clear_commit_hooks":
+        if _runs_commit_hooks(frame):
             return True
         if is_app_frame(frame, ""):
             if inside_a_library:
@@ -133,6 +133,16 @@ def came_from_a_callback(error: BaseException) -> bool:
         elif package != _OUR_PACKAGE and package not in sys.stdlib_module_names:
             inside_a_library = True
     return False
+
+
+def _runs_commit_hooks(frame: FrameType) -> bool:
+    is_django = package_of(module_of(frame)) == "django"
+    return is_django and frame.f_code.co_name == "run_and_clear_commit_hooks"
+
+
+def came_from_a_commit_hook(error: BaseException) -> bool:
+    """Whether it came from one of Django's `on_commit` hooks, which start once a commit has held."""
+    return any(map(_runs_commit_hooks, frames_of(error)))
 
 
 def had_siblings(error: BaseException, app_module: str) -> bool:

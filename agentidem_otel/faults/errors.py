@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import inspect
 import io
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -13,10 +14,15 @@ from functools import reduce
 from types import SimpleNamespace
 from typing import Any
 
+from ..internal.errors import InjectedFaultError
+from .details import Detail
+
 ErrorClass = type[BaseException]
 
 # In a name, this part says that the class cannot be imported: `shop:agent.locals.Busy`.
 LOCALS = "locals"
+# In place of an error's name: the reply is too slow for the deadline around its write.
+DEADLINE = "deadline"
 # The status of an HTTP error where none is asked for.
 BAD_GATEWAY = 502
 
@@ -29,21 +35,39 @@ class InjectedServerError(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class NamedError:
-    """An error that a case names, as "module:Class" or, with an HTTP status, "module:Class/503"."""
+    """An error that a case names, as "module:Class" or, with an HTTP status, "module:Class/503".
+
+    Its details follow, as in "module:Class/retryable=True".
+    """
 
     name: str
     status: int | None = None
     # None for a class that cannot be imported, and may not exist until the agent runs.
     cls: ErrorClass | None = None
+    details: tuple[Detail, ...] = ()
+
+    @classmethod
+    def parse(cls, text: str) -> NamedError:
+        """It imports nothing, so the class is left for the caller to find."""
+        if text == DEADLINE:  # the class is for a fault that has no deadline around it
+            return cls(name=DEADLINE, cls=InjectedFaultError)
+        found = re.fullmatch(r"(.*?)(?:/([45]\d\d))?((?:/[^/=:]+=[^/:]*)*)", text, re.DOTALL)
+        assert found is not None
+        name, status, details = found.groups()
+        return cls(
+            name=name,
+            status=int(status) if status else None,
+            details=tuple(map(Detail.parse, details.split("/")[1:])),
+        )
 
     def build(self, message: str, handled: Iterable[ErrorClass] = ()) -> BaseException:
         """`handled` comes first, as a function makes its local classes anew in each call."""
         if self.cls is not None:
-            return build_error(self.cls, message, self.status)
+            return build_error(self.cls, message, self.status, self.details)
         newest_first = reversed(list(subclasses_of(Exception)))
         for cls in (*handled, *newest_first):
             if self.name.endswith(cls.__name__) and name_of(cls) == self.name:
-                return build_error(cls, message, self.status)
+                return build_error(cls, message, self.status, self.details)
         raise LookupError(f"the agent has no class {self.name}")
 
 
@@ -71,14 +95,14 @@ def short_name(cls: type) -> str:
     return f"{package_of(cls)}.{cls.__name__}"
 
 
-def name_of(cls: ErrorClass, status: int | None = None) -> str:
+def name_of(cls: ErrorClass, status: int | None = None, details: Iterable[Detail] = ()) -> str:
     """The text of a `NamedError`."""
     module, path = cls.__module__, cls.__qualname__.replace("<locals>", LOCALS)
     if "._" in module and imported(f"{package_of(cls)}:{path}") is cls:
         module = package_of(cls)
     elif imported(f"{module}:{path}") is not cls and LOCALS not in path.split("."):
         path = f"{LOCALS}.{path}"
-    return f"{module}:{path}" if status is None else f"{module}:{path}/{status}"
+    return "/".join(str(part) for part in (f"{module}:{path}", status, *details) if part)
 
 
 def imported(name: str) -> Any:
@@ -112,8 +136,17 @@ def imported_client_timeouts() -> list[str]:
     return [name for name in _CLIENT_TIMEOUTS if name.partition(":")[0] in sys.modules]
 
 
-def build_error(cls: ErrorClass, message: str, status: int | None = None) -> BaseException:
+def build_error(
+    cls: ErrorClass, message: str, status: int | None = None, details: Iterable[Detail] = ()
+) -> BaseException:
     """An instance such as the class's own library would raise."""
+    error = _build(cls, message, status)
+    for detail in details:
+        detail.put_on(error)
+    return error
+
+
+def _build(cls: ErrorClass, message: str, status: int | None) -> BaseException:
     if build := _WITH_STATUS.get(short_name(cls)):
         return build(cls, message, status)
     if build_plain := _WITHOUT_STATUS.get(short_name(cls)):

@@ -10,6 +10,7 @@ import builtins
 import dis
 import inspect
 import linecache
+import re
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,8 +19,10 @@ from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
+from .conditions import Condition, Conditions
+from .deadlines import deadlines_in
 from .errors import GRPC_CODES, ErrorClass, package_of
 from .stack import Stack, module_of
 
@@ -31,6 +34,11 @@ _STATUS_WORDS = {"is_server_error": 500} | {word: status for status, word in GRP
 _ERROR_STATUSES = range(400, 601)
 # How many calls deep a function that is given the error is followed.
 _MAX_CALLS = 3
+# Which of a function's several parameters holds the error.
+_ERROR_NAME = re.compile("^(e|ex|exc|exc_val(ue)?)$|(err|error|exception)$")
+_ON_RESULT = ("retry_if_result", "retry_if_not_result")
+# What a function may return as its answer about an error.
+_TESTS = (ast.BoolOp, ast.UnaryOp, ast.Compare, ast.Attribute, ast.Subscript, ast.Call, ast.Name)
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -46,12 +54,17 @@ class Handler:
     class_tests: list[tuple[ErrorClass, ...]] = field(default_factory=list)
     status_tests: list[frozenset[int]] = field(default_factory=list)
     reads_status: bool = False
+    conditions: list[Condition] = field(default_factory=list)
     # The classes that it raises in place of the error.
     raises: list[ErrorClass] = field(default_factory=list)
 
     @property
     def classes(self) -> list[ErrorClass]:
         return [*self.catches, *(cls for test in self.class_tests for cls in test)]
+
+    @property
+    def has_tests(self) -> bool:
+        return bool(self.class_tests or self.reads_status or self.conditions)
 
     def note_test(self, values: list[object]) -> None:
         if classes := _classes_in(values):
@@ -76,6 +89,10 @@ class Handlers:
         self.unread: list[str] = []
         # Something takes every error and may keep it, to be sorted where we do not look.
         self.keeps_any_error = False
+        # The places of retries that go by the operation's result.
+        self.on_result: list[str] = []
+        # The places of deadlines that raise nothing.
+        self.deadlines: list[str] = []
         # The agent's own packages count as its code even where they are installed.
         self._own_packages = {operations_module.partition(".")[0]}
         self._seen: set[tuple[CodeType, int]] = set()
@@ -92,6 +109,15 @@ class Handlers:
                 except Exception:
                     self.unread.append(_place(frame.f_code, line))
 
+    def read_deadlines(self, frames: Iterable[FrameType]) -> None:
+        for frame in frames:
+            code, line = frame.f_code, frame.f_lineno
+            if line and self._is_own(code, module_of(frame)):
+                with suppress(SyntaxError):  # its file has been changed since
+                    function, _ = _around(_source_of(code.co_filename), line, code)
+                    lines = deadlines_in(function, line) if function else ()
+                    self.deadlines += [_place(code, each) for each in lines]
+
     def _is_own(self, code: CodeType, module: str) -> bool:
         package = module.partition(".")[0]
         if _is_installed(code.co_filename):
@@ -106,6 +132,8 @@ class Handlers:
             if condition := getattr(names.get("self"), "retry", None):
                 self._read_condition(condition, _place(code, line))
             return
+        if module.startswith("backoff.") and "predicate" in frame.f_locals:
+            self.on_result.append("backoff.on_predicate")
         if module.startswith("langgraph.") and code.co_name.endswith("run_with_retry"):
             for policy in names.get("retry_policy") or ():
                 self._read_condition(policy.retry_on, _place(code, line))
@@ -161,10 +189,48 @@ class Handlers:
             if isinstance(node, ast.Call) and _mentions(node, clause.name):
                 for callee in _values(node.func, names):
                     self._read_function(callee, handler, _MAX_CALLS)
-        if is_own or handler.class_tests or handler.reads_status:
+        if is_own and clause.name:
+            self._read_conditions(list(clause.body), clause.name, names, handler)
+        if is_own or handler.has_tests:
             self.found.append(handler)
         elif clause.type and any(_mentions(clause.type, name) for name in frame.f_locals):
             self.found.append(handler)  # a library's clause, for the classes that it was given
+
+    def _read_conditions(
+        self,
+        body: list[ast.AST],
+        error: str,
+        names: dict[str, Any],
+        handler: Handler,
+        answers: Iterable[ast.expr] = (),
+    ) -> None:
+        """`answers` are what a function returns, which its caller goes on to test."""
+
+        def is_followed(callee: ast.expr) -> bool:
+            return any(isinstance(v, FunctionType | MethodType) for v in _values(callee, names))
+
+        conditions = Conditions(body, error, lambda node: _values(node, names), is_followed)
+        for answer in answers:
+            conditions.read_test(answer)
+        handler.conditions += [each for each in conditions.found if each not in handler.conditions]
+        if conditions.has_unread:
+            self.unread.append(handler.block)
+
+    def _read_conditions_of(self, function: FunctionType, owner: object, handler: Handler) -> None:
+        code, names = function.__code__, _names_of(function, owner)
+        parameters = code.co_varnames[owner is not None : code.co_argcount]
+        for node in _definitions_at(code.co_filename, code.co_firstlineno):
+            if getattr(node, "name", "<lambda>") != code.co_name:
+                continue
+            inner = list(ast.walk(node))
+            errors = [each.name for each in inner if isinstance(each, ast.ExceptHandler)]
+            errors += parameters if len(parameters) == 1 else filter(_ERROR_NAME.search, parameters)
+            answers = [each.value for each in inner if isinstance(each, ast.Return) and each.value]
+            if isinstance(node, ast.Lambda):
+                answers = [node.body]
+            tests = [each for each in answers if isinstance(each, _TESTS)]
+            for error in filter(None, errors):
+                self._read_conditions([node], error, names, handler, tests)
 
     def _read_node(
         self, node: ast.AST, error: str | None, names: dict[str, Any], handler: Handler
@@ -214,12 +280,16 @@ class Handlers:
             else:
                 handler = Handler(block=block, catches=(Exception,))
                 self._read_function(_code_run_on_exit(manager), handler, _MAX_CALLS)
-                if handler.class_tests:
+                if handler.class_tests or handler.conditions:
                     self.found.append(handler)
 
     def _read_condition(self, condition: Any, block: str) -> None:
         """What a retry library was told to retry: classes, a function, or one of its objects."""
         kind = type(condition).__name__
+        parts = (condition, *getattr(condition, "retries", ()))
+        self.on_result += [
+            f"tenacity.{n}" for n in _ON_RESULT for p in parts if type(p).__name__ == n
+        ]
         if kind == "retry_any":
             for position, each in enumerate(condition.retries):
                 self._read_condition(each, f"{block}.{position}")
@@ -227,13 +297,13 @@ class Handlers:
             self._add(block, _classes_in(_flat(condition.exception_types)))
         elif classes := _classes_in(_flat(condition)):
             self._add(block, classes)
-        elif kind not in ("retry_if_result", "retry_if_not_result", "_retry_never"):
+        elif kind not in (*_ON_RESULT, "_retry_never"):
             if kind.endswith("exception_message"):
                 self.unread.append(block)
             handler = Handler(block=block, catches=(Exception,))
             self._read_function(condition, handler, _MAX_CALLS)
             self.keeps_any_error = True
-            if handler.class_tests or handler.reads_status:
+            if handler.has_tests:
                 self.found.append(handler)
 
     def _read_function(self, function: Any, handler: Handler, calls_left: int) -> None:
@@ -261,6 +331,7 @@ class Handlers:
             function.__code__, function.__module__ or ""
         ):
             self._read_code(function.__code__, _names_of(function, owner), handler, calls_left)
+            self._read_conditions_of(function, owner, handler)
 
     def _read_code(
         self, code: CodeType, names: dict[str, Any], handler: Handler, calls_left: int
@@ -285,20 +356,41 @@ class Handlers:
                 self._read_function(value, handler, calls_left - 1)
 
 
-def translations_in(file: str, line: int, module: str) -> Iterator[tuple[ErrorClass, str]]:
-    """For the function at this line: each class that it catches, and what it then always raises."""
+class OwnClause(NamedTuple):
+    """An `except` clause in the body of an operation."""
+
+    place: str
+    catches: tuple[ErrorClass, ...]
+    # The name of the class that it always raises, if it does.
+    raises: str | None
+    # The constants that it builds that error with, by position or keyword. `...` is any other value.
+    arguments: dict[int | str, object]
+    may_return: bool
+
+
+def clauses_in(file: str, line: int, module: str) -> Iterator[OwnClause]:
+    """Those of the function at this line."""
     names = vars(sys.modules[module]) if module in sys.modules else {}
-    for function in ast.walk(_parsed("".join(linecache.getlines(file)))):
-        if not isinstance(function, _Function) or _first_line(function) != line:
+    for clause in (node for each in _definitions_at(file, line) for node in ast.walk(each)):
+        if not isinstance(clause, ast.ExceptHandler):
             continue
-        for clause in ast.walk(function):
-            if not isinstance(clause, ast.ExceptHandler) or clause.type is None:
-                continue
-            last = clause.body[-1]
-            has_one_end = sum(isinstance(each, ast.Raise) for each in ast.walk(clause)) == 1
-            if isinstance(last, ast.Raise) and last.exc is not None and has_one_end:
-                raised = ast.unparse(_callee(last.exc)).rpartition(".")[2]
-                yield from ((cls, raised) for cls in _classes_in(_values(clause.type, names)))
+        last, inner = clause.body[-1], list(ast.walk(clause))
+        has_one_end = sum(isinstance(each, ast.Raise) for each in inner) == 1
+        raised = last.exc if isinstance(last, ast.Raise) and has_one_end else None
+        given: dict[int | str, ast.expr] = {}
+        if isinstance(raised, ast.Call):
+            given.update(enumerate(raised.args))
+            given.update((each.arg or "**", each.value) for each in raised.keywords)
+        returns = any(isinstance(each, ast.Return) for each in inner)
+        yield OwnClause(
+            place=f"{Path(file).name}:{clause.lineno}",
+            catches=_classes_in(_values(clause.type, names)) if clause.type else (Exception,),
+            raises=ast.unparse(_callee(raised)).rpartition(".")[2] if raised else None,
+            arguments={
+                k: v.value if isinstance(v, ast.Constant) else ... for k, v in given.items()
+            },
+            may_return=returns or not isinstance(last, ast.Raise),
+        )
 
 
 # Where code comes from
@@ -327,8 +419,23 @@ def _parsed(source: str) -> ast.Module:
     return ast.parse(source)
 
 
-def _first_line(function: _Function) -> int:
-    return min(each.lineno for each in (function, *function.decorator_list))
+def _source_of(file: str) -> ast.Module:
+    return _parsed("".join(linecache.getlines(file)))
+
+
+def _definitions_at(file: str, line: int) -> list[_Function | ast.Lambda]:
+    return _definitions_in(_source_of(file)).get(line, [])
+
+
+@lru_cache(maxsize=64)
+def _definitions_in(tree: ast.Module) -> dict[int, list[_Function | ast.Lambda]]:
+    """By their first lines."""
+    found: dict[int, list[_Function | ast.Lambda]] = {}
+    for node in ast.walk(tree):
+        if isinstance(node, _Function | ast.Lambda):
+            first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+            found.setdefault(first, []).append(node)
+    return found
 
 
 def _around(tree: ast.Module, line: int, code: CodeType) -> tuple[_Function | None, list[ast.stmt]]:

@@ -1,7 +1,7 @@
 """The in-process injector, which carries out scenarios around the body of a `@read` or `@write`."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +17,8 @@ from .._outcome import NEVER_RAN
 from .._waiting import Wait, drain
 from ..internal.errors import InjectedFaultError, SimulatedCrash
 from .databases import database_of
-from .errors import NamedError, NamedErrors, build_error
+from .deadlines import next_deadline, outlast_deadlines
+from .errors import DEADLINE, NamedError, NamedErrors, build_error
 from .late import LateWrite
 from .plan import FaultPlan, PlannedFault
 from .reach import Survey
@@ -109,6 +110,7 @@ class _Injection:
             # Now, since `after` may be called on whichever thread resolves a returned future.
             fault.survey = Survey(attempt.operation, lost=fault.scenario.follows_effect)
             fault.survey.look()
+            fault.survey.reply_may_be_slow = fault.scenario.effect is Effect.HAPPENS
         if fault.scenario.effect is Effect.HAPPENS:
             return None
         if fault.scenario.effect is Effect.HAPPENS_LATE and _is_part_of_a_transaction(attempt):
@@ -131,6 +133,32 @@ class _Injection:
             self.fault.survey.look()
         return self._fire(self.fault, attempt)
 
+    def slow_reply(self, attempt: Attempt, result: object) -> Awaitable[None] | None:
+        fault = self.fault
+        if fault is None or not fault.scenario.raises or attempt.operation.kind != attr.WRITE:
+            return None
+        try:
+            if fault.scenario.effect is not Effect.HAPPENS or next_deadline() is None:
+                return None
+        except Exception:  # the library has changed, so `not_covered` names the deadline instead
+            log.debug("could not read the deadlines around %s", attempt.operation.name)
+            return None
+        if fault.survey:
+            fault.survey.has_deadline = True
+        source = self._source(fault, attempt)
+        if not isinstance(source, NamedError) or source.name != DEADLINE:
+            return None
+        if attempt.note_result(result) == attr.FAILED:
+            return None
+        fault.fired = True
+        return outlast_deadlines()
+
+    def _source(self, fault: PlannedFault, attempt: Attempt) -> ErrorSource | NamedError | None:
+        source = attempt.operation.fault_error or self.injector.error
+        if isinstance(source, NamedErrors):
+            return source.for_fault(self.injector.plan.position_among_errors(fault))
+        return source
+
     def _fire(self, fault: PlannedFault, attempt: Attempt) -> BaseException | None:
         """What the caller gets in place of the result, if anything."""
         match fault.scenario.caller_sees:
@@ -142,10 +170,7 @@ class _Injection:
                 return _crash(fault, attempt)
 
     def _error(self, fault: PlannedFault, attempt: Attempt) -> BaseException | None:
-        source: ErrorSource | NamedError | None
-        source = attempt.operation.fault_error or self.injector.error
-        if isinstance(source, NamedErrors):
-            source = source.for_fault(self.injector.plan.position_among_errors(fault))
+        source = self._source(fault, attempt)
         try:
             error = _make_error(source, fault, attempt)
         except Exception as failure:
@@ -155,8 +180,10 @@ class _Injection:
         fault.used_default_error = source is None
         with suppress(AttributeError):
             setattr(error, NEVER_RAN, fault.scenario.effect is Effect.NEVER_HAPPENS)
-        if fault.survey:
-            fault.survey.injected(error, source.status if isinstance(source, NamedError) else None)
+        if fault.survey and isinstance(source, NamedError):
+            fault.survey.injected(error, source.status, source.details)
+        elif fault.survey:
+            fault.survey.injected(error, None)
         return error
 
 

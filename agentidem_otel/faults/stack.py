@@ -2,6 +2,8 @@
 
 import asyncio
 import sys
+import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import suppress
 from types import FrameType
@@ -32,7 +34,7 @@ def current_stack() -> Stack:
     while frame is not None and not module_of(frame).startswith(_SUITE):
         if module_of(frame) in _EVENT_LOOPS and not in_a_task:
             in_a_task = True
-            frames += _frames_of_waiting_tasks()
+            frames += frames_of_waiting_tasks()
         frames.append(frame)
         frame = frame.f_back
     return Stack(
@@ -52,7 +54,29 @@ def stack_passed_by(error: BaseException) -> Stack:
     return Stack(frames=frames[::-1], is_whole=is_whole)
 
 
-def _frames_of_waiting_tasks() -> Iterator[FrameType]:
+def frames_in_other_threads() -> Iterator[FrameType]:
+    """Of the threads in which the suite has called the agent, with their event loops' tasks."""
+    for thread, top in sys._current_frames().items():
+        frames = [frame for frame, _ in traceback.walk_stack(top)]
+        ours = [at for at, frame in enumerate(frames) if module_of(frame).startswith(_SUITE)]
+        if thread == threading.get_ident() or not ours:
+            continue
+        for frame in frames[: ours[0]]:
+            yield frame
+            for coroutine in _coroutines_run_by(frame):
+                yield from _suspended_frames(coroutine)
+
+
+def _coroutines_run_by(frame: FrameType) -> list[Any]:
+    place = (module_of(frame), frame.f_code.co_name)
+    if place == ("asyncio.base_events", "run_forever"):
+        return [task.get_coro() for task in asyncio.all_tasks(frame.f_locals["self"])]
+    if place == ("trio._core._run", "run"):
+        return [task.coro for task in list(getattr(frame.f_locals.get("runner"), "tasks", ()))]
+    return []
+
+
+def frames_of_waiting_tasks() -> Iterator[FrameType]:
     if async_library() == "trio":
         task = sys.modules["trio"].lowlevel.current_task()
         while task.parent_nursery is not None:

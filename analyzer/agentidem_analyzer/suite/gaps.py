@@ -56,6 +56,27 @@ class Gaps:
                 f"It is not known which errors of {reach.operation} the handler at {place} acts "
                 "on. Inject one of them with --error or fault_error=."
             )
+        for test in reach.one_sided:
+            self._sentences.append(
+                f"The test of the error's {test} went only one way with {what} of "
+                f"{reach.operation}. If it can go the other, give fault_error= such an error."
+            )
+        for name in reach.already_done:
+            self._sentences.append(
+                f"{reach.operation} was not made to raise {name}, which says that the work is "
+                "already done. If it can mean something else, give it as --error."
+            )
+        for place in reach.deadlines:
+            self._sentences.append(
+                f"The reply of {reach.operation} could not be made too slow for the deadline at "
+                f"{place}, so what the agent does when that passes was not tried."
+            )
+        if reach.returned_failures:
+            self._sentences.append(
+                f"{reach.operation} may return a failure instead of raising it (see "
+                f"{', '.join(reach.returned_failures)}). No such result was injected, so a retry "
+                "that goes by its result was not tried."
+            )
         error = errors_of(plan)[-1]
         tripped = any(
             each.error_was_injected and (each.error or "").startswith(_ERRORS_OF_A_BAD_INSTANCE)

@@ -1,10 +1,10 @@
 """Loading what the command line names: `module:function`, or `path/to/file.py:function`."""
 
 import importlib
-import re
 import sys
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from difflib import get_close_matches
 from functools import reduce
 from pathlib import Path
@@ -75,15 +75,14 @@ def load_error(spec: str) -> Callable[..., Any]:
 
 
 def _named(spec: str) -> NamedError:
-    name, status = spec, None
-    if with_status := re.fullmatch(r"(.+)/([45]\d\d)", spec):
-        name, status = with_status[1], int(with_status[2])
-    if LOCALS in name.rpartition(":")[2].split("."):
-        return NamedError(name=name, status=status)
+    error = NamedError.parse(spec)
+    name = error.name
+    if error.cls is not None or LOCALS in name.rpartition(":")[2].split("."):
+        return error
     found = load_callable(name if ":" in name else f"builtins:{name}")
     if not (isinstance(found, type) and issubclass(found, BaseException)):
         raise InputError(f"{name} is not an exception class")
-    return NamedError(name=name, status=status, cls=found)
+    return replace(error, cls=found)
 
 
 def load_invariants(names: list[str]) -> tuple[Invariant, ...]:
