@@ -224,7 +224,9 @@ class Handlers:
                 continue
             inner = list(ast.walk(node))
             errors = [each.name for each in inner if isinstance(each, ast.ExceptHandler)]
-            errors += parameters if len(parameters) == 1 else filter(_ERROR_NAME.search, parameters)
+            errors += [
+                each for each in parameters if len(parameters) == 1 or _ERROR_NAME.search(each)
+            ]
             answers = [each.value for each in inner if isinstance(each, ast.Return) and each.value]
             if isinstance(node, ast.Lambda):
                 answers = [node.body]
@@ -363,7 +365,7 @@ class OwnClause(NamedTuple):
     catches: tuple[ErrorClass, ...]
     # The name of the class that it always raises, if it does.
     raises: str | None
-    # The constants that it builds that error with, by position or keyword. `...` is any other value.
+    # That error's arguments, by position or keyword. `...` stands for one that is no constant.
     arguments: dict[int | str, object]
     may_return: bool
 

@@ -178,9 +178,8 @@ class Survey:
                         can_mean_lost_reply=self._means_lost_reply(cls, status, details),
                     )
         if self.has_deadline:
-            errors[DEADLINE,] = ErrorToTry(
-                name=DEADLINE, route=(DEADLINE,), can_mean_lost_reply=True
-            )
+            route = (DEADLINE,)
+            errors[route] = ErrorToTry(name=DEADLINE, route=route, can_mean_lost_reply=True)
         handlers = self._handlers
         vanished = not own_route and not escaped
         return Reach(
@@ -262,7 +261,7 @@ class Survey:
         return detail.can_mean_lost_reply
 
     def _values_given(self, cls: ErrorClass, path: tuple[str, ...]) -> list[object]:
-        """What the write's body sets there when it raises this for a lost reply, if that is known."""
+        """What the write's body sets there when it raises this for a lost reply, if known."""
         clauses = [each for each in self._clauses_for_a_lost_reply() if each.raises == cls.__name__]
         if not clauses or len(path) > 1 or not inspect.isfunction(cls.__init__):
             return []

@@ -61,7 +61,7 @@ def frames_in_other_threads() -> Iterator[FrameType]:
         ours = [at for at, frame in enumerate(frames) if module_of(frame).startswith(_SUITE)]
         if thread == threading.get_ident() or not ours:
             continue
-        for frame in frames[: ours[0]]:
+        for frame in frames[: ours[-1]]:
             yield frame
             for coroutine in _coroutines_run_by(frame):
                 yield from _suspended_frames(coroutine)
