@@ -141,7 +141,7 @@ def _runs_commit_hooks(frame: FrameType) -> bool:
 
 
 def came_from_a_commit_hook(error: BaseException) -> bool:
-    """Whether it came from one of Django's `on_commit` hooks, which start once a commit has held."""
+    """Whether it came from a Django `on_commit` hook, which starts once a commit has held."""
     return any(map(_runs_commit_hooks, frames_of(error)))
 
 

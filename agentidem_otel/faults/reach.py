@@ -130,8 +130,7 @@ class Survey:
             self._handlers.read(stack)
             if self._is_a_lost_write:
                 self._handlers.read_deadlines(frame for frame, _ in stack.frames)
-                if not stack.is_whole:
-                    self._handlers.read_deadlines(frames_in_other_threads())
+                self._handlers.read_deadlines(frames_in_other_threads())
         except Exception as error:  # the agent must not get it; `reach` reports it
             self._failure = error
         else:
