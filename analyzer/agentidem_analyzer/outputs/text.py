@@ -7,7 +7,16 @@ from collections import Counter
 from datetime import UTC, datetime, timedelta
 
 from ..checks.findings import plural
-from ..report import Case, Coverage, Fault, Finding, OperationRecord, Report, SuiteReport
+from ..report import (
+    Case,
+    CaseResult,
+    Coverage,
+    Fault,
+    Finding,
+    OperationRecord,
+    Report,
+    SuiteReport,
+)
 
 _BEYOND_PLAIN = re.compile(r"[^ -~]")
 _INVISIBLE = ("Cc", "Cf", "Cs", "Cn", "Zl", "Zp")
@@ -86,9 +95,14 @@ def facts_of(finding: Finding) -> dict[str, str]:
     return {name: value for name, value in facts.items() if value}
 
 
-def coverage_of(coverage: Coverage) -> str:
+def coverage_of(coverage: Coverage, results: list[CaseResult] | None = None) -> str:
+    """Given the results, it leaves out a scenario that was chosen but had no case."""
+    scenarios = set(coverage.scenarios)
+    if results is not None:
+        cases = [result.case for result in results]
+        scenarios = {fault.scenario for case in cases for fault in case.faults or [case]}
     at = f" at {', '.join(coverage.operations)}" if coverage.operations else ""
-    ran = f"{plural(len(coverage.scenarios), 'scenario')}{at}, to depth {coverage.depth}"
+    ran = f"{plural(len(scenarios), 'scenario')}{at}, to depth {coverage.depth}"
     extras = {
         "skipped as equivalent": coverage.equivalent,
         "reduced to a smaller case": coverage.reduced,
