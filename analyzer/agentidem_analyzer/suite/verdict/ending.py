@@ -12,6 +12,10 @@ _RACE_NOTES = {
     "finished": "The second delivery ran to its end while the first was held before its write.",
     "blocked": "The second delivery was blocked, as by a lock, so the first was released.",
 }
+_END_THE_JOBS = (
+    "Stop a job that never writes, such as a heartbeat, in a `finally` block, so that it also ends "
+    "when the agent raises. Wait for a job that does write, or name it with inv.own(...)."
+)
 
 
 def findings(
@@ -34,8 +38,10 @@ def findings(
     unsettled = any(pending_jobs(delivery.jobs_left, usual) for delivery in run.deliveries)
     if unsettled and "unsettled_work" not in known_codes:
         jobs = plural(len(left), "job")
-        message = f"The agent returned with {jobs} still running, which may write."
-        found.append(finding("unsettled_work", message))
+        raised = any(each.jobs_left and each.ending is Ending.RAISED for each in run.deliveries)
+        ended = "raised" if raised else "returned"
+        message = f"The agent {ended} with {jobs} still running, which may write."
+        found.append(finding("unsettled_work", message, fix=_END_THE_JOBS))
     return found
 
 
