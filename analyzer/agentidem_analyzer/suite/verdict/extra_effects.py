@@ -20,6 +20,8 @@ from ...checks.grouping import given_delivery_id
 from ...model import Record, Settings
 from ...report import CaseResult, Finding
 from .distinct_writes import DistinctWrite, distinct_writes
+from .notices import is_named_a_notice, tells_of_a_redelivery, tells_of_an_error
+from .replacements import Sequel, sequels
 from .resemblance import Likeness, are_unrelated, arguments_in_identity, likenesses
 from .unnamed_invocations import in_one_delivery
 
@@ -30,6 +32,10 @@ _SET_AN_IDENTITY = (
 _NORMALISE = "Normalise the identity, and the idempotency key that is made of it, before the write."
 _IF_REDELIVERY_IS_NEW = "If each delivery takes new work, give invocation(delivery_id=...)."
 _IF_BOTH_ARE_MEANT = "If both writes are meant, make the identity of all their arguments."
+_SETTLE_IT_FIRST = (
+    "A write that timed out may have landed. Repeat it with the same idempotency key, or look it "
+    "up, and do the work in another way only after a definite refusal."
+)
 
 
 class _Work(NamedTuple):
@@ -66,13 +72,48 @@ def extra_effects(
         its_records = [each for each in records if given_delivery_id(each) == work.delivery_id]
         if work.delivery_id and not _met_a_fault(its_records):
             continue
-        # An id may be made afresh for each run. The largest piece of work then stands for it.
-        alike = (usual for other, usual in in_baseline.items() if other.name == work.name)
-        usual = in_baseline.get(work) or max(alike, key=len, default=[])
-        if doubt := next(_doubts(writes, usual, records, parent), None):
+        usual = _usual_for(work, in_baseline)
+        if doubt := next(_doubts(writes, usual, records, baseline, parent), None):
             findings.append(_finding(doubt))
             reported.add(work.name)
+    for sequel in _sequels(records, baseline, settings):
+        name = sequel.later.first.name
+        is_meant = _all_made_by(parent, [sequel.lost, sequel.later])
+        if sequel.replaces and name not in reported and not is_meant:
+            findings.append(_replacement(sequel))
+            reported.add(name)
     return findings
+
+
+def taken_for_other_work(
+    records: list[Record], baseline: list[Record], settings: Settings, findings: list[Finding]
+) -> Iterator[str]:
+    """An assumption for each extra write that could be a repeat, and was not reported as one."""
+    reported = {each.operation for each in findings if each.effects and each.effects.most > 1}
+    check = "--effects would check that, if it returns equal items for the same work."
+    for sequel in _sequels(records, baseline, settings):
+        lost, later = sequel.lost.first.name, sequel.later.first.name
+        if later not in reported:
+            which = f"A further {later}" if later == lost else later
+            yield f"{which}, made after {lost} lost its reply, does not repeat its work. {check}"
+    in_baseline = _by_work(baseline, settings)
+    for work, writes in _by_work(records, settings).items():
+        usual = _usual_for(work, in_baseline)
+        if work.name in reported or len(writes) <= max(len(usual), 1):
+            continue
+        if any(_is_new_in_a_redelivery(each, writes, usual, records) for each in writes):
+            yield f"The {work.name} that only a redelivery makes is a notice, not a repeat. {check}"
+
+
+def _sequels(records: list[Record], baseline: list[Record], settings: Settings) -> Iterator[Sequel]:
+    writes, usual = (distinct_writes(in_one_delivery(x), settings) for x in (records, baseline))
+    return sequels(writes, usual)
+
+
+def _usual_for(work: _Work, in_baseline: dict[_Work, list[DistinctWrite]]) -> list[DistinctWrite]:
+    # An id may be made afresh for each run. The largest piece of work then stands for it.
+    alike = (usual for other, usual in in_baseline.items() if other.name == work.name)
+    return in_baseline.get(work) or max(alike, key=len, default=[])
 
 
 def _by_work(records: list[Record], settings: Settings) -> dict[_Work, list[DistinctWrite]]:
@@ -92,15 +133,26 @@ def _doubts(
     writes: list[DistinctWrite],
     usual: list[DistinctWrite],
     records: list[Record],
+    baseline: list[Record],
     parent: CaseResult | None,
 ) -> Iterator[_Doubt]:
     extra = len(writes) - max(len(usual), 1)
-    is_default = has_default_identity(writes[0].first)
-    if is_default and extra > 0 and _related_to_earlier(writes) > _related_to_earlier(usual):
-        why = f"Their arguments differ, and the baseline had {len(usual)}."
-        yield _Doubt(writes=writes, extra=extra, cause="respelled", why=why, fix=_SET_AN_IDENTITY)
+    if has_default_identity(writes[0].first) and extra > 0:
+        rest = [
+            x for x in writes if not tells_of_an_error(x.first, _before(x, writes, usual), records)
+        ]
+        is_more = len(rest) > max(len(usual), 1)
+        if is_more and _related_to_earlier(rest) > _related_to_earlier(usual):
+            why = f"Their arguments differ, and the baseline had {len(usual)}."
+            yield _Doubt(
+                writes=writes, extra=extra, cause="respelled", why=why, fix=_SET_AN_IDENTITY
+            )
     yield from _lookalikes(writes, usual, records, parent)
-    if extra > 0 and any(_is_new_in_a_redelivery(each, writes, usual, records) for each in writes):
+    if extra > 0 and any(
+        _is_new_in_a_redelivery(each, writes, usual, records)
+        and not tells_of_a_redelivery(each.first, _before(each, writes, usual), records, baseline)
+        for each in writes
+    ):
         yield _Doubt(
             writes=writes,
             extra=extra,
@@ -108,6 +160,13 @@ def _doubts(
             why=f"The baseline had {len(usual)}, and a redelivery made one more.",
             fix=f"{EXPLANATIONS['identity_changed'].fix} {_IF_REDELIVERY_IS_NEW}",
         )
+
+
+def _before(
+    write: DistinctWrite, writes: list[DistinctWrite], usual: list[DistinctWrite]
+) -> list[Record]:
+    """What it could be a repeat of: the baseline's writes, and this run's earlier ones."""
+    return [each.first for each in [*usual, *writes[: writes.index(write)]]]
 
 
 def _related_to_earlier(writes: list[DistinctWrite]) -> int:
@@ -147,6 +206,9 @@ def _lookalikes(
     here = _by_likeness(writes, identity_arguments)
     there = _by_likeness(usual, identity_arguments)
     for likeness, alike in here.items():
+        if likeness.aspect != "identity":  # a notice shares arguments with what it is about
+            calls = [each.first for each in [*usual, *writes]]
+            alike = [each for each in alike if not is_named_a_notice(each.first, calls)]
         if len(alike) < 2:
             continue
         # Arguments may be made afresh for each run. This kind is then one that is missing here.
@@ -199,6 +261,23 @@ def _all_made_by(parent: CaseResult | None, writes: list[DistinctWrite]) -> bool
     ]
     calls = (report_record(write.first) for write in writes)
     return all((call.name, call.identity, call.arguments) in made for call in calls)
+
+
+def _replacement(sequel: Sequel) -> Finding:
+    lost, later = sequel.lost.first, sequel.later.first
+    return finding(
+        "possible_duplicate_write",
+        f"{lost.name} lost its reply, and {later.name} then took some of the same values under "
+        "another identity, which may be the same work. The baseline had no such write.",
+        sorted([*sequel.lost.attempts, *sequel.later.attempts], key=lambda attempt: attempt.start),
+        bounds=Bounds(least=1, most=2),
+        about_identity=False,
+        # Not the lost one's, or a sandbox that shows only the first provider would settle it.
+        operation=later.name,
+        cause="identity_changed",
+        fix=_SETTLE_IT_FIRST,
+        environment=None,
+    )
 
 
 def _finding(doubt: _Doubt) -> Finding:
