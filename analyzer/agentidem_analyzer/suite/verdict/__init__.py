@@ -16,7 +16,7 @@ from ...model import Record, Settings, Span
 from ...report import CaseResult, Report
 from ..runs import BaselineProfile, Ending, RunPlan, RunRecord, Sandbox
 from . import ending, limits, naming, untested
-from .extra_effects import extra_effects
+from .extra_effects import extra_effects, taken_for_other_work
 from .ground_truth import GroundTruth
 from .lost_writes import lost_writes
 from .unnamed_invocations import is_repeated_across_invocations, repeats_across_invocations
@@ -79,6 +79,10 @@ def judge(
     if baseline is not None and fired and is_over and ending.last_delivery_succeeded(run):
         findings += lost_writes(folded, baseline.records, settings, truth)
 
+    assumptions = limits.assumptions(analysis, run, folded, findings, settings, truth)
+    if baseline is not None and not (truth and limits.saw_every_write(truth)):
+        assumptions += taken_for_other_work(folded, baseline.records, settings, findings)
+
     straying = naming.straying(plan, operations, parent, fired=fired)
     notes = why_untested or list(ending.remarks(plan, run))
     if straying:
@@ -103,7 +107,7 @@ def judge(
         # `rerun` depends on `safety`, which only a whole result has.
         result=result.model_copy(update={"rerun": naming.rerun(result, earlier)}),
         records=folded,
-        assumptions=limits.assumptions(analysis, run, folded, findings, settings, truth),
+        assumptions=assumptions,
         not_covered=limits.not_covered(analysis, run, folded, settings, truth),
         profile=_profile(run, records),
         sandbox=run.sandbox,

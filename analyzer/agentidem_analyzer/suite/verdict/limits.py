@@ -7,6 +7,7 @@ from ...checks.grouping import logical_writes
 from ...model import Record, Settings
 from ...report import Finding, Report
 from ..runs import RunRecord
+from .distinct_writes import distinct_writes
 from .ground_truth import GroundTruth
 
 _IDLE_JOBS = (
@@ -49,6 +50,11 @@ def assumptions(
                 "--exactly-once makes that an error."
             )
     return found
+
+
+def saw_every_write(truth: GroundTruth) -> bool:
+    writes = distinct_writes(truth.records, truth.settings)
+    return bool(truth.checked) and truth.sandbox.total >= len(writes)
 
 
 def not_covered(
