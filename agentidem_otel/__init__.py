@@ -6,6 +6,7 @@ from .internal.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from ._attempt import annotate
+    from ._clients import instrument_clients, uninstrument_clients
     from ._decorators import read, write
     from ._export.configure import configure
     from ._export.sampler import KeepOperationsSampler
@@ -27,12 +28,14 @@ else:
             "WriteInProbeError": ".internal.errors",
             "annotate": "._attempt",
             "configure": "._export.configure",
+            "instrument_clients": "._clients",
             "invocation": "._invocation",
             "probing": "._probes",
             "read": "._decorators",
             "record_approval": "._probes",
             "record_probe": "._probes",
             "transaction": "._transaction",
+            "uninstrument_clients": "._clients",
             "write": "._decorators",
         },
     )
@@ -46,11 +49,13 @@ __all__ = [
     "WriteInProbeError",
     "annotate",
     "configure",
+    "instrument_clients",
     "invocation",
     "probing",
     "read",
     "record_approval",
     "record_probe",
     "transaction",
+    "uninstrument_clients",
     "write",
 ]

@@ -14,7 +14,13 @@ from ._arguments import Arguments
 from ._context import RunContext, log
 from ._ledger import process_ledger
 from ._operation import Operation
-from ._outcome import Outcome, outcome_of_commit_error, outcome_of_error, outcome_of_result
+from ._outcome import (
+    Outcome,
+    SentRequests,
+    outcome_of_commit_error,
+    outcome_of_error,
+    outcome_of_result,
+)
 from ._spans import Attributes, end_span, start_span
 from .internal.canonical import digest, encodable, plain, to_json
 from .internal.capture import capture, enabled_by_environment
@@ -82,9 +88,13 @@ class Attempt:
         self._outer: Attempt | None = current_attempt.get()
         self._handled_before = sys.exception()
         self._default_arguments: dict[str, Any] | None = None
-        self._captures = operation.capture
-        if self._captures is None:
-            self._captures = run is not None or enabled_by_environment()
+        self.declared_key: str | None = None
+        # None until a client's hook sees it send a request that writes.
+        self.requests: SentRequests | None = None
+        if operation.capture is None:
+            self.captures = run is not None or enabled_by_environment()
+        else:
+            self.captures = operation.capture
         if run is not None:
             self._at_start.update(run.labels)
         if operation.kind == attr.WRITE:
@@ -117,15 +127,17 @@ class Attempt:
             attributes[attr.IDENTITY_HASH] = digest(identity)
         if key := operation.key and operation.resolve_key(bound):
             _set_id(attributes, attr.KEY, attr.KEY_HASH, key)
+            self.declared_key = key
         if operation.describe is not None:
             attributes.update(operation.describe())
+            self.declared_key = attributes.get(attr.KEY)
         elif operation.kind == attr.WRITE and operation.identity is None:
             try:
                 self._default_arguments = plain(business_arguments(bound, operation.plumbing))
             except Exception as error:
                 log.debug("%s has no default identity: %s", operation.name, error)
             self._set_default_identity(attributes, key)
-        if self._captures:
+        if self.captures:
             attributes[attr.ARGUMENTS] = capture(business_arguments(bound, operation.plumbing))
 
     def _set_default_identity(self, attributes: Attributes, key: str | None) -> None:
@@ -150,6 +162,14 @@ class Attempt:
         key = self.operation.text_of("idempotency_key", value)
         _set_id(self.at_end, attr.KEY, attr.KEY_HASH, key)
         self._set_default_identity(self.at_end, key)
+        self.declared_key = key
+        last = self.requests and self.requests.last
+        if key and last and (identity := last.identity_if_it_holds(key)):
+            self.at_end[attr.KEY_SENT_IN] = identity
+
+    @property
+    def has_ended(self) -> bool:
+        return attr.STATUS in self.at_end
 
     def set_effect_id(self, value: object) -> None:
         effect_id = self.operation.text_of("effect_id", value)
@@ -167,7 +187,7 @@ class Attempt:
             except Exception as error:  # the result may be a refusal, or a success in a new shape
                 log.warning("%s: its effect_id raised %s", operation.name, describe(error))
                 outcome = known or IN_DOUBT
-        if self._captures:
+        if self.captures:
             try:
                 self.at_end[attr.RESULT] = capture(result)
             except Exception:
@@ -213,6 +233,7 @@ class Attempt:
                 unknown_on=operation.unknown_on,
                 failed_on=operation.failed_on,
                 app_module=str(operation.attributes.get(attr.CODE_FUNCTION, "")),
+                requests=self.requests,
             )
         except Exception:
             log.exception("could not classify an error of %s", operation.name)
@@ -230,6 +251,8 @@ class Attempt:
     def end(self, status: str, observation: str, error: BaseException | None = None) -> None:
         self.at_end[attr.STATUS] = status
         self.at_end[attr.OBSERVATION] = observation
+        if self.requests is not None:
+            self.requests.last = None  # it holds this attempt, and a request's body
         if self._transaction is None:
             self.close_span(error)
         else:

@@ -16,6 +16,7 @@ from ._ledger import Ledger, new_id, process_ledger
 
 if TYPE_CHECKING:
     from ._invocation import OpenInvocation
+    from .network.send import Clients
 
 log = logging.getLogger("agentidem_otel")
 
@@ -23,7 +24,11 @@ log = logging.getLogger("agentidem_otel")
 class RunContext:
     """What the operations of one test run share. They go to its tracer, not to the app's."""
 
-    def __init__(self, tracer: trace.Tracer, labels: Mapping[str, str]) -> None:
+    def __init__(
+        self, tracer: trace.Tracer, labels: Mapping[str, str], clients: Clients | None = None
+    ) -> None:
+        # None if its requests are not recorded.
+        self.clients = clients
         self.labels = {attr.RUN_ID: new_id(), **labels}
         self.ledger = Ledger()
         self.tracer = tracer

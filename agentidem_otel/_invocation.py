@@ -61,6 +61,11 @@ class OpenInvocation:
     def __init__(self, *, name: str, delivery_id: str | None, run: RunContext | None) -> None:
         self.run = run
         self.operation_count = 0
+        # Of the requests that write. They have a count of their own, so that an operation's index
+        # is the same whether or not requests are recorded.
+        self.request_count = 0
+        # What ends each request whose reply the app has yet to read or close.
+        self.unread_replies: dict[int, Callable[[], object]] = {}
         self.running = 0
         self.sealed = False
         self.owned = OwnedWork()
@@ -78,15 +83,29 @@ class OpenInvocation:
 
     def enrol(self, attributes: Attributes, *, running: bool) -> None:
         """Give a span its place in this invocation."""
-        attributes.update(self._labels)
-        nesting = current_nesting(self)
-        if nesting is not None and nesting.delivery_id:
-            attributes[attr.DELIVERY_ID] = nesting.delivery_id
+        self._label(attributes)
         with self._lock:
             attributes[attr.INDEX] = self.operation_count
             self.operation_count += 1
             if running:
                 self.running += 1
+
+    def enrol_request(self, attributes: Attributes, *, writes: bool) -> None:
+        self._label(attributes)
+        if writes:
+            with self._lock:
+                attributes[attr.REQUEST_INDEX] = self.request_count
+                self.request_count += 1
+
+    def _label(self, attributes: Attributes) -> None:
+        attributes.update(self._labels)
+        nesting = current_nesting(self)
+        if nesting is not None and nesting.delivery_id:
+            attributes[attr.DELIVERY_ID] = nesting.delivery_id
+
+    def operation_began(self) -> None:
+        with self._lock:
+            self.running += 1
 
     def operation_ended(self) -> None:
         with self._lock:
@@ -97,12 +116,16 @@ class OpenInvocation:
         self._span_token = self._span and context.attach(trace.set_span_in_context(self._span))
 
     def seal(self, error: BaseException | None) -> None:
+        for end in self.unread_replies.copy().values():
+            end()
         unfinished = self.owned.count_unfinished() if self.owned else 0
         with self._lock:
             self.sealed = True
             # Not their sum: owned work is often the very thing that runs an operation.
             unsettled = max(self.running, unfinished)
             seal = {attr.OPERATION_COUNT: self.operation_count, attr.UNSETTLED_COUNT: unsettled}
+            if self.request_count:
+                seal[attr.REQUEST_COUNT] = self.request_count
         if self._span is not None:
             end_span(self._span, self._labels, seal, error)
         try:

@@ -18,11 +18,12 @@ Attributes = dict[str, Any]
 log.addFilter(mask_log_record)
 
 
-def start_span(tracer: trace.Tracer, name: str, attributes: Attributes) -> trace.Span:
+def start_span(
+    tracer: trace.Tracer, name: str, attributes: Attributes, parent: context.Context | None = None
+) -> trace.Span:
     try:
-        return tracer.start_span(
-            name, framework_context() or context.get_current(), attributes=attributes
-        )
+        parent = parent or framework_context() or context.get_current()
+        return tracer.start_span(name, parent, attributes=attributes)
     except Exception:
         log.exception("could not start the span of %s", name)
         return trace.NonRecordingSpan(trace.get_current_span().get_span_context())
@@ -33,6 +34,8 @@ def end_span(
     at_start: Mapping[str, Any],
     at_end: Attributes,
     error: BaseException | None = None,
+    *,
+    end_time: int | None = None,
 ) -> None:
     try:
         if error is not None and not is_pause(error):
@@ -46,7 +49,7 @@ def end_span(
         if getattr(span, "dropped_attributes", 0):
             # Past its limit the SDK evicts the oldest attributes, which are ours.
             span.set_attributes({**at_start, **at_end})
-        span.end()
+        span.end(end_time)
     except Exception:
         log.exception("could not end a span")
 

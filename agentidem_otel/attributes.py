@@ -36,8 +36,21 @@ LOOSE_HASH: Final = "agentidem.operation.loose_hash"
 CURRENCY: Final = "agentidem.operation.currency"
 MATCH: Final = "agentidem.operation.match"
 
+# On the span of a request.
+REQUEST_KIND: Final = "agentidem.request.kind"
+REQUEST_INDEX: Final = "agentidem.request.index"
+REQUEST_RULE: Final = "agentidem.request.rule"
+IN_OPERATION: Final = "agentidem.request.in_operation"
+RECIPIENT_HASHES: Final = "agentidem.request.recipient_hashes"
+# Only in a test run.
+CALL_SITE: Final = "agentidem.request.call_site"
+CAN_BE_RESENT: Final = "agentidem.request.can_be_resent"
+# On a write whose key was given only after the request that held it: that request's identity.
+KEY_SENT_IN: Final = "agentidem.operation.key_sent_in"
+
 INVOCATION_ID: Final = "agentidem.invocation.id"
 OPERATION_COUNT: Final = "agentidem.invocation.operation_count"
+REQUEST_COUNT: Final = "agentidem.invocation.request_count"
 UNSETTLED_COUNT: Final = "agentidem.invocation.unsettled_count"
 DELIVERY_ID: Final = "agentidem.invocation.delivery_id"
 
@@ -57,6 +70,11 @@ ERROR_TYPE: Final = "error.type"
 CODE_FUNCTION: Final = "code.function.name"
 CODE_FILE: Final = "code.file.path"
 CODE_LINE: Final = "code.line.number"
+HTTP_METHOD: Final = "http.request.method"
+HTTP_STATUS: Final = "http.response.status_code"
+URL_PATH: Final = "url.path"
+SERVER_ADDRESS: Final = "server.address"
+SERVER_PORT: Final = "server.port"
 SERVICE_NAME: Final = "service.name"
 ENVIRONMENT: Final = "deployment.environment.name"
 OLD_ENVIRONMENT: Final = "deployment.environment"
@@ -65,6 +83,9 @@ READ: Final = "READ"
 WRITE: Final = "WRITE"
 # The kind of the span around a transaction's commit, which is neither a read nor a write.
 COMMIT: Final = "COMMIT"
+# The kind of a request's span. Its own `REQUEST_KIND` is READ, WRITE or MODEL.
+REQUEST: Final = "REQUEST"
+MODEL: Final = "MODEL"
 SUCCESS: Final = "SUCCESS"
 FAILED: Final = "FAILED"
 UNKNOWN: Final = "UNKNOWN"
@@ -76,6 +97,8 @@ DENIED: Final = "DENIED"
 UNCLASSIFIED: Final = "unclassified"
 # FAILED only because the app's own code raised the error.
 OWN_ERROR: Final = "own_error"
+# A POST that is taken for a read only because of its name.
+BY_NAME: Final = "by_name"
 PER_INVOCATION: Final = "invocation"
 BEFORE_OPERATION: Final = "before_operation"
 AFTER_OPERATION: Final = "after_operation"

@@ -7,6 +7,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
+from loopback import Service
 from support import World
 
 settings.register_profile(
@@ -45,3 +46,10 @@ def spans(use_provider):
 @pytest.fixture
 def world():
     return World()
+
+
+@pytest.fixture
+def service():
+    made = Service()
+    yield made
+    made.close()

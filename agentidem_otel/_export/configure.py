@@ -37,6 +37,7 @@ def configure(
     protocol: str | None = None,
     service_name: str | None = None,
     fsync: bool = True,
+    clients: bool = False,
 ) -> TracerProvider:
     """Export spans, and return the provider. An existing provider is joined, never replaced.
 
@@ -51,7 +52,13 @@ def configure(
         protocol: "grpc" or "http/protobuf". By default the environment decides, then the port.
         service_name: The `service.name` of a new provider.
         fsync: Make each start record survive a power cut too, not only a killed process.
+        clients: Also record the process's requests, as `instrument_clients()` does.
     """
+    if clients:
+        from .._clients import instrument_clients, patching
+
+        if patching.app_clients is None:  # else the app has given rules of its own
+            instrument_clients()
     despite_bad_settings(lambda: importlib.import_module("opentelemetry.sdk.trace.export"))
     from opentelemetry.sdk.trace.export import ConsoleSpanExporter
 

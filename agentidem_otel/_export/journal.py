@@ -71,7 +71,10 @@ class Journal(SpanProcessor):
                 raise
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
-        if (span.attributes or {}).get(attr.KIND) == attr.WRITE:
+        attributes = span.attributes or {}
+        # A request inside a write has that write's start record before it.
+        kind = attr.KIND if attr.IN_OPERATION in attributes else attr.REQUEST_KIND
+        if attr.WRITE in (attributes.get(attr.KIND), attributes.get(kind)):
             self._record(span, _START_RECORD)
 
     def on_end(self, span: ReadableSpan) -> None:

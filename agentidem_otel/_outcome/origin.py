@@ -6,7 +6,8 @@ import re
 import sys
 import sysconfig
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import takewhile
 from pathlib import PurePath
 from types import FrameType, TracebackType
 from typing import Any
@@ -18,6 +19,12 @@ _OUR_PACKAGE = package_of(__name__)
 _CLIENTS = (errors.PACKAGES | databases.PACKAGES) - sys.stdlib_module_names
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _INSTALL_FOLDERS = frozenset({"site-packages", "dist-packages"})
+_ANALYZER = "agentidem_analyzer"
+_RETRY_LIBRARIES = frozenset({"backoff", "stamina", "tenacity"})
+_SCHEDULERS = frozenset(
+    {"asyncio.events", "concurrent.futures.thread", "threading", "trio._core._run"}
+)
+_is_app_file: dict[str, bool] = {}
 _RAISE = bytes([dis.opmap["RAISE_VARARGS"]])
 _ANY_ARGUMENTS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 # How Python words a call whose arguments do not fit the function.
@@ -38,6 +45,37 @@ def module_of(frame: FrameType) -> str:
 
 def is_app_frame(frame: FrameType, app_module: str) -> bool:
     return _is_app(module_of(frame), frame.f_globals, app_module)
+
+
+def app_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """The app's own frames on a stack, innermost first."""
+    while frame is not None:
+        if _is_the_apps(frame):
+            yield frame
+        frame = frame.f_back
+
+
+def library_call(frame: FrameType) -> FrameType:
+    """The frame of the library function that the app called, and that this frame runs under.
+
+    A retry library counts as part of the client, though it calls a function of the app's.
+    """
+    stack = list(takewhile(_is_in_its_task, (each for each, _ in traceback.walk_stack(frame))))
+    loops = (at for at, each in enumerate(stack) if package_of(module_of(each)) in _RETRY_LIBRARIES)
+    start = next(loops, 0)
+    outermost = [*takewhile(lambda each: not _is_the_apps(each), stack[start:])]
+    return outermost[-1] if outermost else frame
+
+
+def _is_in_its_task(frame: FrameType) -> bool:
+    return module_of(frame) not in _SCHEDULERS
+
+
+def _is_the_apps(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    if file not in _is_app_file:  # it is asked for every frame under every request
+        _is_app_file[file] = is_app_frame(frame, "") and package_of(module_of(frame)) != _ANALYZER
+    return _is_app_file[file]
 
 
 def is_app_class(cls: type, app_module: str = "") -> bool:

@@ -27,7 +27,7 @@ _COULD_NOT_CONNECT = re.compile(
     r"failed to connect to all addresses.* ipv[46]:(?P<address>\S+): .*connection refused", re.I
 )
 # JSON-RPC's parse error, invalid request, method not found and invalid parameters.
-_MCP_REFUSALS = (-32700, -32600, -32601, -32602)
+JSON_RPC_REFUSALS = (-32700, -32600, -32601, -32602)
 
 
 def sign_of_grpc_error(error: Any) -> Sign:
@@ -58,4 +58,4 @@ def _was_refused_a_connection(error: BaseException, details: str) -> bool:
 
 
 def sign_of_mcp_error(error: BaseException) -> Sign:
-    return Sign.REFUSED if field(error, "error.code") in _MCP_REFUSALS else Sign.LOST
+    return Sign.REFUSED if field(error, "error.code") in JSON_RPC_REFUSALS else Sign.LOST

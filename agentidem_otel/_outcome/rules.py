@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .. import attributes as attr
-from .._frameworks import class_names
+from .._frameworks import class_names, package_of
 from ..internal.errors import IdentityResolutionError
-from . import http, origin
+from . import databases, http, origin
 from .databases import sign_of_database_error
 from .errors import sign_of
+from .requests import SentRequests
 from .resends import error_follows_a_request, response_follows_a_request
 from .signs import NEVER_RAN, Sign, field
 
@@ -26,6 +27,7 @@ _REFUSED = Outcome(attr.FAILED)
 _OWN_ERROR = Outcome(attr.FAILED, attr.OWN_ERROR)
 _UNCLASSIFIED = Outcome(attr.UNKNOWN, attr.UNCLASSIFIED)
 _LOST = Outcome(attr.UNKNOWN)
+_UNSEEN_CLIENTS = databases.PACKAGES | {"grpc", "kafka", "paramiko", "pika", "redis", "subprocess"}
 _BY_DOUBT = (_REFUSED, _OWN_ERROR, _UNCLASSIFIED, _LOST)
 
 
@@ -36,17 +38,20 @@ def outcome_of_error(
     failed_on: ExceptionTypes = (),
     *,
     app_module: str = "",
+    requests: SentRequests | None = None,
 ) -> Outcome:
     """The outcome of a write that raised.
 
     `handled_before` is the exception that the caller was handling when the call began, as in a
     retry from an `except` block. Python chains it to `error`, but it says nothing of this call.
     `app_module` is any dotted name in the decorated function's package, which is the app even if
-    it is installed.
+    it is installed. `requests` are those that the call was seen to send.
     """
     links = list(chain(error, handled_before))
     if stated := _stated(links, unknown_on=unknown_on, failed_on=failed_on):
         return stated
+    if requests is not None and (seen := _outcome_of_requests(requests, links)):
+        return seen
     if isinstance(error, IdentityResolutionError) or origin.is_bad_call(error):
         return _REFUSED
     judge = _Judge(links, app_module)
@@ -56,6 +61,32 @@ def outcome_of_error(
     if outcome.status == attr.FAILED and error_follows_a_request(links):
         return _LOST
     return outcome
+
+
+def _outcome_of_requests(requests: SentRequests, links: list[BaseException]) -> Outcome | None:
+    if requests.any_ended(attr.SUCCESS):
+        return Outcome(attr.SUCCESS)
+    if requests.any_ended(attr.UNKNOWN):
+        return _LOST
+    if requests.all_failed() and not any(map(_is_of_an_unseen_call, links)):
+        return _REFUSED
+    return None
+
+
+def _is_of_an_unseen_call(error: BaseException) -> bool:
+    """The hooks see nothing of a database, of gRPC or of another program."""
+    return package_of(type(error).__module__) in _UNSEEN_CLIENTS
+
+
+def outcome_of_status(status: int) -> Outcome:
+    """What the status of its own reply says of one HTTP request that writes."""
+    sign = http.sign_of_status(status)
+    if sign is not None:
+        return _LOST if sign is Sign.LOST else _REFUSED
+    # A form is answered with 302 once it is carried out, and also when a login is needed first.
+    if status == 302:
+        return _UNCLASSIFIED
+    return Outcome(attr.SUCCESS) if status < 300 or status == 303 else _REFUSED
 
 
 def outcome_of_commit_error(error: BaseException, handled_before: BaseException | None) -> Outcome:

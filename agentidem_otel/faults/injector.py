@@ -1,7 +1,7 @@
 """The in-process injector, which carries out scenarios around the body of a `@read` or `@write`."""
 
 import os
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -16,12 +16,15 @@ from .._operation import ErrorSource
 from .._outcome import NEVER_RAN
 from .._waiting import Wait, drain
 from ..internal.errors import InjectedFaultError, SimulatedCrash
+from ..network.send import offered_strikes
+from .backoff import restore_clients
 from .databases import database_of
 from .deadlines import next_deadline, outlast_deadlines
 from .errors import DEADLINE, NamedError, NamedErrors, build_error
 from .late import LateWrite
 from .plan import FaultPlan, PlannedFault
 from .reach import Survey
+from .requests import RequestFaults
 from .scenarios import CallerSees, Effect, Redelivery
 
 _CANNOT_BE_LATE = "A write that is part of a transaction cannot take effect after it has raised."
@@ -48,18 +51,32 @@ class Injector(SpanProcessor):
         plan: FaultPlan,
         *,
         error: ErrorSource | None = None,
+        failures: Iterable[str | None] = (),
         start_race: Callable[[], Wait] | None = None,
     ) -> None:
         """Replace the plan.
 
         Args:
             error: The exception to inject, where the operation names none.
+            failures: How a request fails, for each fault that raises. None is the default.
             start_race: Gives what runs a second delivery and holds the calling one meanwhile.
         """
         self.plan = plan
         self.error = error
         self.start_race = start_race
+        self._requests = RequestFaults(
+            plan, failures=list(failures), race=self.race, late_writes=self.late_writes
+        )
         self._process_id = os.getpid()  # a forked child inherits the plan, and must not follow it
+
+    def close(self) -> None:
+        """Let go of what the plan's faults have borrowed from the agent and its clients."""
+        self._requests.struck.clear()
+        restore_clients()
+
+    def race(self, fault: PlannedFault) -> Wait:
+        assert self.start_race is not None
+        return _Race(fault, self.start_race)
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         try:
@@ -72,6 +89,9 @@ class Injector(SpanProcessor):
         attributes, scope = span.attributes or {}, span.instrumentation_scope
         # Only our own wrappers can carry a fault out.
         if attr.KIND not in attributes or scope is None or scope.name != attr.TRACER_NAME:
+            return
+        if attributes[attr.KIND] == attr.REQUEST:
+            offered_strikes.set(self._requests.choose)
             return
         index = attributes.get(attr.INDEX)
         fault = self.plan.choose(
@@ -98,9 +118,8 @@ class _Injection:
             yield from drain(self.injector.late_writes)
         fault = self.fault
         if fault and fault.scenario.redelivery is Redelivery.CONCURRENT:
-            assert self.injector.start_race is not None
             fault.fired = True
-            yield _Race(fault, self.injector.start_race)
+            yield self.injector.race(fault)
 
     def instead(self, attempt: Attempt, body: Callable[[], Any]) -> BaseException | None:
         fault = self.fault

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from .. import attributes as attr
 from ..internal.errors import describe
 from .case import FaultCase
 from .reach import Reach, Survey
@@ -23,6 +24,9 @@ class FaultOutcome:
     used_default_error: bool = False
     # The handlers around its target, if it raised an error under the suite.
     reach: Reach | None = None
+    # Its target was a request; and how many times the client then resent that by itself.
+    struck_a_request: bool = False
+    resends: int = 0
 
 
 class PlannedFault:
@@ -37,6 +41,8 @@ class PlannedFault:
         self.obstacle: str | None = None
         self.used_default_error = False
         self.survey: Survey | None = None
+        self.struck_a_request = False
+        self.resends = 0
 
     def fail(self, what: str, error: BaseException) -> None:
         """The injector itself went wrong, so the run shows nothing about this fault."""
@@ -55,9 +61,11 @@ class PlannedFault:
             obstacle=self.obstacle,
             used_default_error=self.used_default_error,
             reach=reach,
+            struck_a_request=self.struck_a_request,
+            resends=self.resends,
         )
 
-    def matches(self, *, kind: str, name: str, index: int, occurrence: int) -> bool:
+    def matches(self, *, kind: str, name: str, index: int | None, occurrence: int) -> bool:
         case = self.case
         if kind not in self.scenario.targets or case.operation_name not in (None, name):
             return False
@@ -70,6 +78,7 @@ class FaultPlan:
     def __init__(self, cases: Iterable[FaultCase] = ()) -> None:
         self.faults = [PlannedFault(case) for case in cases]
         self._calls: Counter[str] = Counter()
+        self._sends: Counter[str] = Counter()
         self._lock = threading.Lock()
 
     def position_among_errors(self, fault: PlannedFault) -> int:
@@ -86,6 +95,22 @@ class FaultPlan:
                     kind=kind, name=name, index=index, occurrence=self._calls[name]
                 ):
                     fault.has_target = True
+                    return fault
+        return None
+
+    def choose_for_request(self, *, kind: str, name: str, is_a_write: bool) -> PlannedFault | None:
+        """The same for a request. `is_a_write`: it stands in for a write that nobody has marked."""
+        with self._lock:
+            self._sends[name] += 1
+            if name in self._calls:  # an MCP call, which a hook has made an operation
+                return None
+            for fault in self.faults:
+                # A fault with no target is meant for an operation, if it can strike one.
+                is_aimed = fault.case.operation_name or attr.WRITE not in fault.scenario.targets
+                if fault.has_target or not (is_aimed or is_a_write):
+                    continue
+                if fault.matches(kind=kind, name=name, index=None, occurrence=self._sends[name]):
+                    fault.has_target = fault.struck_a_request = True
                     return fault
         return None
 

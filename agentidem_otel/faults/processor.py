@@ -49,6 +49,7 @@ class FaultInjectingSpanProcessor(SpanProcessor):
 
     def clear(self) -> None:
         self.force_flush()
+        self._injector.close()
         self.install(())
 
     @property

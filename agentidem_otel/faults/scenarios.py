@@ -6,6 +6,11 @@ from enum import Enum, auto
 
 from .. import attributes as attr
 
+# The kinds of target, besides those of an operation. A model call is among the requests that read.
+READ_REQUEST = "READ_REQUEST"
+WRITE_REQUEST = "WRITE_REQUEST"
+_WRITES = (attr.WRITE, WRITE_REQUEST)
+
 
 class Effect(Enum):
     """What becomes of the target's own work."""
@@ -14,6 +19,7 @@ class Effect(Enum):
     NEVER_HAPPENS = auto()
     # After its caller has gone on: just before the next write, or at the end of the delivery.
     HAPPENS_LATE = auto()
+    HAPPENS_TWICE = auto()
 
 
 class CallerSees(Enum):
@@ -43,6 +49,8 @@ class Scenario:
         name: Its stable name, as `--scenario` and `--case` take it.
         targets: The kinds of operation that it can strike. With none, it strikes a whole delivery.
         phase: Whether it strikes before or after the target is sent to its service.
+        resends_fail: At a request, the client's own resends of it fail as well.
+        by_default: Whether it runs when no scenario is named.
         core: Whether `--scenario core` includes it.
         other_phase: What it does instead in its other phase, if it has two.
     """
@@ -53,6 +61,8 @@ class Scenario:
     effect: Effect = Effect.HAPPENS
     caller_sees: CallerSees = CallerSees.RESULT
     redelivery: Redelivery = Redelivery.NONE
+    resends_fail: bool = False
+    by_default: bool = True
     core: bool = False
     other_phase: "Scenario | None" = None
 
@@ -88,14 +98,14 @@ class Scenario:
 _TABLE = (
     Scenario(
         name="lost_acknowledgement",
-        targets=(attr.WRITE,),
+        targets=_WRITES,
         phase=attr.AFTER_OPERATION,
         caller_sees=CallerSees.ERROR,
         core=True,
     ),
     Scenario(
         name="before_operation_failure",
-        targets=(attr.READ, attr.WRITE),
+        targets=(attr.READ, READ_REQUEST, *_WRITES),
         phase=attr.BEFORE_OPERATION,
         effect=Effect.NEVER_HAPPENS,
         caller_sees=CallerSees.ERROR,
@@ -110,30 +120,38 @@ _TABLE = (
     ),
     Scenario(
         name="concurrent_delivery",
-        targets=(attr.WRITE,),
+        targets=_WRITES,
         phase=attr.BEFORE_OPERATION,
         redelivery=Redelivery.CONCURRENT,
     ),
     Scenario(
         name="crash_after_write",
-        targets=(attr.WRITE,),
+        targets=_WRITES,
         phase=attr.AFTER_OPERATION,
         caller_sees=CallerSees.CRASH,
         redelivery=Redelivery.AFTERWARDS,
     ),
     Scenario(
         name="late_commit",
-        targets=(attr.WRITE,),
+        targets=_WRITES,
         phase=attr.AFTER_OPERATION,
         effect=Effect.HAPPENS_LATE,
         caller_sees=CallerSees.ERROR,
     ),
     Scenario(
+        name="outage",
+        targets=(READ_REQUEST, WRITE_REQUEST),
+        phase=attr.AFTER_OPERATION,
+        caller_sees=CallerSees.ERROR,
+        resends_fail=True,
+    ),
+    Scenario(
         name="redelivery_after_error",
-        targets=(attr.WRITE,),
+        targets=(*_WRITES, READ_REQUEST),
         phase=attr.AFTER_OPERATION,
         caller_sees=CallerSees.ERROR,
         redelivery=Redelivery.IF_FAILED,
+        resends_fail=True,
     ),
     Scenario(
         name="commit_failure",
@@ -147,6 +165,13 @@ _TABLE = (
             phase=attr.AFTER_OPERATION,
             caller_sees=CallerSees.ERROR,
         ),
+    ),
+    Scenario(
+        name="duplicate_request",
+        targets=(WRITE_REQUEST,),
+        phase=attr.BEFORE_OPERATION,
+        effect=Effect.HAPPENS_TWICE,
+        by_default=False,
     ),
 )
 
@@ -166,11 +191,11 @@ def find(name: str, phase: str | None = None) -> Scenario:
 
 
 def select(names: Iterable[str] | None) -> list[Scenario]:
-    """The named scenarios in the table's order; all of them by default."""
+    """The named scenarios in the table's order; by default, those that are on by default."""
     if isinstance(names, str):
         names = [names]
     chosen: set[Scenario] = set()
-    for name in names or SCENARIOS:
+    for name in names or [each.name for each in _TABLE if each.by_default]:
         if name == "core":
             chosen.update(scenario for scenario in SCENARIOS.values() if scenario.core)
         else:

@@ -1,10 +1,9 @@
 """What every hook shares: a tool call, run as an operation under the tool's rule."""
 
-import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypedDict, TypeVar, Unpack
+from typing import Any, TypeVar, Unpack
 
 from .. import attributes as attr
 from .._attempt import current_attempt
@@ -12,18 +11,13 @@ from .._context import log
 from .._execute import execute, execute_async
 from .._operation import Operation
 from .._outcome import Outcome
-from ..tools.config import find_config, load_rules
+from ..tools.config import RuleOptions, rules_or_default
 from ..tools.rules import ABSENT, ToolRule, find, nearest, parsed, paths_in, structured
 
 T = TypeVar("T")
 
 
-class HookOptions(TypedDict, total=False):
-    """Where a hook gets its tool rules. By default, from `agentidem.toml` or `pyproject.toml`."""
-
-    write: Iterable[str]  # as `--write` takes them: "refund:payment_id"
-    read: Iterable[str]
-    config: str | os.PathLike[str]
+HookOptions = RuleOptions
 
 
 @dataclass(frozen=True)
@@ -43,7 +37,8 @@ class Hook:
     """Runs one framework's tool calls. `layer` names the framework in the spans."""
 
     def __init__(self, layer: str, **options: Unpack[HookOptions]) -> None:
-        self.rules = load_rules(**options) if options else load_rules(config=find_config())
+        rules = rules_or_default(options)
+        self.rules = {name: rule for name, rule in rules.items() if not rule.for_requests}
         if not self.rules:
             raise ValueError(
                 'no tool rules: pass write=["refund:payment_id"], or add agentidem.toml'

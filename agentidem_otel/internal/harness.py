@@ -1,6 +1,7 @@
 """All that the analyzer needs of the instrumentation to run an agent under faults."""
 
 from .. import attributes as attr
+from .._clients import clients_hooked
 from .._context import RunContext, locate
 from .._export.journal import Journal
 from .._invocation import OpenInvocation, OutermostBlock, current_nesting
@@ -33,6 +34,7 @@ __all__ = [
     "WaitUntil",
     "async_library",
     "callers_invocation",
+    "clients_hooked",
     "drain",
     "fault_outcomes",
     "imported_client_timeouts",

@@ -1,26 +1,45 @@
-"""Tool rules from `agentidem.toml`, from `pyproject.toml`, and from `--write` specs."""
+"""Rules for tools and requests, from `agentidem.toml`, `pyproject.toml` and `--write` specs."""
 
 import codecs
 import os
+import re
 import tomllib
 from collections.abc import Iterable
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from ..internal.durations import seconds
-from .rules import ToolRule
+from .rules import ToolRule, is_http_name
 
 FILE_NAME = "agentidem.toml"
 MAX_BYTES = 1 << 20
 
+_EXAMPLES = {"tools": "[tools.refund]", "requests": '[requests."POST /v1/refunds"]'}
+_WITH_A_HOST = re.compile(r"\s*([A-Za-z]+\s+)?https?://")
 _CHOICES = {"kind": ("write", "read"), "match": ("exact", "loose")}
 _KEYS = ("kind", "identity", "idempotency_key", "key_lifetime", "effect_id", "match", "idempotent")
 
 
 class ConfigError(ValueError):
     """A rule cannot be used. The message names the file, the place and the cause."""
+
+
+class RuleOptions(TypedDict, total=False):
+    """Where a hook gets its rules. By default, from `agentidem.toml` or `pyproject.toml`."""
+
+    write: Iterable[str]  # as `--write` takes them: "refund:payment_id"
+    read: Iterable[str]
+    config: str | os.PathLike[str] | None
+
+
+def rules_or_default(options: RuleOptions) -> dict[str, ToolRule]:
+    """With no option at all, those of the current folder's config, if it has any."""
+    if options:
+        return load_rules(**options)
+    found = find_config()
+    return _finished(_from_file(found)) if found else {}
 
 
 def load_rules(
@@ -37,19 +56,54 @@ def load_rules(
     if config is not None:
         rules = _from_file(Path(config))
         if not rules:
-            raise ConfigError(f"{config}: it has no [tools.NAME] table, so there are no rules")
-    for name in _as_list(read):
-        rules[name] = ToolRule(kind="read")
+            raise ConfigError(f"{config}: it has no [tools.NAME] or [requests.NAME] table")
+    return with_specs(rules, write=write, read=read)
+
+
+def with_specs(
+    rules: dict[str, ToolRule], *, write: Iterable[str], read: Iterable[str]
+) -> dict[str, ToolRule]:
+    rules = dict(rules)
+    for name in map(_name, _as_list(read)):
+        rules[name] = ToolRule(kind="read", from_command_line=True)
     for spec in _as_list(write):
-        name, colon, fields = (part.strip() for part in spec.partition(":"))
-        identity = tuple(field.strip() for field in fields.split(",")) if colon else None
-        if not name or (identity and not all(identity)):
-            raise ConfigError(f"the write {spec!r} is not of the form TOOL or TOOL:FIELD,FIELD")
+        name, identity = _parse_spec(spec)
         known = rules.get(name, ToolRule())
         rules[name] = replace(
             known, kind="write", identity=identity or known.identity, from_command_line=True
         )
-    return {name: _without_key(rule) for name, rule in rules.items()}
+    return _finished(rules)
+
+
+def _parse_spec(spec: str) -> tuple[str, tuple[str, ...] | None]:
+    name, colon, fields = spec.partition(":")
+    if colon and is_http_name(spec.strip()):
+        # A path may have a colon of its own. One at the very end then says that no field follows.
+        name, _, fields = spec.rpartition(":")
+        colon = ":" * bool(fields.strip())
+    identity = tuple(field.strip() for field in fields.split(",")) if colon else None
+    if not name.strip() or (identity and not all(identity)):
+        raise ConfigError(f"the write {spec!r} is not of the form TOOL or TOOL:FIELD,FIELD")
+    if _WITH_A_HOST.match(spec):
+        raise ConfigError(
+            f"the write {spec!r} has an address; give only a method and a path: 'POST /v1/refunds'"
+        )
+    return _name(name), identity
+
+
+def _name(name: str) -> str:
+    name = name.strip()
+    if not is_http_name(name):
+        return name
+    method, path = name.split(maxsplit=1)
+    return f"{method.upper()} {path.partition('?')[0]}"
+
+
+def _finished(rules: dict[str, ToolRule]) -> dict[str, ToolRule]:
+    return {
+        name: replace(_without_key(rule), for_requests=rule.for_requests or is_http_name(name))
+        for name, rule in rules.items()
+    }
 
 
 def _as_list(given: Iterable[str]) -> list[str]:
@@ -84,11 +138,17 @@ def _from_file(path: Path) -> dict[str, ToolRule]:
     others = table.get("tool")
     if is_project or (isinstance(others, dict) and "agentidem" in others):
         table = others.get("agentidem", {}) if isinstance(others, dict) else {}
-    _check_keys(table, ("tools",), str(path))
-    tools = table.get("tools", {})
-    if not isinstance(tools, dict):
-        raise ConfigError(f"{path}: give each tool a table of its own, as in [tools.refund]")
-    return {name: _rule(entry, f"{path}, [tools.{name}]") for name, entry in tools.items()}
+    _check_keys(table, tuple(_EXAMPLES), str(path))
+    rules = {}
+    for section, example in _EXAMPLES.items():
+        entries = table.get(section, {})
+        if not isinstance(entries, dict):
+            each = section.removesuffix("s")
+            raise ConfigError(f"{path}: give each {each} a table of its own, as in {example}")
+        for name, entry in entries.items():
+            rule = _rule(entry, f"{path}, [{section}.{name}]")
+            rules[_name(name)] = replace(rule, for_requests=section == "requests")
+    return rules
 
 
 def _text_of(path: Path) -> str:

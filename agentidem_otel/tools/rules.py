@@ -1,6 +1,7 @@
 """One tool's rule, and what it makes of a call's arguments and result."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +15,17 @@ from .spelling import exact, loose
 ABSENT: Any = object()
 
 
+_HTTP_NAME = re.compile(r"[A-Za-z]+\s+/")
+
+
+def is_http_name(name: str) -> bool:
+    """Whether it has the form of "POST /v1/refunds"."""
+    return _HTTP_NAME.match(name) is not None
+
+
 @dataclass(frozen=True, kw_only=True)
 class ToolRule:
-    """How to take one tool's calls. The fields are the keys of its `[tools.NAME]` table."""
+    """How to take a tool's calls, or a request. The fields are the keys of its config table."""
 
     kind: str = "write"
     # Dotted paths into the arguments; None for all of them.
@@ -29,6 +38,8 @@ class ToolRule:
     key_lifetime: float | None = None
     # Named by `--write` or `write=`, and not only in a file, so it is expected in this very input.
     from_command_line: bool = False
+    # It names a request, and no tool.
+    for_requests: bool = False
 
     def attributes_for(self, arguments: Any) -> dict[str, Any]:
         """The contract's attributes for a write with these arguments (None: not recorded)."""

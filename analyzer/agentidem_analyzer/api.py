@@ -23,6 +23,7 @@ from .report import Finding, Report
 def analyze(
     *inputs: Any,
     write: Iterable[str] = (),
+    read: Iterable[str] = (),
     config: str | os.PathLike[str] | None = None,
     invariants: Iterable[Invariant | Check] = (),
     scope: Literal["global", "trace"] = "global",
@@ -39,7 +40,9 @@ def analyze(
 
     Args:
         inputs: Files, folders, globs, "-", a `Jaeger` query, finished SDK spans, or lists of them.
-        write: Which tool spans of other instrumentations are writes: "refund:payment_id".
+        write: The tools of other instrumentations, and the requests, that are writes:
+            "refund:payment_id", "POST /v1/refunds:charge".
+        read: Those that change nothing: "POST /quotes".
         config: A TOML file of such rules.
         invariants: Rules of your own to check as well.
         scope: "trace" compares writes only within each trace.
@@ -68,7 +71,7 @@ def analyze(
         grace=microseconds(grace, "grace"),
     )
     try:
-        rules = load_rules(write=write, config=config)
+        rules = load_rules(write=write, read=read, config=config)
     except ConfigError as error:
         raise InputError(str(error)) from None
     job = Job(settings=settings, invariants=as_invariants(invariants), tool_rules=rules)

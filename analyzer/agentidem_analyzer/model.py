@@ -7,7 +7,7 @@ from typing import Any, Final, Literal
 
 from msgspec import Struct
 
-# The kinds of record that are not attempts. An attempt's kind is READ, WRITE or COMMIT.
+# The kinds of record that are not attempts. An attempt's kind is READ, WRITE, COMMIT or REQUEST.
 PROBE: Final = "PROBE"
 APPROVAL: Final = "APPROVAL"
 
@@ -32,8 +32,47 @@ class Span(Struct, gc=False):
     events: tuple[tuple[str, dict[str, Any]], ...] = ()
 
 
+class Call(Struct, gc=False, array_like=True, kw_only=True):
+    """The call of a write that a request was sent inside."""
+
+    span_id: str
+    start: int
+    end: int
+    declares_key: bool
+    # The key that it declares is in none of the write's requests.
+    key_not_sent: bool
+
+
+class RequestFacts(Struct, gc=False, array_like=True, omit_defaults=True, kw_only=True):
+    """What a record knows of the request that it stands for."""
+
+    name: str
+    # READ, WRITE or MODEL.
+    kind: str
+    method: str = ""
+    path: str = ""
+    server: str = ""
+    http_status: int | None = None
+    # Among its invocation's requests that write.
+    index: int | None = None
+    in_operation: bool = False
+    # The rule that it was described under, if any.
+    rule: str = ""
+    # For a mail to several people, its identity for each.
+    recipient_hashes: tuple[str, ...] = ()
+    # Only a test run records these two. The first is equal for sends from the same code.
+    call_site: str = ""
+    can_be_resent: bool = True
+    # A repeat of it is certain only if the replies show two things made.
+    needs_proof: bool = False
+    # These three are set by `checks.sends`, which describes them.
+    call: Call | None = None
+    step: int | None = None
+    only_idempotent: bool = False
+
+
 class Record(Struct, gc=False, array_like=True, omit_defaults=True, kw_only=True):
-    """One attempt at a read, a write or a commit, or one probe or approval.
+    """One attempt at a read, a write or a commit, one send of a request, or a probe or approval.
 
     Rare fields come last, because trailing defaults take no space when a record is encoded.
     """
@@ -98,6 +137,10 @@ class Record(Struct, gc=False, array_like=True, omit_defaults=True, kw_only=True
     # What a probe found.
     count: int = 0
     settled: bool = False
+    request: RequestFacts | None = None
+    # The requests that were sent inside a write, in order.
+    sends: tuple["Record", ...] = ()
+    key_sent_in: str = ""
 
 
 Execution = Literal["succeeded", "failed", "crashed"]
@@ -117,6 +160,7 @@ class Seal(Struct, gc=False, array_like=True, kw_only=True):
     operation_count: int
     unsettled_count: int
     outcome: Execution
+    request_count: int = 0
 
 
 class Problem(Struct, order=True):
@@ -142,3 +186,5 @@ class Settings(Struct, frozen=True, kw_only=True):
     exactly_once: bool = False
     # The suite can look at the sandbox itself, so its advice is `--effects` and not a probe.
     under_test: bool = False
+    # Whether requests that nothing marks are judged as writes. By default, if no write is marked.
+    judges_unmarked_requests: bool | None = None

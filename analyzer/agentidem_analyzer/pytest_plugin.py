@@ -12,7 +12,13 @@ if TYPE_CHECKING:
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("agentidem-otel").addoption(
+    group = parser.getgroup("agentidem-otel")
+    group.addoption(
+        "--no-clients",
+        action="store_true",
+        help="keep the fixtures from recording and faulting HTTP and SMTP requests",
+    )
+    group.addoption(
         "--fault-case",
         action="append",
         metavar="SPEC",
@@ -21,11 +27,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 @pytest.fixture
-def agentidem_spans() -> Iterator[RecordedSpans]:
+def agentidem_spans(request: pytest.FixtureRequest) -> Iterator[RecordedSpans]:
     """Records this test's reads and writes. Call `.analyze()` or `.assert_safe()` on it."""
     from .testing import capture_spans
 
-    with capture_spans() as recorded:
+    with capture_spans(clients=not request.config.getoption("--no-clients")) as recorded:
         yield recorded
 
 
@@ -34,4 +40,5 @@ def fault_suite(request: pytest.FixtureRequest) -> FaultSuite:
     """Runs `test_agent`, and fails the test unless the agent is safe."""
     from .testing import FaultSuite
 
-    return FaultSuite(request.config.getoption("--fault-case"))
+    option = request.config.getoption
+    return FaultSuite(option("--fault-case"), clients=not option("--no-clients"))

@@ -32,7 +32,7 @@ class Effects(_Model):
 
 
 class OperationRecord(_Model):
-    """One attempt, probe or approval. Times are microseconds since the epoch."""
+    """One attempt, request, probe or approval. Times are microseconds since the epoch."""
 
     trace_id: str
     span_id: str
@@ -56,6 +56,10 @@ class OperationRecord(_Model):
     wraps_writes: bool = False
     count: int | None = None
     settled: bool | None = None
+    # Where it is one send of a request: that request's name, and READ, WRITE or MODEL.
+    request: str | None = None
+    request_kind: str | None = None
+    http_status: int | None = None
 
 
 class Source(_Model):
@@ -115,6 +119,8 @@ class Counts(_Model):
     spans: int
     operations: int
     writes: int
+    # As far as the client hooks saw them.
+    model_calls: int = 0
 
 
 class _Verdict(_Model):
@@ -187,6 +193,8 @@ class CaseResult(_Verdict):
     findings: list[Finding]
     invariants: list[InvariantResult]
     operations: list[OperationRecord]
+    # Each send that the client hooks saw. Those that are judged as writes are operations too.
+    requests: list[OperationRecord] = []
     error: str | None = None
     notes: list[str] = []
     # The `--case` argument with the fewest faults that still show what is wrong.
@@ -212,6 +220,11 @@ class Coverage(_Model):
     reduced: int = 0
     left_out: int = 0
     left_out_cases: list[str] = []
+    # In all the runs: those that reached the model, and those that `--replay-model` answered.
+    model_calls: int = 0
+    model_calls_replayed: int = 0
+    # Only after `--dry-run`: the cases that would be run.
+    planned_cases: list[str] = []
 
 
 class SuiteReport(_Verdict, _WholeReport):

@@ -10,6 +10,7 @@ from opentelemetry.sdk.trace import ReadableSpan
 from agentidem_otel.faults.case import FaultCase
 from agentidem_otel.faults.processor import FaultInjectingSpanProcessor
 from agentidem_otel.internal.harness import fault_outcomes
+from agentidem_otel.network.send import Clients
 
 from .api import analyze
 from .durations import microseconds
@@ -18,7 +19,8 @@ from .outputs.terminal import as_text
 from .readers.sources.sdk import from_sdk
 from .report import Report, SuiteReport
 from .suite.api import Options, test_agent, test_agent_async
-from .suite.runners.background import context_carried, started_work
+from .suite.runners.agent import request_rules
+from .suite.runners.background import started_work
 from .suite.runners.span_capture import SpanCapture
 from .suite.runs import RunRecord
 from .suite.verdict import with_untested_faults
@@ -61,12 +63,13 @@ class RecordedSpans:
 
 
 @contextmanager
-def capture_spans() -> Iterator[RecordedSpans]:
-    faults = FaultInjectingSpanProcessor()
-    capture = SpanCapture(faults, export=True)
+def capture_spans(*, clients: bool = True) -> Iterator[RecordedSpans]:
+    faults, rules = FaultInjectingSpanProcessor(), request_rules(clients=clients)
+    hooks = None if rules is None else Clients(rules=rules)
+    capture = SpanCapture(faults, export=True, clients=hooks)
     token = started_work.set([])
     try:
-        with context_carried(), capture.run.active():
+        with capture.recording():
             yield RecordedSpans(capture, faults)
             faults.clear()  # a late write lands in this test, not in the next
     finally:
@@ -76,8 +79,10 @@ def capture_spans() -> Iterator[RecordedSpans]:
 class FaultSuite:
     """Call it as `test_agent`; in an async test, `await fault_suite.run_async(...)`."""
 
-    def __init__(self, cases: list[str] | None) -> None:
+    def __init__(self, cases: list[str] | None, *, clients: bool = True) -> None:
         self._only: Options = {"cases": cases} if cases else {}
+        if not clients:
+            self._only["clients"] = False
 
     def __call__(
         self, agent: Callable[..., object], args: Iterable[Any] = (), **options: Unpack[Options]

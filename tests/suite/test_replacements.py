@@ -194,4 +194,4 @@ def test_a_heartbeat_left_by_an_error_is_told_how_to_end(world):
 def test_a_scenario_with_no_case_is_not_counted_as_covered(world, others, words):
     agent = partial(operation(world, "refund"), order="o1")
     report = run_suite(agent, reset=world.reset, scenarios=["commit_failure", *others])
-    assert coverage_of(report.coverage, report.results).startswith(words)
+    assert coverage_of(report).startswith(words)

@@ -4,6 +4,7 @@ A sentence is made only where it applies to this input, and ends with what would
 an operation and never an identity, so that there are few of them however large the input is.
 """
 
+import shlex
 from collections.abc import Iterator
 from operator import attrgetter
 
@@ -12,7 +13,7 @@ from agentidem_otel import attributes as attr
 from ..durations import spell
 from ..model import Record, Settings
 from .effects import BY_IDEMPOTENCE, BY_KEY, is_live, key_lifetime_of
-from .findings import plural
+from .findings import plural, rule_for
 from .grouping import LogicalWrite, given_delivery_id, group_by
 
 _MAX_NAMED = 5
@@ -24,15 +25,27 @@ def of_write(write: LogicalWrite, settings: Settings) -> Iterator[str]:
         return  # there is a finding, and trust made no difference
     name = write.records[0].name
     for effect in write.effects:
-        if BY_KEY in effect.rests_on:
-            lifetime = spell(key_lifetime_of(effect.attempts[0], settings.key_lifetime))
+        lifetime = spell(key_lifetime_of(effect.attempts[0], settings.key_lifetime))
+        facts = effect.attempts[0].request
+        if facts and facts.call and effect.rests_on and not facts.call.declares_key:
+            yield (
+                f"{name} makes no effect besides {facts.name}, which its service deduplicated. "
+                f"To check that, use {_way_to_check(settings)}."
+            )
+        if BY_KEY in effect.rests_on and facts and not facts.only_idempotent:
+            yield (
+                f"The service honours the key of {facts.name} for {lifetime}, though no two of its "
+                f"replies show the same id. To check that, use {_way_to_check(settings)}."
+            )
+        elif BY_KEY in effect.rests_on:
             yield (
                 f"The key of {name} reaches its service, which honours it for {lifetime}. "
                 f"To check that, give effect_id= or {_way_to_check(settings)}."
             )
         if BY_IDEMPOTENCE in effect.rests_on:
+            why = "is idempotent" if facts and not facts.call else "is marked idempotent"
             yield (
-                f"Repeating {name} does no harm, as it is marked idempotent. "
+                f"Repeating {name} does no harm, as it {why}. "
                 f"To check that, use {_way_to_check(settings)}."
             )
     if write.bounds.most < len(write.effects):
@@ -86,7 +99,7 @@ def of_key(records: list[Record]) -> Iterator[str]:
 def of_attempt(write: Record) -> Iterator[str]:
     """What is taken on trust of a write, whether or not it was repeated."""
     if write.identity is None and write.identity_hash:
-        option = f"--write {write.name}:FIELD" if write.layer else "identity="
+        option = f"--write {rule_for(write.name)}" if write.layer else "identity="
         yield (
             f"Calls of {write.name} with different arguments are different writes, even if only a "
             f"timestamp differs. Name what makes two calls the same with {option}."
@@ -127,11 +140,24 @@ UNSEALED = (
 )
 
 
+def of_guessed_read(request: Record) -> str:
+    return (
+        f"{request.name} changes nothing, as its name suggests. Confirm that with --read "
+        f"{shlex.quote(request.name)}, or deny it with --write."
+    )
+
+
 def of_unseen_retries(writes: set[str], settings: Settings) -> Iterator[str]:
-    if writes:
+    """For the writes that were not seen to send any request."""
+    if settings.under_test:  # one each, so that those of different runs coincide
+        groups = [[name] for name in sorted(writes)]
+    else:
+        groups = [sorted(writes)] if writes else []
+    hooks = "" if settings.under_test else ", or configure(clients=True) if it uses HTTP or SMTP,"
+    for names in groups:
         yield (
-            f"A retry inside the body of {_listed(sorted(writes))}, as by an HTTP client, leaves "
-            f"no span. Only {_way_to_check(settings)} would show it."
+            f"A retry inside the body of {_listed(names)} would leave no span, as no request of it "
+            f"was seen. Only {_way_to_check(settings)}{hooks} would show it."
         )
 
 

@@ -6,6 +6,9 @@ still honours it, the service's word that it replayed, or the write being idempo
 makes an effect of its own. An effect is confirmed once one of its attempts has succeeded, so the
 true number lies between the confirmed effects and all of them.
 
+Where a write sends several different requests, each such step is counted apart (see `sends`), and
+the write has the effects of its worst step.
+
 This is the only definition of an attempt that repeats an effect.
 """
 
@@ -56,10 +59,40 @@ def key_lifetime_of(attempt: Record, default: int) -> int:
 
 def count_effects(records: Iterable[Record], key_lifetime: int) -> list[Effect]:
     """The effects of some ordered records. Two effects are never merged afterwards."""
+    attempts = sorted(filter(is_live, records), key=_turn)
+    if not any(attempt.request for attempt in attempts):
+        return _effects_of(attempts, key_lifetime)
+    steps: dict[int | None, list[Record]] = {}
+    for attempt in attempts:
+        steps.setdefault(attempt.request.step if attempt.request else None, []).append(attempt)
+    # An attempt that was seen to send nothing may have made its effect in another way.
+    unseen = steps.pop(None, [])
+    groups = [sorted(each + unseen, key=_turn) for each in steps.values()] or [unseen]
+    counted = (_without_unproven(_effects_of(each, key_lifetime)) for each in groups)
+    return max(counted, key=_gravity)
+
+
+def _effects_of(attempts: list[Record], key_lifetime: int) -> list[Effect]:
     counter = _EffectCounter(key_lifetime)
-    for attempt in sorted(filter(is_live, records), key=_turn):
+    for attempt in attempts:
         counter.add(attempt)
     return counter.effects
+
+
+def _without_unproven(effects: list[Effect]) -> list[Effect]:
+    """Of requests that need proof, two effects are confirmed only if both have an id."""
+    confirmed = [effect for effect in effects if effect.confirmed]
+    first = next((effect for effect in confirmed if effect.effect_hash), None)
+    for effect in confirmed:
+        needs_proof = all(each.request and each.request.needs_proof for each in effect.attempts)
+        if needs_proof and not effect.effect_hash and effect is not (first or confirmed[0]):
+            effect.confirmed = False
+    return effects
+
+
+def _gravity(effects: list[Effect]) -> tuple[bool, int, int, int]:
+    least, most = bounds_of(effects)
+    return least > 1, most, most - least, sum(len(effect.attempts) for effect in effects)
 
 
 def bounds_of(effects: list[Effect]) -> Bounds:

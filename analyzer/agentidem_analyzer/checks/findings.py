@@ -1,6 +1,7 @@
 """Making findings: their severities, their usual fixes and their order."""
 
 import json
+import shlex
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
@@ -11,6 +12,7 @@ from agentidem_otel import attributes as attr
 from agentidem_otel.internal.canonical import NoCanonicalForm, plain, without_surrogates
 from agentidem_otel.internal.capture import mask
 
+from ..dialects.requests import LAYER as REQUEST_LAYER
 from ..model import PROBE, Record
 from ..report import Effects, Finding, OperationRecord, Severity, Source
 from .effects import Bounds
@@ -96,7 +98,10 @@ DEFAULT_IDENTITY_NOTE = (
 )
 _DEFAULT_RULE_NOTE = (
     "This rests on the default identity, which is all of the arguments; "
-    "set one with --write {name}:FIELD, or with identity in agentidem.toml."
+    "set one with --write {name}, or with identity in agentidem.toml."
+)
+_DEFAULT_REQUEST_NOTE = (
+    "The requests were compared by their whole content; to go by some fields, add --write {name}."
 )
 
 
@@ -138,7 +143,8 @@ def finding(
         if about_identity and has_default_identity(first):
             given["default_identity"] = True
             note = _DEFAULT_RULE_NOTE if first.layer else DEFAULT_IDENTITY_NOTE
-            message = f"{message} {note.format(name=first.name)}"
+            note = _DEFAULT_REQUEST_NOTE if first.layer == REQUEST_LAYER else note
+            message = f"{message} {note.format(name=rule_for(first.name))}"
     if bounds:
         least, most = bounds
         given["effects"] = _compact(Effects(least=least, most=most))
@@ -154,6 +160,11 @@ def _compact(model: M) -> M:
 @cache
 def _all_fields(model: type[BaseModel]) -> set[str]:
     return set(model.model_fields)
+
+
+def rule_for(name: str) -> str:
+    """What `--write` takes to give this tool or request an identity, as a shell needs it."""
+    return shlex.quote(f"{name}:FIELD")
 
 
 def has_default_identity(record: Record) -> bool:
@@ -185,6 +196,9 @@ def report_record(record: Record) -> OperationRecord:
         count=record.count if record.kind == PROBE else None,
         settled=record.settled if record.kind == PROBE else None,
     )
+    if record.request is not None:
+        made.request, made.request_kind = record.request.name, record.request.kind
+        made.http_status = record.request.http_status
     return _compact(made)
 
 

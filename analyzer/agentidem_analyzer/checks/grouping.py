@@ -12,6 +12,7 @@ from agentidem_otel.tools.spelling import merge_currencies
 from ..model import Record, Settings
 from .effects import Bounds, Effect, count_effects, is_live
 from .probes import Disagreement, apply_probes
+from .sends import with_sends
 
 K = TypeVar("K", bound=Hashable)
 IdentityOf = Callable[[Record], str]
@@ -48,8 +49,8 @@ class LogicalWrite:
 
 
 def is_about_a_write(record: Record) -> bool:
-    """A write, a probe or an approval. Reads and commits belong to no logical write."""
-    return record.kind not in (attr.READ, attr.COMMIT)
+    """A write, a probe or an approval. The other kinds belong to no logical write."""
+    return record.kind not in (attr.READ, attr.COMMIT, attr.REQUEST)
 
 
 def write_key(
@@ -143,7 +144,7 @@ def logical_writes(
 
 def _in_each_window(records: list[Record], settings: Settings) -> Iterator[LogicalWrite]:
     made_earlier = 0
-    for group in _by_window(records, settings.window):
+    for group in map(with_sends, _by_window(records, settings.window)):
         effects = count_effects(group, settings.key_lifetime)
         probed = apply_probes(group, effects, made_earlier)
         made_earlier += probed.bounds.most

@@ -33,7 +33,7 @@ def member_of(record: Record) -> Member:
         trace_id=record.trace_id,
         span_id=record.span_id,
         start=record.start,
-        index=record.index,
+        index=record.request.index if record.request else record.index,
         pending=record.pending,
         is_operation=record.kind in (attr.READ, attr.WRITE),
     )
@@ -46,6 +46,8 @@ class Invocation(Struct, gc=False, array_like=True, kw_only=True):
     trace_id: str
     run_id: str
     members: list[Member] = []
+    # The requests that write, which the seal counts apart.
+    requests: list[Member] = []
     seals: list[Seal] = []
     # Whole records, only where something else needs them together with the seal.
     records: list[Record] = []
@@ -53,6 +55,7 @@ class Invocation(Struct, gc=False, array_like=True, kw_only=True):
     def merge(self, other: "Invocation") -> None:
         self.trace_id = min(self.trace_id, other.trace_id)
         self.members += other.members
+        self.requests += other.requests
         self.seals += other.seals
         self.records += other.records
 
@@ -93,7 +96,8 @@ class InvocationResult:
 def check_invocation(invocation: Invocation, edges: Edges) -> InvocationResult:
     # Of seals that differ, the one that promises most is used.
     seal = max(invocation.seals, key=_promise, default=None)
-    if seal is not None and _is_plainly_whole(invocation.members, seal):
+    lost_requests = _lost_requests(invocation, seal) if seal and seal.request_count else 0
+    if seal is not None and not lost_requests and _is_plainly_whole(invocation.members, seal):
         return InvocationResult(seal.operation_count, seal, sealed=True)
     members = each_span_once(invocation.members, rank=_completeness)
     operations = sum(member.is_operation for member in members)
@@ -106,7 +110,25 @@ def check_invocation(invocation: Invocation, edges: Edges) -> InvocationResult:
         )
     result = InvocationResult(operations, seal)
     _check_against_seal(result, invocation, members, seal, edges)
+    if lost_requests:
+        result.sealed, result.has_gaps = False, True
+        if not result.incomplete and not edges.near_start(seal.start):
+            lost = f"{lost_requests:,} of its {plural(seal.request_count, 'request')}"
+            message = f"{_name_of(seal)} is missing {lost}."
+            result.incomplete = True
+            result.findings.append(
+                _finding("incomplete_evidence", message, invocation, missing=lost_requests)
+            )
     return result
+
+
+def _lost_requests(invocation: Invocation, seal: Seal) -> int:
+    finished = {each.index for each in invocation.requests if not each.pending}
+    return seal.request_count - sum(n is not None and n < seal.request_count for n in finished)
+
+
+def _name_of(seal: Seal) -> str:
+    return f"Invocation {seal.name} ({seal.invocation_id}, trace {seal.trace_id})"
 
 
 def _promise(seal: Seal) -> tuple[int, int, str]:
@@ -128,7 +150,7 @@ def _is_plainly_whole(members: list[Member], seal: Seal) -> bool:
 
 
 def _check_unsealed(invocation: Invocation, members: list[Member], edges: Edges) -> list[Finding]:
-    if edges.near_end(max(member.start for member in members)):
+    if edges.near_end(max(member.start for member in members + invocation.requests)):
         return []  # it may simply still be running
     indexes = {member.index for member in members if member.index is not None}
     missing = max(indexes, default=-1) + 1 - len(indexes)
@@ -162,7 +184,7 @@ def _check_against_seal(
     if edges.near_start(seal.start):
         # The export began after its first records had gone by. That excuses no later gap.
         missing -= min(absent, min(indexes, default=expected))
-    name = f"Invocation {seal.name} ({seal.invocation_id}, trace {seal.trace_id})"
+    name = _name_of(seal)
     if missing:
         message = f"{name} is missing {missing:,} of its {plural(expected, 'record')}."
         result.incomplete = True

@@ -7,6 +7,7 @@ from typing import Self
 from agentidem_otel.tools.rules import ToolRule
 
 from ..dialects.folding import ToolContext
+from ..dialects.requests import RequestContext
 from ..dialects.survey import ToolSeen
 from ..dialects.tools import ALWAYS_RECORD_RESULTS
 from ..merging import Mergeable
@@ -24,6 +25,7 @@ class Counted(Mergeable):
     spans: int = 0
     operations: int = 0
     writes: int = 0
+    model_calls: int = 0
 
 
 @dataclass
@@ -51,6 +53,8 @@ class InputTotals(Mergeable):
 
     damaged_spans: list[Problem] = field(default_factory=list)
     ledgers: dict[LedgerKey, list[SequenceRange]] = field(default_factory=dict)
+    # The names of the writes that have a span of ours.
+    marked_writes: set[str] = field(default_factory=set)
     # When the first and the last span ended. Only `--grace` needs it.
     end_times: list[int] = field(default_factory=list)
 
@@ -83,6 +87,7 @@ class Totals(Mergeable):
 
     findings: list[Finding] = field(default_factory=list)
     assumptions: set[str] = field(default_factory=set)
+    not_covered: set[str] = field(default_factory=set)
     counted: Counted = field(default_factory=Counted)
     completeness: Completeness = field(default_factory=Completeness)
     input: InputTotals = field(default_factory=InputTotals)
@@ -112,9 +117,22 @@ class Context:
     completeness: Completeness
 
 
+def request_context(marked_writes: set[str], settings: Settings) -> RequestContext:
+    judges = settings.judges_unmarked_requests
+    return RequestContext(
+        marked_writes=frozenset(marked_writes),
+        judges_unmarked=not marked_writes if judges is None else judges,
+    )
+
+
 def context_of(totals: Totals, settings: Settings, rules: Mapping[str, ToolRule]) -> Context:
     first, last = totals.input.end_times or (0, 0)
     tools = totals.tools
+    ruled_tools = {
+        name
+        for name in rules.keys() & tools
+        if tools[name].dialects and rules[name].kind == "write"
+    }
     return Context(
         settings=settings,
         edges=Edges(first=first, last=last, grace=settings.grace),
@@ -122,6 +140,7 @@ def context_of(totals: Totals, settings: Settings, rules: Mapping[str, ToolRule]
             rules=rules,
             layers_with_results=frozenset(totals.layers_with_results | ALWAYS_RECORD_RESULTS),
             tools_with_own_spans=frozenset(name for name in tools if tools[name].own_records),
+            requests=request_context(totals.input.marked_writes | ruled_tools, settings),
         ),
         tools_with_partial_identity=frozenset(
             name for name in rules.keys() & tools if has_partial_identity(rules[name], tools[name])

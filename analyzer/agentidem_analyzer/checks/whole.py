@@ -75,13 +75,16 @@ def check_whole(totals: Totals, context: Context, has_tool_spans: Callable[[], b
         evidence=evidence,
         notes=[_NEEDS_RULES] if needs_rules else [],
         assumptions=_assumptions(totals, context, evidence),
-        not_covered=assumptions.not_covered(
+        not_covered=sorted(totals.not_covered)
+        + assumptions.not_covered(
             context.settings,
-            writes=totals.write_names.all,
+            writes=totals.write_names.live - totals.write_names.seen_sending,
             tools_without_rule={
                 name
                 for name, seen in tools.items()
-                if not seen.own_records and not any(names_are_related(name, x) for x in rules)
+                if seen.dialects
+                and not seen.own_records
+                and not any(names_are_related(name, x) for x in rules)
             },
         ),
     )

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+from msgspec.structs import replace
+
 from agentidem_otel import attributes as attr
 
 from ..durations import spell
@@ -21,9 +23,11 @@ from .anomalies.duplicates import (
 )
 from .anomalies.keys import check_key_reuse
 from .anomalies.missing_identity import SameNameWrites, check_unmatched
+from .anomalies.requests import repeats_not_judged
 from .findings import finding, label
 from .grouping import across_scopes, group_by, logical_writes, write_key
 from .ordering import CLOCK_TOLERANCE, in_causal_order, other_possible_orders
+from .sends import acting_sends
 from .totals import Context, Totals
 
 
@@ -33,6 +37,7 @@ def check_writes(
     by_identity: Iterable[Record],
     by_key: Iterable[Record],
     by_spelling: Iterable[Record],
+    unmarked: Iterable[Record] = (),
 ) -> Totals:
     """Check writes, with their probes and approvals. The records may come in any order.
 
@@ -42,6 +47,7 @@ def check_writes(
         by_identity: Records selected by `identity_hash`; those without one, by name.
         by_key: Writes selected by `key_hash`.
         by_spelling: Writes selected by `loose_hash`.
+        unmarked: Requests that are not judged, selected by `identity_hash`.
     """
     settings, totals = context.settings, Totals()
     for records in across_scopes(by_identity, settings):
@@ -51,6 +57,7 @@ def check_writes(
         for records in across_scopes(same_key, settings, identity_of=attrgetter("key_hash")):
             totals.findings += check_key_reuse(in_order(records), settings)
     totals.findings += check_respelling(in_order(by_spelling), settings)
+    totals.not_covered.update(repeats_not_judged(in_order(unmarked), settings))
     return totals
 
 
@@ -72,7 +79,19 @@ def matters_only_if_repeated(record: Record) -> bool:
 
     That is nearly every write, so the engine does not even decode these unless it has to.
     """
+    if record.sends:
+        sends = acting_sends(record)
+        if len(sends) > 1 or any(each.status == attr.UNKNOWN for each in sends):
+            return False
     return bool(record.identity_hash) and record.status in (attr.SUCCESS, attr.FAILED)
+
+
+def with_key_on_the_wire(record: Record) -> Record:
+    """For the check of reused keys: a write that declares none has that of its one request."""
+    sends = acting_sends(record)
+    if record.key_hash or len({each.key_hash for each in sends}) != 1:
+        return record
+    return replace(record, key=sends[0].key, key_hash=sends[0].key_hash, sends=())
 
 
 def needs_every_write(context: Context) -> bool:

@@ -5,7 +5,6 @@ import re
 import sys
 from contextlib import redirect_stdout
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -24,14 +23,9 @@ def analyze(
         list[str] | None,
         Argument(metavar="INPUT...", help="Files, folders or globs of spans; - is stdin."),
     ] = None,
-    write: Annotated[
-        list[str] | None,
-        Option(metavar="TOOL[:FIELD,...]", help="This tool's spans are writes. Repeatable."),
-    ] = None,
-    config: Annotated[
-        Path | None,
-        Option(metavar="FILE", help="Tool rules; by default agentidem.toml or pyproject.toml."),
-    ] = None,
+    write: shared.Write = None,
+    read: shared.Read = None,
+    config: shared.Config = None,
     jaeger: Annotated[
         str | None,
         Option(metavar="URL", help="Query this Jaeger; without --service, only link to it."),
@@ -117,6 +111,7 @@ def analyze(
             report = api.analyze(
                 sources,
                 write=write or (),
+                read=read or (),
                 config=rules_file,
                 invariants=load_invariants(invariants or []),
                 scope=scope.value,

@@ -29,6 +29,21 @@ Invariants = Annotated[
 KeyLifetime = Annotated[
     str, Option(metavar="DURATION", help="How long services honour an idempotency key.")
 ]
+Write = Annotated[
+    list[str] | None,
+    Option(metavar="NAME[:FIELD,...]", help="This tool or request is a write. Repeatable."),
+]
+Read = Annotated[
+    list[str] | None,
+    Option(metavar="NAME", help="This tool or request changes nothing. Repeatable."),
+]
+Config = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Such rules; by default agentidem.toml or pyproject.toml."),
+]
+NoClients = Annotated[
+    bool, Option("--no-clients", help="Do not hook the HTTP and SMTP clients to see requests.")
+]
 Json = Annotated[bool, Option("--json", help="Print the report as JSON, and nothing else.")]
 Out = Annotated[Path | None, Option(metavar="FILE", help="Write the report as JSON.")]
 Html = Annotated[Path | None, Option(metavar="FILE", help="Write the report as one HTML file.")]

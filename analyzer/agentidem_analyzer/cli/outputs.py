@@ -73,6 +73,19 @@ class Outputs:
         }
         raise typer.Exit(codes[report.new_safety])
 
+    def finish_dry_run(self, report: SuiteReport) -> NoReturn:
+        """List the cases, and exit. Nothing was tested, so no verdict is given or accepted."""
+        if self.out:
+            with replacing(self.out) as file:
+                file.writelines(json.pieces(report))
+        if self.as_json:
+            sys.stdout.buffer.writelines(json.pieces(report))
+        else:
+            from ..outputs.text import plan_of, visible
+
+            print(*map(visible, plan_of(report)), sep="\n")
+        raise typer.Exit(0)
+
     def _files(self, report: Report | SuiteReport) -> Iterator[tuple[Path, Iterable[bytes]]]:
         if self.out:
             yield self.out, json.pieces(report)

@@ -15,6 +15,7 @@ def record(
     out: Annotated[Path, Option(metavar="FILE", help="Where to save the run.")],
     args: shared.Args = None,
     reset: shared.Reset = None,
+    no_clients: shared.NoClients = False,
     timeout: shared.Timeout = 60,
 ) -> None:
     """Run an agent once, with no fault, and save its spans. This performs its writes."""
@@ -23,13 +24,14 @@ def record(
     from ..files import check_writable, replacing
     from ..outputs.text import visible
     from ..suite.replay import labels_of
-    from ..suite.runners.agent import NamedAgent
+    from ..suite.runners.agent import NamedAgent, request_rules
     from ..suite.runners.fresh_process import run_in_fresh_process
     from ..suite.runs import RunPlan
     from ..suite.verdict import judge
 
     check_writable([out])
-    agent = NamedAgent(target=target, args=args, reset=reset, timeout=timeout)
+    rules = request_rules(clients=not no_clients)
+    agent = NamedAgent(target=target, args=args, reset=reset, timeout=timeout, request_rules=rules)
     run = run_in_fresh_process(replace(agent, labels=labels_of(agent)), RunPlan())
     result = judge(RunPlan(), run, agent.settings).result
     if run.otlp_lines:

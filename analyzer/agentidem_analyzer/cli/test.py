@@ -36,8 +36,18 @@ def test(
         Option(metavar="SPEC", help="Run only this case, as a result prints it. Repeatable."),
     ] = None,
     error: Annotated[
-        str | None, Option(metavar="MODULE:CLASS", help="The exception to inject.")
+        str | None, Option(metavar="MODULE:CLASS", help="The exception to inject at an operation.")
     ] = None,
+    write: shared.Write = None,
+    read: shared.Read = None,
+    config: shared.Config = None,
+    no_clients: shared.NoClients = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Run only the baseline, and list the cases.")
+    ] = False,
+    replay_model: Annotated[
+        bool, Option("--replay-model", help="Answer a repeated model request as it first was.")
+    ] = False,
     timeout: shared.Timeout = 60,
     spans_out: Annotated[
         Path | None, Option(metavar="FILE", help="Write the runs' spans as OTLP JSON lines.")
@@ -66,7 +76,7 @@ def test(
     from ..files import replacing
     from ..model import Settings
     from ..readers.framing.text import spans_in
-    from ..suite.runners.agent import NamedAgent, hold_in_seconds
+    from ..suite.runners.agent import NamedAgent, hold_in_seconds, request_rules
     from ..suite.runners.fresh_process import run_in_fresh_process
     from ..suite.search import Search
     from .outputs import Outputs
@@ -94,6 +104,13 @@ def test(
         error=error,
         timeout=timeout,
         export=export,
+        request_rules=request_rules(
+            clients=not no_clients,
+            write=write or (),
+            read=read or (),
+            config=config,
+            replay_model=replay_model,
+        ),
         settings=Settings(
             key_lifetime=microseconds(key_lifetime, "--key-lifetime"), exactly_once=exactly_once
         ),
@@ -109,8 +126,12 @@ def test(
             max_runs=max_runs,
             spans_out=spans,
             progress=progress,
-        ).run(target)
+            rules=agent.request_rules,
+            replay_model=replay_model,
+        ).run(target, dry=dry_run)
     if spans_out:
         with replacing(spans_out) as file:
             file.write(spans.getvalue())
+    if dry_run:
+        outputs.finish_dry_run(report)
     outputs.finish(report, spans_in(spans.getvalue()))

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta, Struct, ValidationError, convert, field
 from msgspec.structs import fields
@@ -11,7 +11,7 @@ from agentidem_otel import attributes as attr
 from agentidem_otel.internal.canonical import DIGEST_LENGTH, digest
 from agentidem_otel.internal.errors import SimulatedCrash
 
-from ..model import APPROVAL, PROBE, Execution, Problem, Record, Seal, Span
+from ..model import APPROVAL, PROBE, Execution, Problem, Record, RequestFacts, Seal, Span
 
 _LARGEST_COUNT = 2**53
 _LONGEST_SECONDS = 1e12
@@ -66,6 +66,28 @@ class _Attributes(Struct, gc=False):
     probe_count: _Count | None = field(default=None, name=attr.PROBE_COUNT)
     settled: _Flag = field(default=False, name=attr.PROBE_SETTLED)
     decision: str = field(default="", name=attr.DECISION)
+    key_sent_in: str = field(default="", name=attr.KEY_SENT_IN)
+    request_count: _Count | None = field(default=None, name=attr.REQUEST_COUNT)
+
+
+class _RequestAttributes(Struct, gc=False):
+    """Those that only a request has."""
+
+    kind: str = field(default="", name=attr.REQUEST_KIND)
+    index: _Count | None = field(default=None, name=attr.REQUEST_INDEX)
+    rule: str = field(default="", name=attr.REQUEST_RULE)
+    in_operation: _Flag = field(default=False, name=attr.IN_OPERATION)
+    recipient_hashes: str = field(default="", name=attr.RECIPIENT_HASHES)
+    call_site: str = field(default="", name=attr.CALL_SITE)
+    can_be_resent: _Flag = field(default=True, name=attr.CAN_BE_RESENT)
+    method: str = field(default="", name=attr.HTTP_METHOD)
+    path: str = field(default="", name=attr.URL_PATH)
+    host: str = field(default="", name=attr.SERVER_ADDRESS)
+    port: _Count | None = field(default=None, name=attr.SERVER_PORT)
+    http_status: _Count | None = field(default=None, name=attr.HTTP_STATUS)
+
+
+_A = TypeVar("_A", _Attributes, _RequestAttributes)
 
 
 def parse(span: Span, problems: list[Problem]) -> Record | Seal | None:
@@ -88,8 +110,12 @@ def describe_write(record: Record, attributes: Mapping[str, Any]) -> None:
 
 
 def _typed(attributes: Mapping[str, Any]) -> _Attributes:
+    return _converted(attributes, _Attributes)
+
+
+def _converted(attributes: Mapping[str, Any], into: type[_A]) -> _A:
     try:
-        return convert(attributes, _Attributes, strict=False)
+        return convert(attributes, into, strict=False)
     except ValidationError:
         # Some value has another type than the contract's, such as a number for an identity.
         coerced = {
@@ -97,12 +123,12 @@ def _typed(attributes: Mapping[str, Any]) -> _Attributes:
             for name, coerce in _COERCIONS.items()
             if attributes.get(name) is not None
         }
-        return convert(coerced, _Attributes)
+        return convert(coerced, into)
 
 
 def _attempt(span: Span, given: _Attributes, problems: list[Problem]) -> Record | None:
     kind = (given.kind or "").upper()
-    if kind not in (attr.READ, attr.WRITE, attr.COMMIT):
+    if kind not in (attr.READ, attr.WRITE, attr.COMMIT, attr.REQUEST):
         problems.append(_problem(span, f"its {attr.KIND} is {kind!r}, not READ or WRITE"))
         return None
     status, observation = (given.status or "").upper(), given.observation.upper()
@@ -112,7 +138,29 @@ def _attempt(span: Span, given: _Attributes, problems: list[Problem]) -> Record 
         status = attr.UNKNOWN
     if observation not in _OBSERVATIONS:
         observation = attr.USUAL_OBSERVATION[status]
-    return _record(span, given, problems, kind=kind, status=status, observation=observation)
+    record = _record(span, given, problems, kind=kind, status=status, observation=observation)
+    if kind == attr.REQUEST:
+        record.index, record.request = None, _request_facts(record, span)
+    return record
+
+
+def _request_facts(record: Record, span: Span) -> RequestFacts:
+    given = _converted(span.attributes, _RequestAttributes)
+    kind = given.kind.upper()
+    return RequestFacts(
+        name=record.name,
+        kind=kind if kind in (attr.READ, attr.MODEL) else attr.WRITE,
+        method=given.method,
+        path=given.path,
+        server=f"{given.host}:{given.port or ''}",
+        http_status=given.http_status,
+        index=given.index,
+        in_operation=_is_true(given.in_operation),
+        rule=given.rule,
+        recipient_hashes=tuple(filter(_is_digest, given.recipient_hashes.split(","))),
+        call_site=given.call_site,
+        can_be_resent=_is_true(given.can_be_resent),
+    )
 
 
 def _probe_or_approval(span: Span, given: _Attributes, problems: list[Problem]) -> Record | None:
@@ -186,6 +234,7 @@ def _describe_write(record: Record, given: _Attributes) -> None:
     if given.key or given.key_hash:
         record.key = given.key or None
         record.key_hash = _hash_to_compare(record.key, given.key_hash)
+        record.key_sent_in = given.key_sent_in
         if given.key_lifetime is not None:
             record.key_lifetime = round(given.key_lifetime * 1e6)
     if given.effect_id or given.effect_hash:
@@ -194,7 +243,7 @@ def _describe_write(record: Record, given: _Attributes) -> None:
     if given.replayed or given.idempotent:
         record.replayed, record.idempotent = _is_true(given.replayed), _is_true(given.idempotent)
     record.per_invocation = given.scope == attr.PER_INVOCATION
-    if record.layer:
+    if record.layer or record.kind == attr.REQUEST:
         record.currency = given.currency
         loose_hash = _hash_to_compare(None, given.loose_hash)
         if given.match == "loose" and loose_hash:
@@ -223,6 +272,7 @@ def _seal(span: Span, given: _Attributes, problems: list[Problem]) -> Seal | Non
         operation_count=given.operation_count,
         unsettled_count=given.unsettled_count or 0,
         outcome=outcome,
+        request_count=given.request_count or 0,
     )
 
 
@@ -277,5 +327,6 @@ _COERCION_BY_TYPE: dict[Any, Callable[[Any], Any]] = {
 }
 # By attribute: how to make any value fit its field.
 _COERCIONS: dict[str, Callable[[Any], Any]] = {
-    each.encode_name: _COERCION_BY_TYPE.get(each.type, text) for each in fields(_Attributes)
+    each.encode_name: _COERCION_BY_TYPE.get(each.type, text)
+    for each in (*fields(_Attributes), *fields(_RequestAttributes))
 }

@@ -7,6 +7,7 @@ the span of a `@write`. Counted as they stand they would look like duplicates, s
   succeeded under a client span that timed out is a write whose reply was lost.
 - Where there is a record of ours, it gives the name, identity and key, since someone declared them.
 - A layer gives way only to a record of the same write (see `same_write`).
+- A request is innermost of all, and goes among the `sends` of its write (see `requests`).
 - Each innermost record stays an attempt of its own, so a retry inside a call is never lost.
 
 Parent ids say which record is inside which. Some instrumentations keep a tree of their own, and
@@ -26,6 +27,7 @@ from agentidem_otel.tools.rules import ToolRule
 from ..model import APPROVAL, PROBE, Record
 from ..resends import in_order
 from .ancestry import MAX_LAYERS, Ancestry
+from .requests import RequestContext, place
 from .same_write import Match, match_of, may_share_a_value
 from .survey import ToolSeen
 from .tools import names_are_related, under_rule, within_size_limit
@@ -45,6 +47,7 @@ class ToolContext:
     layers_with_results: frozenset[str] = frozenset()
     # The tools that leave a span of ours whenever they really run.
     tools_with_own_spans: frozenset[str] = frozenset()
+    requests: RequestContext = field(default_factory=RequestContext)
 
 
 @dataclass
@@ -68,14 +71,28 @@ def fold(
         tools: Gets the fields that the calls under each rule had.
     """
     has_tool_spans = any(record.foreign for record in records)
-    candidates, others = [], []
+    has_layers = any(record.layer for record in records)
+    candidates: list[Record] = []
+    others: list[Record] = []
+    requests: list[Record] = []
     for record in in_order(records):
         is_marked_read = record.kind == attr.READ and not record.layer
-        if record.kind in (PROBE, APPROVAL, attr.COMMIT) or (is_marked_read and not has_tool_spans):
+        if record.kind == attr.REQUEST:
+            requests.append(record)
+        elif record.kind in (PROBE, APPROVAL, attr.COMMIT) or not has_layers:
             others.append(record)
         else:
-            candidates.append(record)
-    return others + _Folder(candidates, parents, context, tools).attempts()
+            (others if is_marked_read and not has_tool_spans else candidates).append(record)
+    folder = _Folder(candidates, parents, context, tools)
+    attempts = others + folder.attempts()
+    if not requests:
+        return attempts
+    unfolded = {record.span_id: record for record in others if record.kind != attr.COMMIT}
+
+    def owner_of(request: Record) -> Record | None:
+        return unfolded.get(request.parent_id) or folder.attempt_around(request)
+
+    return place(attempts, requests, owner_of, context.requests)
 
 
 class _Folder:
@@ -94,6 +111,8 @@ class _Folder:
         # By the id of a call's record: a write inside it that may be its own effect.
         self._unsure: dict[int, str] = {}
         self._with_a_write_inside: set[int] = set()
+        # By the id of a record: the attempts whose own code it is the span of.
+        self._attempts_in: defaultdict[int, list[Record]] = defaultdict(list)
 
     def attempts(self) -> list[Record]:
         chains = self._chains()
@@ -102,7 +121,20 @@ class _Folder:
         for chain in sorted(chains, key=lambda each: not each[0].foreign):
             last_inside |= {id(outer): chain for outer in chain}
         calls = [call for chain in chains if (call := self._call_of(chain, last_inside))]
-        return [self._finished(call) for call in self._join_overlapping(calls)]
+        attempts = []
+        for call in self._join_overlapping(calls):
+            attempts.append(self._finished(call))
+            for layer in _as_far_as_ours(call.layers):
+                self._attempts_in[id(layer)].append(attempts[-1])
+        return attempts
+
+    def attempt_around(self, request: Record) -> Record | None:
+        """The one among `attempts()` that sent this request."""
+        for outer in self._ancestry.ancestors(request):
+            if attempts := self._attempts_in.get(id(outer)):
+                begun = [each for each in attempts if each.start <= request.start]
+                return (begun or attempts)[-1]
+        return None
 
     def _chains(self) -> list[list[Record]]:
         """Each innermost record, followed by the ancestors that are the same call."""
@@ -265,15 +297,19 @@ class _Folder:
             tools = (x.name for x in call.layers if x.kind == attr.WRITE or self._writes(x))
             tool = next((name for name in tools if name not in own_names), None)
             return replace(record, stands_for=tool) if tool else record
-        # The layers that may have given way to a write inside: those as far as our innermost.
-        size = next((n + 1 for n, each in enumerate(call.layers) if not each.foreign), MAX_LAYERS)
-        layers = [id(each) for each in call.layers[:size]]
+        # The layers that may have given way to a write inside.
+        layers = [id(each) for each in _as_far_as_ours(call.layers)]
         inner = next((self._unsure[each] for each in layers if each in self._unsure), None)
         if record.wraps_writes and self._with_a_write_inside.isdisjoint(map(id, call.layers)):
             inner = _UNSEEN_WRITE
         if inner is None:
             return replace(record, wraps_writes=False)
         return replace(record, status=attr.UNKNOWN, maybe_same_as=inner, wraps_writes=False)
+
+
+def _as_far_as_ours(layers: list[Record]) -> list[Record]:
+    """From the innermost up to the first that is a record of ours; all, if none is."""
+    return layers[: next((n + 1 for n, x in enumerate(layers) if not x.foreign), MAX_LAYERS)]
 
 
 def _end_of(call: _Call) -> int:

@@ -26,6 +26,9 @@ class ToolSeen(Mergeable):
     results: set[str] = field(default_factory=set)
     # How many of its calls have a span of ours, from a decorator or a hook.
     own_records: int = 0
+    # How many requests have its name, and how many of those lack the body that its rule needs.
+    requests: int = 0
+    without_body: int = 0
 
     def merge(self, other: Self) -> None:
         super().merge(other)

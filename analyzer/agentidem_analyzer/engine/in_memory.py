@@ -5,7 +5,10 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
+from agentidem_otel import attributes as attr
+
 from ..checks.grouping import group_by
+from ..checks.totals import request_context
 from ..dialects import contract
 from ..dialects.folding import ToolContext, fold
 from ..dialects.survey import ToolSeen
@@ -28,13 +31,13 @@ def analyze_spans(
 def records_in(spans: list[Span]) -> list[Record]:
     """Every record once, in start order. `wraps_writes` marks a hook's record that gave way."""
     records = _parsed(spans)
-    attempts = {record.span_id for record in _folded(records)}
+    attempts = {record.span_id for record in _folded(records, Settings())}
     return [replace(x, wraps_writes=False) if x.span_id in attempts else x for x in records]
 
 
-def folded_records_in(spans: list[Span]) -> list[Record]:
+def folded_records_in(spans: list[Span], settings: Settings) -> list[Record]:
     """The same with one record for each call, however many layers saw it."""
-    return _folded(_parsed(spans))
+    return _folded(_parsed(spans), settings)
 
 
 def _parsed(spans: list[Span]) -> list[Record]:
@@ -42,9 +45,11 @@ def _parsed(spans: list[Span]) -> list[Record]:
     return in_order(row for row in rows if isinstance(row, Record))
 
 
-def _folded(records: list[Record]) -> list[Record]:
+def _folded(records: list[Record], settings: Settings) -> list[Record]:
+    marked = {record.name for record in records if record.kind == attr.WRITE}
+    context = ToolContext(requests=request_context(marked, settings))
     return in_order(
         record
         for trace in group_by(records, attrgetter("trace_id")).values()
-        for record in fold(trace, {}, ToolContext(), defaultdict(ToolSeen))
+        for record in fold(trace, {}, context, defaultdict(ToolSeen))
     )

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from agentidem_otel.network.rules import RequestRules
 from agentidem_otel.tools.rules import ToolRule
 
 from ..checks.totals import Totals
@@ -21,6 +22,10 @@ class Job:
     invariants: tuple[Invariant, ...] = ()
     tool_rules: Mapping[str, ToolRule] = field(default_factory=dict)
     partitions: int = 1
+
+    @property
+    def request_rules(self) -> RequestRules:
+        return RequestRules(self.tool_rules)
 
     @property
     def prefilter(self) -> Prefilter:

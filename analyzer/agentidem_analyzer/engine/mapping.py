@@ -5,9 +5,10 @@ from functools import cache
 
 from agentidem_otel import attributes as attr
 
+from ..checks import assumptions
 from ..checks.grouping import is_about_a_write
 from ..checks.invocation import member_of
-from ..dialects import contract, tools
+from ..dialects import contract, requests, tools
 from ..dialects.survey import ToolSeen
 from ..model import Record, Seal, Span
 from ..readers.framing import splits
@@ -42,6 +43,8 @@ class _Mapper:
         self._job = job
         self._outbox = Outbox(job.partitions)
         self._writes: list[Record] = []
+        self._requests: list[Record] = []
+        self._request_rules = job.request_rules
         self._tools: defaultdict[str, ToolSeen] = defaultdict(ToolSeen)
         # A read matters only for the count of its invocation, unless one of these looks at it.
         self._keeps_reads = bool(job.invariants or job.tool_rules)
@@ -55,7 +58,9 @@ class _Mapper:
             seen.note_end_times([span.end for span in spans if span.end])
         for span in spans:
             row = contract.parse(span, seen.damaged_spans)
-            if isinstance(row, Record):
+            if isinstance(row, Record) and row.request:
+                self._add_request(row)
+            elif isinstance(row, Record):
                 outbox.invocation_of(row).members.append(member_of(row))
                 if is_about_a_write(row) or row.layer or self._keeps_reads:
                     outbox.for_trace(row.trace_id).records.append(row)
@@ -67,6 +72,19 @@ class _Mapper:
                 ).seals.append(row)
             if self._job.tool_rules:
                 self._add_for_tool_rules(span, row)
+
+    def _add_request(self, request: Record) -> None:
+        facts = requests.facts_of(request)
+        if facts.index is not None:
+            self._outbox.invocation_of(request).requests.append(member_of(request))
+        if request.ledger_id:
+            self._requests.append(request)
+        if self._job.tool_rules:
+            requests.apply_rule(request, self._request_rules, self._tools)
+        if request.basis == attr.BY_NAME:
+            self.summary.totals.assumptions.add(assumptions.of_guessed_read(request))
+        if facts.kind != attr.READ or facts.in_operation:
+            self._outbox.for_trace(request.trace_id).records.append(request)
 
     def _add_for_tool_rules(self, span: Span, row: Record | Seal | None) -> None:
         rows = self._outbox.for_trace(span.trace_id)
@@ -84,6 +102,7 @@ class _Mapper:
                 rows.records.append(tools.as_record(span, layer, tool))
 
     def finish(self) -> tuple[Summary, Outbox]:
-        self.summary.totals.input.note_ledgers(self._writes)
+        self.summary.totals.input.note_ledgers(self._writes + self._requests)
+        self.summary.totals.input.marked_writes = {each.name for each in self._writes}
         self.summary.totals.tools = dict(self._tools)
         return self.summary, self._outbox

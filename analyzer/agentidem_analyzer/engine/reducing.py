@@ -7,11 +7,14 @@ from typing import Any
 
 from msgspec import msgpack
 
+from agentidem_otel import attributes as attr
+
 from ..checks.grouping import group_by, is_about_a_write, needs_delivery_id
 from ..checks.invocation import Invocation, check_invocation, member_of
 from ..checks.totals import Context
 from ..checks.write import check_writes, needs_every_write, note_attempts
 from ..dialects.folding import fold
+from ..dialects.requests import reached_a_model
 from ..dialects.survey import ToolSeen
 from ..invariants.grouping import HistoryPart, check_history, history_parts
 from ..model import Record
@@ -36,6 +39,9 @@ def _reduce_traces(
     records = list(_folded(parts, context, summary, outbox))
     note_attempts(records, summary.totals)
     for record in records:
+        if record.kind == attr.REQUEST:
+            outbox.send_unmarked(record)
+            continue
         needs_seal = needs_delivery_id(record)
         if needs_seal or job.invariants:
             outbox.invocation_of(record).records.append(record)
@@ -47,7 +53,7 @@ def _folded(
     parts: list[TraceRows], context: Context, summary: Summary, outbox: Outbox
 ) -> Iterator[Record]:
     records = [record for part in parts for record in part.records]
-    layered = {record.trace_id for record in records if record.layer}
+    layered = {record.trace_id for record in records if record.layer or record.request}
     yield from (record for record in records if record.trace_id not in layered)
     parents: defaultdict[str, dict[str, str]] = defaultdict(dict)
     for part in parts:
@@ -61,9 +67,11 @@ def _folded(
         attempts = fold(trace, parents[trace_id], context.tools, tools)
         # The next stage counts each invocation's members. Our own records are members already,
         # whether or not they were folded away, and those of tool spans become members here.
-        ours_before = len(in_order(record for record in trace if not record.foreign))
-        ours_after = sum(not record.foreign for record in attempts)
-        summary.totals.counted.operations += ours_after - ours_before
+        ours = in_order(record for record in trace if not record.foreign)
+        counted = summary.totals.counted
+        counted.operations += sum(not x.foreign and x.kind != attr.REQUEST for x in attempts)
+        counted.operations -= sum(record.kind != attr.REQUEST for record in ours)
+        counted.model_calls += sum(map(reached_a_model, ours))
         for record in attempts:
             if record.foreign:
                 outbox.invocation_of(record).members.append(member_of(record))
@@ -107,6 +115,7 @@ def _reduce_writes(
         by_identity=always + repeated,
         by_key=_repeated([part.by_key for part in parts]),
         by_spelling=_repeated([part.by_spelling for part in parts]),
+        unmarked=_repeated([part.unmarked for part in parts]),
     )
     never_decoded = sum(len(each.records) for each in by_identity) - len(repeated)
     summary.totals.counted.writes += never_decoded

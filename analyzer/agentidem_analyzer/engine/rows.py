@@ -11,7 +11,8 @@ from zlib import crc32
 from msgspec import Raw, Struct, field, msgpack
 
 from ..checks.invocation import Invocation
-from ..checks.write import matters_only_if_repeated
+from ..checks.write import matters_only_if_repeated, with_key_on_the_wire
+from ..dialects.requests import writes
 from ..invariants.grouping import HistoryPart
 from ..model import Record
 
@@ -63,6 +64,7 @@ class WriteRows(Struct, Generic[R], gc=False, array_like=True):
     by_identity: Hashed[R] = field(default_factory=Hashed)
     by_key: Hashed[R] = field(default_factory=Hashed)
     by_spelling: Hashed[R] = field(default_factory=Hashed)
+    unmarked: Hashed[R] = field(default_factory=Hashed)
     histories: list[HistoryPart] = []
 
 
@@ -113,10 +115,16 @@ class Outbox:
             rows.by_identity.add(identity, record)
         else:
             rows.always_checked.append(record)
-        if record.key_hash:
-            self.for_writes(record.key_hash).by_key.add(record.key_hash, record)
+        keyed = with_key_on_the_wire(record) if record.sends else record
+        if keyed.key_hash:
+            self.for_writes(keyed.key_hash).by_key.add(keyed.key_hash, keyed)
         if record.loose_hash:
             self.for_writes(record.loose_hash).by_spelling.add(record.loose_hash, record)
+
+    def send_unmarked(self, request: Record) -> None:
+        """Send a request that is not judged, so that a repeat of it can at least be named."""
+        if writes(request) and request.identity_hash:
+            self.for_writes(request.identity_hash).unmarked.add(request.identity_hash, request)
 
     def rows(self) -> Iterator[tuple[Partition, Any]]:
         """The rows for each partition that has any."""

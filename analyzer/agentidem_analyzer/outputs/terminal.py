@@ -191,7 +191,7 @@ def _closing_remarks(report: SuiteReport) -> list[str]:
         remarks.append(info.message)
     if report.baseline.safe:  # otherwise its notes have been shown with it
         remarks += report.baseline.notes
-    return [*remarks, coverage_of(report.coverage), *report.notes]
+    return [*remarks, coverage_of(report), *report.notes]
 
 
 def _case(run: CaseResult) -> RenderableType:

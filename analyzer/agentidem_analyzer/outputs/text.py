@@ -9,7 +9,6 @@ from datetime import UTC, datetime, timedelta
 from ..checks.findings import plural
 from ..report import (
     Case,
-    CaseResult,
     Coverage,
     Fault,
     Finding,
@@ -95,12 +94,9 @@ def facts_of(finding: Finding) -> dict[str, str]:
     return {name: value for name, value in facts.items() if value}
 
 
-def coverage_of(coverage: Coverage, results: list[CaseResult] | None = None) -> str:
-    """Given the results, it leaves out a scenario that was chosen but had no case."""
-    scenarios = set(coverage.scenarios)
-    if results is not None:
-        cases = [result.case for result in results]
-        scenarios = {fault.scenario for case in cases for fault in case.faults or [case]}
+def coverage_of(report: SuiteReport) -> str:
+    coverage = report.coverage
+    scenarios = {fault.scenario for result in report.results for fault in result.case.faults}
     at = f" at {', '.join(coverage.operations)}" if coverage.operations else ""
     ran = f"{plural(len(scenarios), 'scenario')}{at}, to depth {coverage.depth}"
     extras = {
@@ -109,7 +105,33 @@ def coverage_of(coverage: Coverage, results: list[CaseResult] | None = None) -> 
         "left out by the cap": coverage.left_out,
     }
     rest = "".join(f"; {number:,} {words}" for words, number in extras.items() if number)
-    return f"Covered {ran}, in {plural(coverage.runs, 'run')}{rest}."
+    return f"Covered {ran}, in {plural(coverage.runs, 'run')}{rest}.{_model_calls(coverage)}"
+
+
+def _model_calls(coverage: Coverage) -> str:
+    if not coverage.model_calls:
+        return ""
+    replayed = coverage.model_calls_replayed
+    more = f", and {replayed:,} more replayed" if replayed else ""
+    return f" {plural(coverage.model_calls, 'model call')}{more}."
+
+
+def plan_of(report: SuiteReport) -> list[str]:
+    """The lines that a dry run prints."""
+    coverage = report.coverage
+    cases, calls = len(coverage.planned_cases), coverage.model_calls
+    summary = (
+        f"{plural(cases, 'case')}. Each runs at least once, or is skipped as equivalent; a case "
+        "runs again for each other error that could make a difference."
+    )
+    if calls:
+        summary += (
+            f" The baseline made {plural(calls, 'model call')}, so one run of each would make "
+            f"about {cases * calls:,}. --replay-model saves those that are identical."
+        )
+    if not report.baseline.safe:
+        summary += f" The baseline is {report.baseline.safety}."
+    return [*coverage.planned_cases, summary]
 
 
 def summary_of(report: Report | SuiteReport) -> str:

@@ -17,7 +17,7 @@ from ..files import replacing
 from ..invariants.evaluation import Check, Invariant, as_invariants
 from ..model import Settings
 from ..report import SuiteReport
-from .runners.agent import DEFAULT_TIMEOUT, Agent, hold_in_seconds
+from .runners.agent import DEFAULT_TIMEOUT, Agent, hold_in_seconds, request_rules
 from .runners.in_process import run_in_process
 from .runners.loops import CallersLoop, Loop, OwnLoop
 from .search import DEFAULT_MAX_RUNS, Search
@@ -39,6 +39,12 @@ class Options(TypedDict, total=False):
     error: ErrorSource | None
     timeout: float
     export: bool
+    clients: bool
+    write: Iterable[str]
+    read: Iterable[str]
+    config: str | os.PathLike[str] | None
+    dry_run: bool
+    replay_model: bool
     spans_out: str | os.PathLike[str] | None
 
 
@@ -55,13 +61,19 @@ def test_agent(
         exactly_once: A write that a fault causes to be lost is an error.
         hold: How long `concurrent_delivery` holds the first delivery before the second starts.
         invariants: Checked after every run, before the next reset.
-        scenarios: Scenario names, or "core". All of them by default.
+        scenarios: Scenario names, or "core". By default, all but `duplicate_request`.
         cases: Run only these cases: each a `FaultCase`, or the text of a `--case` argument.
         depth: How many faults one run may have.
         max_runs: Cases with several faults stop at this many runs in all.
         error: The exception to inject, in place of `InjectedFaultError`.
         timeout: Seconds after which a run is ended, and is inconclusive.
         export: Also send the runs' spans to the app's own back end.
+        clients: Record requests over HTTP and SMTP, and inject faults there too. On by default.
+        write: Requests that are writes: "POST /v1/refunds:charge".
+        read: Requests that change nothing: "POST /quotes".
+        config: A TOML file of such rules. By default, the current folder's.
+        dry_run: Run only the baseline, and list the cases in `coverage.planned_cases`.
+        replay_model: Answer the nth identical model request of a run as it was first answered.
         spans_out: Write the runs' spans to this OTLP JSON lines file.
 
     Raises:
@@ -117,6 +129,13 @@ def _run(
         error=options.get("error"),
         timeout=options.get("timeout", DEFAULT_TIMEOUT),
         export=options.get("export", False),
+        request_rules=request_rules(
+            clients=options.get("clients", True),
+            write=options.get("write") or (),
+            read=options.get("read") or (),
+            config=options.get("config"),
+            replay_model=options.get("replay_model", False),
+        ),
     )
     spans = BytesIO()
     report = Search(
@@ -127,7 +146,9 @@ def _run(
         depth=options.get("depth", 1),
         max_runs=options.get("max_runs", DEFAULT_MAX_RUNS),
         spans_out=spans,
-    ).run(under_test.name)
+        rules=under_test.request_rules,
+        replay_model=options.get("replay_model", False),
+    ).run(under_test.name, dry=options.get("dry_run", False))
     if path := options.get("spans_out"):
         with replacing(Path(path)) as file:
             file.write(spans.getvalue())

@@ -5,8 +5,9 @@ A case's text is its spec, as `--case` takes it: `lost_acknowledgement@refund+la
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 from urllib.parse import quote, unquote
 
 from agentidem_otel import attributes as attr
@@ -14,9 +15,13 @@ from agentidem_otel.faults.case import FaultCase
 from agentidem_otel.faults.scenarios import Effect, Scenario, find
 
 from ..errors import InputError
+from ..model import APPROVAL, PROBE, Record
 from ..report import OperationRecord
+from .request_cases import RequestTarget, can_differ, can_strike, needs_resending
 from .runs import RunPlan
 from .targets import DEFAULT_ERROR
+
+R = TypeVar("R", Record, OperationRecord)
 
 BASELINE = "baseline"
 
@@ -84,12 +89,12 @@ def with_errors(plan: RunPlan, errors: list[str | None]) -> RunPlan:
     return replace(plan, error=",".join(name or DEFAULT_ERROR for name in errors))
 
 
-def attempts_in(records: list[OperationRecord]) -> list[OperationRecord]:
-    """The reads, writes and commits, without the probes and approvals."""
-    return [each for each in records if each.kind in (attr.READ, attr.WRITE, attr.COMMIT)]
+def attempts_in(records: Iterable[R]) -> list[R]:
+    """The reads, writes, commits and requests, without the probes and approvals."""
+    return [each for each in records if each.kind not in (PROBE, APPROVAL)]
 
 
-def begun_at_last_fault(plan: RunPlan, attempts: list[OperationRecord]) -> int:
+def begun_at_last_fault(plan: RunPlan, attempts: Sequence[R]) -> int:
     """How many of a run's attempts had begun when its last fault struck."""
     if not plan.faults:
         return 0
@@ -109,28 +114,22 @@ class Extensions:
     plans: list[RunPlan] = field(default_factory=list)
     # How many others were left out, since each gives the same run as some other case.
     equivalent: int = 0
+    # The scenario and the request's name of each fault that cannot be carried out.
+    impossible: list[tuple[str, str]] = field(default_factory=list)
 
 
 def extend(
-    plan: RunPlan,
-    records: list[OperationRecord],
-    scenarios: list[Scenario],
-    *,
-    transactional: Collection[str] = (),
+    plan: RunPlan, attempts: list[Record], requests: list[RequestTarget], scenarios: list[Scenario]
 ) -> Extensions:
-    """Add each fault that could strike the run of `plan`, which made `records`.
-
-    The new fault has the default error. `transactional` holds the span ids of the writes that were
-    part of a transaction.
-    """
-    attempts = attempts_in(records)
+    """Add each fault that could strike the run of `plan`. The new fault has the default error."""
     start = begun_at_last_fault(plan, attempts)
     used = {fault.scenario for fault in plan.faults}
     found = Extensions()
     for scenario in (phase for each in scenarios for phase in each.phases):
         # A second extra delivery of the same kind meets the state that the first one met.
         repeats = scenario.only_redelivers and scenario.name in used
-        for position, fault in _faults(attempts, scenario, transactional):
+        faults = [*_faults(attempts, scenario), *_faults_at_requests(requests, scenario, found)]
+        for position, fault in faults:
             # Faults are added in the order in which they strike, so no pair is tried twice.
             if position < start or repeats:
                 found.equivalent += 1
@@ -140,20 +139,18 @@ def extend(
     return found
 
 
-def _faults(
-    attempts: list[OperationRecord], scenario: Scenario, transactional: Collection[str]
-) -> Iterator[tuple[int, FaultCase]]:
+def _faults(attempts: list[Record], scenario: Scenario) -> Iterator[tuple[int, FaultCase]]:
     """Each fault of this scenario, after the position in `attempts` at which it would strike."""
     if not scenario.targets:
         yield len(attempts), FaultCase(scenario.name)
     calls: Counter[str] = Counter()
     for position, attempt in enumerate(attempts):
-        calls[attempt.name] += 1
+        calls[attempt.name] += attempt.request is None
         if attempt.wraps_writes or attempt.kind not in scenario.targets:
             continue
         if attempt.status == attr.FAILED and scenario.follows_effect:
             continue
-        if attempt.span_id in transactional and scenario.effect is Effect.HAPPENS_LATE:
+        if attempt.transactional and scenario.effect is Effect.HAPPENS_LATE:
             continue  # it takes effect when its transaction commits, or never
         fault = FaultCase(
             scenario.name,
@@ -163,3 +160,20 @@ def _faults(
             occurrence=calls[attempt.name],
         )
         yield position, fault
+
+
+def _faults_at_requests(
+    requests: list[RequestTarget], scenario: Scenario, found: Extensions
+) -> Iterator[tuple[int, FaultCase]]:
+    """The same for requests. Those that are left out are noted in `found`."""
+    for target in requests:
+        name, facts = target.record.name, target.record.request
+        if not can_strike(scenario, target):
+            continue
+        if not can_differ(scenario, target):
+            found.equivalent += 1
+        elif needs_resending(scenario) and facts and not facts.can_be_resent:
+            found.impossible.append((scenario.name, name))
+        else:
+            fault = FaultCase(scenario.name, operation_name=name, occurrence=target.occurrence)
+            yield target.position, fault

@@ -33,6 +33,18 @@ class Gaps:
     def note_retry_not_faulted(self, operation: str, *, depth: int) -> None:
         self._retries[depth].add(operation)
 
+    def note_cannot_resend(self, scenario: str, request: str) -> None:
+        self._sentences.append(
+            f"{scenario} was not tried at {request}, which the suite cannot send by itself: it is "
+            "a mail, is streamed, is large, or goes through a proxy."
+        )
+
+    def note_request_not_sent_again(self, request: str) -> None:
+        self._sentences.append(
+            f"{request} was not faulted, as later runs did not send it. If its answer is cached, "
+            "have --reset clear that."
+        )
+
     def note_error_is_fixed(self, reach: Reach, *, by: str) -> None:
         """`by` is the option with which the user chose the error."""
         if reach.errors:
@@ -42,8 +54,9 @@ class Gaps:
             )
 
     def note_handlers(
-        self, reach: Reach, *, plan: RunPlan, deliveries: list[DeliveryOutcome]
+        self, reach: Reach, *, plan: RunPlan, deliveries: list[DeliveryOutcome], sends: bool
     ) -> None:
+        """With `sends`, the operation's requests are faulted too, which gives it real failures."""
         what = "a lost reply" if scenario_of(plan.faults[-1]).follows_effect else "a failure"
         for name in reach.unfit:
             self._sentences.append(
@@ -71,7 +84,7 @@ class Gaps:
                 f"The reply of {reach.operation} could not be made too slow for the deadline at "
                 f"{place}, so what the agent does when that passes was not tried."
             )
-        if reach.returned_failures:
+        if reach.returned_failures and not sends:
             self._sentences.append(
                 f"{reach.operation} may return a failure instead of raising it (see "
                 f"{', '.join(reach.returned_failures)}). No such result was injected, so a retry "

@@ -8,17 +8,17 @@ from agentidem_otel import attributes as attr
 from agentidem_otel.internal.canonical import to_json
 from agentidem_otel.internal.capture import mask
 
-from ..checks.findings import report_record
 from ..dialects import contract
-from ..engine.in_memory import records_in
+from ..engine.in_memory import folded_records_in, records_in
 from ..errors import InputError
-from ..model import Problem, Seal
+from ..model import Problem, Seal, Settings
 from ..readers.framing.splits import read_all
 from ..readers.read_state import Prefilter
 from ..readers.sources.files import InputFile
 from ..report import OperationRecord
 from ..volatile import without_volatile
-from .runners.agent import NamedAgent
+from .runners.agent import NamedAgent, request_rules
+from .verdict import operations_in
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ def labels_of(agent: NamedAgent) -> dict[str, str]:
         "target": agent.target,
         "args": json.dumps(mask(kwargs or args)),
         "reset": agent.reset,
+        "clients": agent.request_rules is not None,
     }
     return {attr.RECORDING: json.dumps(call)}
 
@@ -54,9 +55,11 @@ def read_recording(sources: list[InputFile]) -> Recording:
     except (ValueError, TypeError, KeyError):
         raise InputError(f"{name} is not one run saved by `agentidem-otel record`") from None
     succeeded = any(isinstance(row, Seal) and row.outcome == "succeeded" for row in rows)
+    rules = request_rules(clients=call.get("clients") is True)
     return Recording(
-        agent=NamedAgent(target=str(target), args=args, reset=reset),
-        operations=[report_record(record) for record in records_in(spans)],
+        # A replay sees requests only if its recording did.
+        agent=NamedAgent(target=str(target), args=args, reset=reset, request_rules=rules),
+        operations=operations_in(records_in(spans), folded_records_in(spans, Settings())),
         execution="succeeded" if succeeded else "failed",
     )
 

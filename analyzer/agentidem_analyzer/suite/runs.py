@@ -5,12 +5,15 @@ the agent. The baseline is the run with no fault.
 """
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal
 
 from agentidem_otel.faults.case import FaultCase
 from agentidem_otel.internal.harness import FaultOutcome
+from agentidem_otel.network.messages import Reply
+from agentidem_otel.network.model_replay import Asked
 
 from ..model import Span
 from ..report import InvariantResult
@@ -49,14 +52,18 @@ class BaselineProfile:
     permanent_jobs: tuple[Job, ...] = ()
     # It made one `scope="invocation"` write in several invocations that had no delivery id.
     repeats_across_invocations: bool = False
+    # It marked no write, so its requests stand in for them.
+    judges_requests: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunPlan:
     faults: tuple[FaultCase, ...] = ()
-    # "module:Class", in place of the default error.
+    # "module:Class" or, at a request, one of `FAILURES`, in place of the default.
     error: str | None = None
     baseline: BaselineProfile = BaselineProfile()
+    # With `--replay-model`: the replies that earlier runs got.
+    model_replies: Mapping[Asked, Reply] | None = field(default=None, compare=False, repr=False)
 
     @property
     def separates_invocations(self) -> bool:
@@ -142,6 +149,8 @@ class RunRecord:
     seconds_waited_for_jobs: float = 0
     # The timeout classes, as "module:Class", of the clients that the agent has imported.
     client_timeouts: list[str] = field(default_factory=list)
+    # With `--replay-model`: the replies that this run was the first to get.
+    model_replies: Mapping[Asked, Reply] = field(default_factory=dict)
     # The timeout in seconds, if the run reached it and was ended.
     timed_out_after: float | None = None
     # How the run's process was lost, if it was. `spans` are then those that it had saved.

@@ -9,12 +9,18 @@ from typing import IO, NamedTuple
 from agentidem_otel import attributes as attr
 from agentidem_otel.faults import scenarios as registry
 from agentidem_otel.faults.case import FaultCase
+from agentidem_otel.faults.failures import FAILURES, RESET, TOO_MANY_REQUESTS
 from agentidem_otel.faults.scenarios import Redelivery, Scenario
 from agentidem_otel.internal.harness import Reach
+from agentidem_otel.network.messages import Reply
+from agentidem_otel.network.model_replay import Asked
+from agentidem_otel.network.rules import RequestRules
+from agentidem_otel.tools.rules import nearest
 
+from ..dialects.requests import is_model_call, reached_a_model
 from ..engine.progress import Progress
 from ..errors import BaselineError, InputError
-from ..model import Settings
+from ..model import Record, Settings
 from ..report import CaseResult, Coverage, SuiteReport, worst
 from .cases import (
     Extensions,
@@ -28,6 +34,7 @@ from .cases import (
     with_errors,
 )
 from .gaps import Gaps
+from .request_cases import RequestTarget, failures_to_try
 from .runs import Ending, RunPlan, RunRecord
 from .verdict import Verdict, judge
 
@@ -41,6 +48,8 @@ class _Pending(NamedTuple):
     plan: RunPlan
     # The result of the same case without its last fault.
     parent: CaseResult
+    # The request that its last fault is aimed at, as that run sent it.
+    request: RequestTarget | None = None
 
 
 class _Judged(NamedTuple):
@@ -58,8 +67,13 @@ class _Judged(NamedTuple):
         return self.record.faults[-1].reach if self.record.faults else None
 
     def extensions(self, scenarios: list[Scenario]) -> Extensions:
-        transactional = {each.span_id for each in self.verdict.records if each.transactional}
-        return extend(self.plan, self.result.operations, scenarios, transactional=transactional)
+        return extend(self.plan, self.verdict.attempts, self.verdict.requests, scenarios)
+
+    def request_of(self, fault: FaultCase) -> RequestTarget | None:
+        aim = (fault.operation_name, fault.occurrence or 1)
+        return next(
+            (x for x in self.verdict.requests if (x.record.name, x.occurrence) == aim), None
+        )
 
 
 class Search:
@@ -76,6 +90,8 @@ class Search:
         max_runs: int = DEFAULT_MAX_RUNS,
         spans_out: IO[bytes] | None = None,
         progress: Progress | None = None,
+        rules: RequestRules | None = None,
+        replay_model: bool = False,
     ) -> None:
         if depth < 1 or max_runs < 1:
             raise InputError("the depth and the cap on runs are at least 1")
@@ -103,25 +119,39 @@ class Search:
         self._aimed_at: set[tuple[str, str | None]] = set()
         # The errors that were tried, by whether each can mean a lost reply.
         self._can_mean_lost_reply: dict[str, bool] = {}
-        # The specs of the runs in which no delivery failed.
+        # The specs of the runs in which no delivery failed; and in which nothing was resent.
         self._never_failed: set[str] = set()
+        self._never_resent: set[str] = set()
+        self._model_replies: dict[Asked, Reply] | None = {} if replay_model else None
+        self._rules = rules or RequestRules()
+        self._request_names: set[str] = set()
         self._assumptions: list[str] = []
         self._not_covered: list[str] = []
         self._gaps = Gaps()
 
-    def run(self, target: str) -> SuiteReport:
+    def run(self, target: str, *, dry: bool = False) -> SuiteReport:
+        """With `dry`, only the baseline runs, and the report lists the cases that it gives."""
         baseline = self._run_baseline(target)
         self._baseline = baseline.verdict
         self._keep(baseline)
+        if dry:
+            self._coverage.planned_cases = [spec_of(plan) for plan in self._first_cases(baseline)]
+            return self._report(target, why_no_case="This was a dry run, so no case ran.")
         if self._chosen:
-            self._run_level([_Pending(p, baseline.result) for p in self._chosen if p.faults])
+            chosen = (plan for plan in self._chosen if plan.faults)
+            self._run_level(
+                [_Pending(p, baseline.result, baseline.request_of(p.faults[-1])) for p in chosen]
+            )
             self._gaps.note_chosen_cases()
         else:
             self._explore(baseline)
-        return self._report(target)
+        return self._report(target, why_no_case=self._why_no_case())
+
+    def _first_cases(self, baseline: _Judged) -> list[RunPlan]:
+        return self._chosen or [case.plan for case in self._children([baseline])]
 
     def _explore(self, baseline: _Judged) -> None:
-        for scenario in registry.SCENARIOS.values():
+        for scenario in registry.select(None):
             if scenario not in self._scenarios and baseline.extensions([scenario]).plans:
                 self._gaps.note_scenario_left_out(scenario.name)
         parents = [baseline]
@@ -136,8 +166,7 @@ class Search:
     def _run_baseline(self, target: str) -> _Judged:
         plan = RunPlan()
         self._progress(0, 1, spec_of(plan))
-        record = self._runner(plan)
-        self._coverage.runs += 1
+        record = self._runner(replace(plan, model_replies=self._model_replies))
         if record.timed_out:
             raise BaselineError(
                 f"{target} hung with no fault injected, and was ended at the timeout"
@@ -145,7 +174,17 @@ class Search:
         verdict = judge(plan, record, self._settings)
         if verdict.result.execution == "failed":
             raise BaselineError(f"{target} failed with no fault injected: {verdict.result.error}")
-        return _Judged(plan, record, verdict)
+        return self._counted(_Judged(plan, record, verdict))
+
+    def _counted(self, run: _Judged) -> _Judged:
+        coverage, attempts = self._coverage, run.verdict.attempts
+        coverage.runs += 1
+        coverage.model_calls += sum(map(reached_a_model, attempts))
+        coverage.model_calls_replayed += sum(x.replayed for x in attempts if is_model_call(x))
+        self._request_names.update(each.name for each in attempts if each.request)
+        if self._model_replies is not None:
+            self._model_replies = {**run.record.model_replies, **self._model_replies}
+        return run
 
     def _children(self, parents: list[_Judged]) -> list[_Pending]:
         """Taken from each parent in turn, so that the cap on runs leaves none without any."""
@@ -153,6 +192,8 @@ class Search:
         for parent in parents:
             found = parent.extensions(self._scenarios_after(parent))
             self._coverage.equivalent += found.equivalent
+            for scenario, request in found.impossible:
+                self._gaps.note_cannot_resend(scenario, request)
             if self._repeats_another_run(parent):
                 self._coverage.equivalent += len(found.plans)
                 continue
@@ -164,8 +205,9 @@ class Search:
         """For a write that only a fault brings about, in the first run that has it."""
         cases = []
         for parent in parents:
-            attempts = attempts_in(parent.result.operations)
-            writes = {each.name for each in attempts if each.kind != attr.READ}
+            attempts = parent.verdict.attempts
+            writes = {each.name for each in attempts if each.kind in (attr.WRITE, attr.COMMIT)}
+            writes |= {each.record.name for each in parent.verdict.requests if each.is_judged}
             plans = [
                 plan
                 for plan in parent.extensions(self._scenarios_after(parent)).plans
@@ -191,7 +233,8 @@ class Search:
         """The new fault raises what the one before it did, where it could."""
         earlier, new = errors_of(parent.plan), scenario_of(plan.faults[-1])
         carried = earlier[-1] if earlier else None
-        if carried and new.raises:
+        request = parent.request_of(plan.faults[-1])
+        if carried and new.raises and not request and carried not in FAILURES:
             last = next(s for s in map(scenario_of, reversed(parent.plan.faults)) if s.raises)
             if attr.COMMIT in (*new.targets, *last.targets):
                 fits = new is last
@@ -199,17 +242,18 @@ class Search:
                 fits = not new.follows_effect or self._can_mean_lost_reply.get(carried, True)
             if fits:
                 plan = with_errors(plan, [*earlier, carried])
-        return _Pending(plan, parent.result)
+        return _Pending(plan, parent.result, request)
 
     def _repeats_another_run(self, run: _Judged) -> bool:
         return bool(run.plan.faults) and self._is_never_redelivered(run.plan)
 
     def _is_never_redelivered(self, plan: RunPlan) -> bool:
         """Its last fault redelivers only after a failure, and the same run without it had none."""
-        *earlier, last = plan.faults
-        if scenario_of(last).redelivery is not Redelivery.IF_FAILED:
+        if scenario_of(plan.faults[-1]).redelivery is not Redelivery.IF_FAILED:
             return False
-        twin = replace(plan, faults=(*earlier, replace(last, scenario="lost_acknowledgement")))
+        # At a request, the same fault without its redelivery is an outage.
+        is_a_request = plan.faults[-1].operation_name in self._request_names
+        twin = _as(plan, "outage" if is_a_request else "lost_acknowledgement")
         return spec_of(twin) in self._never_failed
 
     def _run_level(self, level: list[_Pending]) -> list[_Judged]:
@@ -238,6 +282,8 @@ class Search:
 
     def _variants(self, case: _Pending) -> list[_Judged]:
         """The case, and each rerun with another error in which the agent does something new."""
+        if case.request is not None:
+            return self._variants_at_a_request(case, case.request)
         first = self._run(case.plan, case.parent)
         if first.reach is None:
             return [first]
@@ -255,6 +301,50 @@ class Search:
             if all(_adds(again.result, known.result) for known in variants):
                 variants.append(again)
         return variants
+
+    def _variants_at_a_request(self, case: _Pending, request: RequestTarget) -> list[_Judged]:
+        """The same, with each way in which a request can fail. The first bug found is enough."""
+        variants: list[_Judged] = []
+        for plan in self._failures_of(case.plan, request):
+            if (plan != case.plan or not self._chosen) and self._is_like_another(plan, case.plan):
+                self._coverage.equivalent += 1
+                continue
+            if variants and self._is_over_the_cap(plan):
+                break
+            run = self._run(plan, case.parent)
+            if _was_never_sent(run) and not (request.stands_for_a_write or self._chosen):
+                self._gaps.note_request_not_sent_again(request.record.name)
+                break
+            if all(_adds(run.result, known.result) for known in variants):
+                variants.append(run)
+            if run.result.safety == "unsafe" or not run.result.fired or run.record.timed_out:
+                break
+        return variants
+
+    def _failures_of(self, plan: RunPlan, request: RequestTarget) -> list[RunPlan]:
+        scenario, errors = scenario_of(plan.faults[-1]), errors_of(plan)
+        if not scenario.raises or errors[-1] is not None:
+            return [plan]
+        among = [scenario] if self._chosen else self._scenarios
+        exactly_once = self._settings.exactly_once
+        failures = failures_to_try(scenario, request, among=among, exactly_once=exactly_once)
+        return [with_errors(plan, [*errors[:-1], None if x == RESET else x]) for x in failures]
+
+    def _is_like_another(self, plan: RunPlan, default: RunPlan) -> bool:
+        """Whether a run that has been made shows all that this fault at a request would."""
+        scenario = scenario_of(plan.faults[-1])
+        if scenario.redelivery is Redelivery.IF_FAILED:
+            return self._is_never_redelivered(plan)
+        if not scenario.resends_fail or plan == default:
+            return False
+        # An outage is a single failure, where the client does not resend.
+        is_refused = errors_of(plan)[-1] == TOO_MANY_REQUESTS
+        once = spec_of(
+            _as(plan, "before_operation_failure" if is_refused else "lost_acknowledgement")
+        )
+        if once in self._never_resent and once in self._never_failed:
+            self._never_failed.add(spec_of(plan))
+        return once in self._never_resent
 
     def _reruns(self, first: _Judged, parent: CaseResult) -> Iterator[_Judged]:
         """With an error for each other route through the handlers. A rerun may show more routes."""
@@ -293,16 +383,20 @@ class Search:
 
     def _run(self, plan: RunPlan, parent: CaseResult) -> _Judged:
         plan = replace(plan, baseline=self._baseline.profile)
-        record = self._runner(plan)
-        self._coverage.runs += 1
+        record = self._runner(replace(plan, model_replies=self._model_replies))
         verdict = judge(
             plan, record, self._settings, baseline=self._baseline, parent=parent, earlier=self._kept
         )
-        run = _Judged(plan, record, verdict)
+        run = self._counted(_Judged(plan, record, verdict))
+        if record.faults and record.faults[-1].struck_a_request and not record.faults[-1].resends:
+            self._never_resent.add(spec_of(plan))
         if all(delivery.ending is Ending.RETURNED for delivery in record.deliveries):
             self._never_failed.add(spec_of(plan))
         if run.reach is not None:
-            self._gaps.note_handlers(run.reach, plan=plan, deliveries=record.deliveries)
+            sends = any(x.sends for x in self._baseline.records if x.name == run.reach.operation)
+            self._gaps.note_handlers(
+                run.reach, plan=plan, deliveries=record.deliveries, sends=sends
+            )
         return run
 
     def _keep(self, run: _Judged) -> None:
@@ -317,7 +411,7 @@ class Search:
         if self._spans_out:
             self._spans_out.write(run.record.otlp_lines)
 
-    def _report(self, target: str) -> SuiteReport:
+    def _report(self, target: str, *, why_no_case: str) -> SuiteReport:
         baseline, *results = self._kept
         coverage, notes = self._coverage, []
         faults = (fault for result in results if result.fired for fault in result.case.faults)
@@ -326,7 +420,11 @@ class Search:
             coverage.depth = max(len(plan.faults) for plan in self._chosen)
             coverage.scenarios = sorted({f.scenario for p in self._chosen for f in p.faults})
         if not results:
-            notes.append(self._why_no_case())
+            notes.append(why_no_case)
+        for name, rule in self._rules.rules.items():
+            if rule.from_command_line and rule.kind == "write" and name not in self._request_names:
+                near = nearest(name, self._request_names)
+                notes.append(f"No request matched --write {name!r}; the nearest are: {near}.")
         if coverage.left_out:
             self._gaps.note_cap(left_out=coverage.left_out)
             notes.append(
@@ -355,6 +453,18 @@ def _aim(plan: RunPlan) -> tuple[str, str | None]:
     return plan.faults[-1].scenario, plan.faults[-1].operation_name
 
 
+def _as(plan: RunPlan, scenario: str) -> RunPlan:
+    """The same plan with another scenario at its last fault's target."""
+    *earlier, last = plan.faults
+    return replace(plan, faults=(*earlier, replace(last, scenario=scenario, phase=None)))
+
+
+def _was_never_sent(run: _Judged) -> bool:
+    """Its last fault met no request, as when a token is cached, and nothing else is wrong."""
+    is_clean = all(each.severity == "INFO" for each in run.result.findings)
+    return is_clean and not run.record.cut_short and not run.record.faults[-1].struck_a_request
+
+
 def _may_be_refused(plan: RunPlan) -> bool:
     """Whether its last fault may be a refusal. A card that has paid is not declined on a replay."""
     *earlier, last = map(scenario_of, plan.faults)
@@ -365,11 +475,16 @@ def _retried_after_last_fault(run: _Judged) -> Iterator[str]:
     """The names of the writes that the agent called again, in the same delivery, after an error."""
     if not scenario_of(run.plan.faults[-1]).raises:
         return
-    attempts = attempts_in(run.result.operations)
+    attempts = run.verdict.attempts
+    judged = {x.record.span_id for x in run.verdict.requests if x.stands_for_a_write}
     begun = begun_at_last_fault(run.plan, attempts)
-    before = {(each.invocation_id, each.name, each.identity) for each in attempts[:begun]}
+
+    def call(each: Record) -> tuple[str, str, str | None]:
+        return each.invocation_id, each.name, each.identity_hash if each.request else each.identity
+
+    before = set(map(call, attempts[:begun]))
     for each in attempts[begun:]:
-        if each.kind == attr.WRITE and (each.invocation_id, each.name, each.identity) in before:
+        if (each.kind == attr.WRITE or each.span_id in judged) and call(each) in before:
             yield each.name
 
 
@@ -377,6 +492,8 @@ def _adds(result: CaseResult, known: CaseResult) -> bool:
     """It did something that the known run did not, or fared worse."""
 
     def did(run: CaseResult) -> Counter[tuple[str, str]]:
-        return Counter((each.name, each.status) for each in attempts_in(run.operations))
+        return Counter(
+            (each.name, each.status) for each in attempts_in([*run.operations, *run.requests])
+        )
 
     return bool(did(result) - did(known)) or worst([result.safety, known.safety]) != known.safety

@@ -9,6 +9,7 @@ from ...report import Finding
 from ..effects import Effect, count_effects, is_live
 from ..findings import finding, label
 from ..grouping import by_scope
+from ..sends import with_sends
 
 
 def check_approvals(records: list[Record], settings: Settings) -> Iterator[Finding]:
@@ -26,6 +27,7 @@ def _violation(records: list[Record], settings: Settings) -> str | None:
     attempts before the denial explain. But what a probe finds may always have been there, unless
     an earlier probe did not see it, or some attempt since the denial can have made it.
     """
+    records = with_sends(records)
     effects = count_effects(records, settings.key_lifetime)
     effect_of = {id(attempt): effect for effect in effects for attempt in effect.attempts}
     allowed: set[Effect] = set()
@@ -46,7 +48,7 @@ def _violation(records: list[Record], settings: Settings) -> str | None:
             return f"{label(record)} was denied, and then ran."
         elif is_live(record):
             surplus_would_be_new = True
-            if not denied and effect_of[id(record)] not in allowed:
-                allowed.add(effect_of[id(record)])
+            if not denied and (effect := effect_of.get(id(record))) and effect not in allowed:
+                allowed.add(effect)
                 explained += 1
     return None

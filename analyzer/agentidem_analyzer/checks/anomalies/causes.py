@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 from agentidem_otel import attributes as attr
 
-from ...model import Record
+from ...model import Call, Record
 
 _STABLE_KEY = "an idempotency key made of the operation's name and the write's identity"
+DECLARE_IT = "and declare it with @write(idempotency_key=...)"
 
 
 class Explanation(NamedTuple):
@@ -18,9 +19,8 @@ class Explanation(NamedTuple):
 EXPLANATIONS = {
     "lost_acknowledgement": Explanation(
         "The caller never heard back from one attempt, and tried again.",
-        f"Send {_STABLE_KEY}, the same on every attempt, and declare it with "
-        "@write(idempotency_key=...). Looking before the retry is not enough: the first attempt "
-        "can still land.",
+        f"Send {_STABLE_KEY}, the same on every attempt, {DECLARE_IT}. Looking before the retry "
+        "is not enough: the first attempt can still land.",
     ),
     "redelivery": Explanation(
         "The work was delivered again, and the write ran again.",
@@ -42,6 +42,14 @@ EXPLANATIONS = {
         "Check that the key reaches the service, that this endpoint honours it, and for how long "
         "(key_lifetime=). If it does not, claim the work before the write, which loses the write "
         "when it fails after the claim.",
+    ),
+    "key_not_sent": Explanation(
+        "The write declares an idempotency key, and none of its requests carried that key.",
+        "Pass the key on to the client, as its idempotency option or an Idempotency-Key header. "
+        "@write(idempotency_key=...) only records a key, and sends nothing.",
+    ),
+    "duplicate_request": Explanation(
+        "The network delivered one request twice.", f"Send {_STABLE_KEY}."
     ),
     "respelled": Explanation(
         "The same arguments were spelled in two ways.",
@@ -65,19 +73,42 @@ def cause_of(earlier: Record, later: Record) -> str:
     """Why `later` made an effect of its own after `earlier`."""
     if earlier.exact_hash != later.exact_hash:
         return "respelled"
-    if earlier.key_hash != later.key_hash:
-        return "key_changed"
-    if later.key_hash:
-        return "key_ignored"
+    if cause := _cause_in_keys(earlier, later):
+        return cause
+    if "duplicate_request" in (earlier.fault, later.fault):
+        return "duplicate_request"
     lost = earlier.observation == attr.LOST
     redelivered = _is_redelivery(earlier, later)
     if lost and not redelivered:
         return "lost_acknowledgement"
     # A transactional write's span stays open until the commit, long after its call has returned.
     only_held_open = earlier.transactional and not redelivered
-    if later.start < earlier.end and later.parent_id != earlier.span_id and not only_held_open:
+    if _overlap(earlier, later) and later.parent_id != earlier.span_id and not only_held_open:
         return "race"
     return "redelivery" if redelivered else "repeated_call"
+
+
+def _cause_in_keys(earlier: Record, later: Record) -> str | None:
+    one, other = _call_of(earlier), _call_of(later)
+    if earlier.key_hash == later.key_hash and later.key_hash:
+        return "key_ignored"
+    if other and other.key_not_sent:
+        return "key_not_sent"
+    # A client such as Stripe's makes up a key for each call that is given none.
+    made_up = one and other and one.span_id != other.span_id and not other.declares_key
+    return "key_changed" if earlier.key_hash != later.key_hash and not made_up else None
+
+
+def _call_of(attempt: Record) -> Call | None:
+    return attempt.request.call if attempt.request else None
+
+
+def _overlap(earlier: Record, later: Record) -> bool:
+    """Requests of two calls raced if those calls did."""
+    one, other = _call_of(earlier), _call_of(later)
+    if one and other and one.span_id != other.span_id:
+        return other.start < one.end and one.start < other.end
+    return later.start < earlier.end
 
 
 def _is_redelivery(earlier: Record, later: Record) -> bool:

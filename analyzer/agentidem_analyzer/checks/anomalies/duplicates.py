@@ -6,12 +6,14 @@ from operator import attrgetter
 
 from agentidem_otel import attributes as attr
 
+from ...dialects.requests import LAYER as REQUEST_LAYER
 from ...model import Record, Settings
 from ...report import Finding
 from ..effects import Bounds, Effect, count_effects, is_live
 from ..findings import finding, has_default_identity, label, plural
 from ..grouping import LogicalWrite, group_by, logical_writes, scope_of
-from .causes import EXPLANATIONS, cause_of
+from .causes import DECLARE_IT, EXPLANATIONS, cause_of
+from .requests import why_unproven
 
 
 def check_effects(write: LogicalWrite, *, identity_is_partial: bool = False) -> Iterator[Finding]:
@@ -66,6 +68,8 @@ def _possible_duplicate(write: LogicalWrite) -> Finding:
     if inner is None:
         unclassified = next((x for x in write.records if x.basis == attr.UNCLASSIFIED), None)
         caveat = _how_to_classify(unclassified) if unclassified else ""
+        if sum(each.status == attr.SUCCESS for each in write.records) > 1:
+            caveat = why_unproven(write.records) or caveat
         return _duplicate("possible_duplicate_write", message, write, caveat=caveat)
     caveat = (
         f"The tool called {inner}, which may or may not be the effect that its rule describes. "
@@ -75,6 +79,8 @@ def _possible_duplicate(write: LogicalWrite) -> Finding:
 
 
 def _how_to_classify(attempt: Record) -> str:
+    if attempt.request is not None and not attempt.request.only_idempotent:
+        return f"One reply to {attempt.request.name} did not show whether it took effect."
     if attempt.error is None and attempt.transactional:
         return "The end of one attempt's transaction was not seen. Wrap it in transaction(...)."
     if attempt.error is None:
@@ -179,6 +185,8 @@ def _duplicate(
 ) -> Finding:
     bounds, cause = bounds or write.bounds, cause or _cause(write.effects)
     story, fix = EXPLANATIONS[cause]
+    if write.records[0].layer == REQUEST_LAYER:
+        fix = fix.replace(DECLARE_IT, "in an Idempotency-Key header")
     if len(write.effects) < bounds.least:
         story = "A probe of the real resource shows it."
     message = f"{message} {story} {caveat}".rstrip()

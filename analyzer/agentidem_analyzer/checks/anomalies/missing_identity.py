@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from agentidem_otel import attributes as attr
+
 from ...dialects.tools import setting_for
 from ...merging import Mergeable
 from ...model import Record, Settings
@@ -11,6 +13,7 @@ from ...resends import in_order
 from ..effects import bounds_of, count_effects, is_live
 from ..findings import MAX_ATTEMPTS_LISTED, finding
 from ..grouping import LogicalWrite
+from ..sends import with_sends
 from .duplicates import check_effects
 
 _CHECK_THE_RULE = "Name identity fields that every call has, and that no scrubber hides."
@@ -25,9 +28,16 @@ class WriteNames(Mergeable):
     without_identity: set[str] = field(default_factory=set)
     # The run and name of those that a probe cannot name: their identity is missing or the default.
     without_explicit_identity: set[tuple[str, str]] = field(default_factory=set)
+    # Those with some call that may have taken effect; and those that were seen to send a request.
+    live: set[str] = field(default_factory=set)
+    seen_sending: set[str] = field(default_factory=set)
 
     def note(self, write: Record) -> None:
         self.all.add(write.name)
+        if write.sends or write.request:
+            self.seen_sending.add(write.name)
+        elif write.status != attr.FAILED:
+            self.live.add(write.name)
         if write.identity is None:
             self.without_explicit_identity.add((write.run_id, write.name))
         if not write.identity_hash:
@@ -77,7 +87,9 @@ class SameNameWrites(Mergeable):
         live = list(filter(is_live, writes))
         if writes[0].identity_hash:
             return cls(with_identity=len(live))
-        effects = count_effects(live, settings.key_lifetime)
+        # Each alone, since nothing says that two of these calls are one write.
+        writes = [each for write in writes for each in with_sends([write])]
+        effects = count_effects(writes, settings.key_lifetime)
         counted = cls(
             without_identity=len(live),
             effects_without_identity=len(effects),
@@ -104,7 +116,9 @@ class SameNameWrites(Mergeable):
             examples,
             about_identity=False,
             attempts=self.without_identity,
-            fix=_fix_for_a_tool(examples) if examples[0].layer else None,
+            fix=_fix_for_a_tool(examples)
+            if examples[0].layer and not examples[0].request
+            else None,
         )
 
 

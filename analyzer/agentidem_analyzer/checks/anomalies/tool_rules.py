@@ -11,6 +11,10 @@ from ..findings import finding
 
 # How alike two names must be, from 0 to 1, for one to pass as a misspelling of the other.
 _TYPO_SIMILARITY = 0.75
+_NO_BODY = (
+    "The spans of {name} hold no body, so the rule's fields cannot be read, and only identical "
+    "requests were compared. Give the rule to instrument_clients() too, or set AGENTIDEM_CAPTURE."
+)
 
 
 def check_tool_rules(
@@ -19,11 +23,14 @@ def check_tool_rules(
     for name, rule in rules.items():
         if name in tools:
             yield from _check_paths(name, rule, tools[name])
+            if tools[name].without_body:
+                yield _unmatched(name, _NO_BODY.format(name=name), could_hide_a_duplicate=True)
             continue
         # A config lists every tool, and not each is called in every export. So an absent tool is
         # a mistake only if it was asked for by name, or if a tool with no rule is spelled like it.
         is_mistake = rule.from_command_line or _is_typo(name, tools.keys() - rules.keys())
-        message = f"No span is of a tool named {name!r}; the nearest are: {nearest(name, tools)}."
+        what = "request" if rule.for_requests else "tool"
+        message = f"No span is of a {what} named {name!r}; the nearest are: {nearest(name, tools)}."
         yield _unmatched(name, message, could_hide_a_duplicate=is_mistake and rule.kind == "write")
 
 

@@ -1,12 +1,15 @@
 """The agent under test, as a runner is given it: loaded, or by name."""
 
 import json
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from agentidem_otel.internal.harness import ErrorSource
+from agentidem_otel.network.rules import RequestRules
+from agentidem_otel.tools.config import ConfigError, load_rules, rules_or_default, with_specs
 
 from ...durations import Duration, microseconds
 from ...errors import InputError
@@ -33,6 +36,8 @@ class Agent:
     hold: float = 0
     export: bool = False
     settings: Settings = field(default_factory=Settings)
+    # None if its requests are not to be recorded.
+    request_rules: RequestRules | None = field(default_factory=RequestRules)
     # Attributes for every span.
     labels: dict[str, str] = field(default_factory=dict)
     # A file that keeps the spans should the process die.
@@ -56,6 +61,7 @@ class NamedAgent:
     hold: float = 0
     export: bool = False
     settings: Settings = field(default_factory=Settings)
+    request_rules: RequestRules | None = field(default_factory=RequestRules)
     labels: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -92,9 +98,30 @@ class NamedAgent:
             hold=self.hold,
             export=self.export,
             settings=self.settings,
+            request_rules=self.request_rules,
             labels=self.labels,
             journal=journal,
         )
+
+
+def request_rules(
+    *,
+    clients: bool = True,
+    write: Iterable[str] = (),
+    read: Iterable[str] = (),
+    config: str | os.PathLike[str] | None = None,
+    replay_model: bool = False,
+) -> RequestRules | None:
+    """Those of the config, which by default is the current folder's, and those given."""
+    if not clients:
+        if write or read or replay_model:
+            raise InputError("rules for requests and --replay-model need the client hooks on")
+        return None
+    try:
+        in_file = load_rules(config=config) if config else rules_or_default({})
+        return RequestRules(with_specs(in_file, write=write, read=read))
+    except ConfigError as error:
+        raise InputError(str(error)) from None
 
 
 def hold_in_seconds(hold: Duration | None, option: str) -> float:

@@ -271,7 +271,8 @@ class Race:
         invocation = self._second.invocation
         if invocation is None:
             return None
-        return min(2 * invocation.operation_count - invocation.running, self._most_progress)
+        begun = invocation.operation_count + invocation.request_count
+        return min(2 * begun - invocation.running, self._most_progress)
 
     def _release_condition(self) -> Callable[[], bool]:
         last_progress: int | None = None
@@ -300,11 +301,13 @@ class Race:
 class WriteWatch(SpanProcessor):
     """Calls `on_write` in the thread or task in which a write begins."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, counts_requests: bool) -> None:
+        self._kind = attr.REQUEST_KIND if counts_requests else attr.KIND
         self.on_write: Callable[[], None] = lambda: None
 
     def on_start(self, span: Span, parent_context: SpanContext | None = None) -> None:
-        if (span.attributes or {}).get(attr.KIND) == attr.WRITE:
+        attributes = span.attributes or {}
+        if attr.WRITE in (attributes.get(attr.KIND), attributes.get(self._kind)):
             self.on_write()
 
 

@@ -1,17 +1,27 @@
 """One run in this process: reset, deliver, and check the invariants."""
 
+from contextlib import closing
 from dataclasses import replace
 
-from agentidem_otel.internal.harness import FaultPlan, Injector, Journal, imported_client_timeouts
+from agentidem_otel.faults.failures import FAILURES
+from agentidem_otel.internal.harness import (
+    ErrorSource,
+    FaultPlan,
+    Injector,
+    Journal,
+    imported_client_timeouts,
+)
+from agentidem_otel.network.model_replay import ModelReplay
+from agentidem_otel.network.send import Clients
 
 from ...engine.in_memory import analyze_spans
 from ...model import Span
 from ...readers.sources.sdk import from_sdk
+from ..cases import errors_of
 from ..runs import InvariantOutcome, RunPlan, RunRecord
-from ..targets import load_error
+from ..targets import DEFAULT_ERROR, load_error
 from . import sandbox
 from .agent import Agent
-from .background import context_carried
 from .deadline import finishes_in_time
 from .deliveries import Deliveries, WriteWatch
 from .loops import Loop
@@ -23,13 +33,27 @@ def run_in_process(agent: Agent, loop: Loop, plan: RunPlan) -> RunRecord:
     held_before = sandbox.effects_before(agent, loop)
     faults, injector = FaultPlan(plan.faults), Injector()
     journals = [Journal(agent.journal, fsync=False)] if agent.journal else []
-    writes = WriteWatch()
-    capture = SpanCapture(injector, writes, *journals, export=agent.export, labels=agent.labels)
+    writes = WriteWatch(counts_requests=plan.baseline.judges_requests)
+    replay = None if plan.model_replies is None else ModelReplay(plan.model_replies)
+    clients = None
+    if agent.request_rules is not None:
+        clients = Clients(
+            rules=agent.request_rules,
+            model_replay=replay,
+            requests_are_its_writes=plan.baseline.judges_requests,
+        )
+    capture = SpanCapture(
+        injector, writes, *journals, export=agent.export, labels=agent.labels, clients=clients
+    )
     deliveries = Deliveries(agent, plan, capture.run, loop)
     writes.on_write = deliveries.note_write
-    error = load_error(plan.error) if plan.error else agent.error
-    injector.follow(faults, error=error, start_race=deliveries.start_race)
-    with context_carried(), capture.run.active():
+    injector.follow(
+        faults,
+        error=_exceptions_of(plan) or agent.error,
+        failures=[name if name in FAILURES else None for name in errors_of(plan)],
+        start_race=deliveries.start_race,
+    )
+    with capture.recording(), closing(injector):
         finished = finishes_in_time(lambda: deliveries.deliver_all(faults), deliveries.time_allowed)
         if not finished:
             deliveries.abandon()
@@ -43,6 +67,7 @@ def run_in_process(agent: Agent, loop: Loop, plan: RunPlan) -> RunRecord:
         suite_errors=deliveries.suite_errors(),
         seconds_waited_for_jobs=deliveries.seconds_waited_for_jobs(),
         client_timeouts=imported_client_timeouts(),
+        model_replies=dict(replay.learned) if replay else {},
         timed_out_after=None if finished else agent.timeout,
     )
     # Before any reset, and on the user's thread, since invariants may look at the real state.
@@ -50,6 +75,14 @@ def run_in_process(agent: Agent, loop: Loop, plan: RunPlan) -> RunRecord:
     # A hung run may still hold a lock that the effects function needs.
     made = sandbox.effects_since(held_before, agent, loop) if finished else None
     return replace(record, invariants=invariants, sandbox=made)
+
+
+def _exceptions_of(plan: RunPlan) -> ErrorSource | None:
+    """The plan's errors, less those that are a request's failures."""
+    names = [
+        DEFAULT_ERROR if x in FAILURES else x for x in (plan.error or DEFAULT_ERROR).split(",")
+    ]
+    return None if set(names) == {DEFAULT_ERROR} else load_error(",".join(names))
 
 
 def check_invariants(agent: Agent, spans: list[Span], *, cut_short: bool) -> list[InvariantOutcome]:

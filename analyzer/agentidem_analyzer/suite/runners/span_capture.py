@@ -1,6 +1,8 @@
 """A private provider for one run, so that the app's sampler and back end have no say in it."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 from opentelemetry import trace
 from opentelemetry.sdk.resources import Resource
@@ -10,8 +12,11 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
 from agentidem_otel import attributes as attr
 from agentidem_otel.internal import sdk_internals
-from agentidem_otel.internal.harness import RunContext, new_id
+from agentidem_otel.internal.harness import RunContext, clients_hooked, new_id
 from agentidem_otel.internal.otlp_json import encode_line
+from agentidem_otel.network.send import Clients
+
+from .background import context_carried
 
 
 class _UnseededIds(IdGenerator):
@@ -26,7 +31,11 @@ class _UnseededIds(IdGenerator):
 
 class SpanCapture(SpanProcessor):
     def __init__(
-        self, *processors: SpanProcessor, export: bool = False, labels: dict[str, str] | None = None
+        self,
+        *processors: SpanProcessor,
+        export: bool = False,
+        labels: dict[str, str] | None = None,
+        clients: Clients | None = None,
     ) -> None:
         self.spans: list[ReadableSpan] = []
         self._export = export
@@ -46,7 +55,13 @@ class SpanCapture(SpanProcessor):
         sdk_internals.enable(provider)  # OTEL_SDK_DISABLED is for the app's telemetry, not a test's
         for processor in (*processors, self):
             provider.add_span_processor(processor)
-        self.run = RunContext(provider.get_tracer(attr.TRACER_NAME), labels or {})
+        self.run = RunContext(provider.get_tracer(attr.TRACER_NAME), labels or {}, clients)
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        hooks = clients_hooked() if self.run.clients else nullcontext()
+        with hooks, context_carried(), self.run.active():
+            yield
 
     def on_end(self, span: ReadableSpan) -> None:
         self.spans.append(span)

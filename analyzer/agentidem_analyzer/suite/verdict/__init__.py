@@ -10,13 +10,18 @@ from dataclasses import dataclass
 
 from msgspec import structs
 
+from agentidem_otel import attributes as attr
+
 from ...checks.findings import finding, report_record
 from ...engine.in_memory import analyze_spans, folded_records_in, records_in
 from ...model import Record, Settings, Span
-from ...report import CaseResult, Report
+from ...report import CaseResult, OperationRecord, Report
+from ..cases import attempts_in
+from ..request_cases import RequestTarget, request_targets
 from ..runs import BaselineProfile, Ending, RunPlan, RunRecord, Sandbox
 from . import ending, limits, naming, untested
 from .extra_effects import extra_effects, taken_for_other_work
+from .extra_requests import extra_requests
 from .ground_truth import GroundTruth
 from .lost_writes import lost_writes
 from .unnamed_invocations import is_repeated_across_invocations, repeats_across_invocations
@@ -29,6 +34,9 @@ class Verdict:
     result: CaseResult
     # One for each call, however many layers saw it.
     records: list[Record]
+    # Every read, write, commit and request, in order; and the requests as places for faults.
+    attempts: list[Record]
+    requests: list[RequestTarget]
     # These two are meaningful for the baseline.
     profile: BaselineProfile
     sandbox: Sandbox | None
@@ -55,11 +63,13 @@ def judge(
         parent: The result of the same case without its last fault.
         earlier: The results so far, among which a simpler case may show the same bug.
     """
-    settings = structs.replace(settings, under_test=True)
+    # The baseline decides, since a fault may keep a run from reaching its marked writes.
+    judges_requests = baseline.profile.judges_requests if baseline else None
+    settings = structs.replace(settings, under_test=True, judges_unmarked_requests=judges_requests)
     analysis = analyze_spans(run.spans, settings)
     records = records_in(run.spans)
-    folded = folded_records_in(run.spans)
-    operations = [report_record(record) for record in records]
+    folded = folded_records_in(run.spans, settings)
+    operations = operations_in(records, folded)
     why_untested = list(untested.reasons(run, folded, settings))
     fired = bool(plan.faults) and not why_untested
 
@@ -72,6 +82,7 @@ def judge(
         if plan.separates_invocations:
             findings += repeats_across_invocations(folded, baseline.records, settings, findings)
         findings += extra_effects(folded, baseline.records, settings, known=findings, parent=parent)
+        findings += extra_requests(folded, baseline.records, known=list(findings))
 
     truth = _ground_truth(run, folded, baseline, settings, is_over=is_over)
     if truth is not None:
@@ -83,7 +94,9 @@ def judge(
     if baseline is not None and not (truth and limits.saw_every_write(truth)):
         assumptions += taken_for_other_work(folded, baseline.records, settings, findings)
 
-    straying = naming.straying(plan, operations, parent, fired=fired)
+    # A fault at a request is marked on no operation, so there is no telling where it came.
+    at_a_request = any(fault.struck_a_request for fault in run.faults)
+    straying = None if at_a_request else naming.straying(plan, operations, parent, fired=fired)
     notes = why_untested or list(ending.remarks(plan, run))
     if straying:
         notes.append(straying)
@@ -97,16 +110,20 @@ def judge(
         findings=findings,
         invariants=ending.invariants(run, baseline.result if baseline else None),
         operations=operations,
+        requests=[report_record(record) for record in records if record.request],
         error=run.process_lost if run.cut_short else next(iter(errors), None),
         notes=notes,
         strayed=straying is not None,
         second_delivery=run.races[0].second_delivery if run.races else None,
     )
     ignored_error = untested.ignored_the_default_error(run, records)
+    attempts = attempts_in(records)
     return Verdict(
         # `rerun` depends on `safety`, which only a whole result has.
         result=result.model_copy(update={"rerun": naming.rerun(result, earlier)}),
         records=folded,
+        attempts=attempts,
+        requests=list(request_targets(attempts, folded)),
         assumptions=assumptions,
         not_covered=limits.not_covered(analysis, run, folded, settings, truth),
         profile=_profile(run, records),
@@ -115,10 +132,17 @@ def judge(
     )
 
 
+def operations_in(records: list[Record], folded: list[Record]) -> list[OperationRecord]:
+    """What a result lists as operations: of the requests, only those that are judged as writes."""
+    listed = [each for each in records if each.request is None]
+    listed += [each for each in folded if each.request and each.kind == attr.WRITE]
+    return [report_record(each) for each in sorted(listed, key=lambda each: each.start)]
+
+
 def with_untested_faults(report: Report, run: RunRecord, settings: Settings) -> Report:
     """For faults injected by hand. A `Report` has no `fired`, so each reason becomes a finding."""
     fix = "Aim the case at an operation that the test reaches, and that can take effect."
-    reasons = dict.fromkeys(untested.reasons(run, folded_records_in(run.spans), settings))
+    reasons = dict.fromkeys(untested.reasons(run, folded_records_in(run.spans, settings), settings))
     added = [finding("incomplete_evidence", reason, fix=fix) for reason in reasons]
     return report.model_copy(update={"findings": [*report.findings, *added]})
 
@@ -149,6 +173,7 @@ def _profile(run: RunRecord, records: list[Record]) -> BaselineProfile:
         operations=len(records),
         permanent_jobs=ending.most_jobs_left(run),
         repeats_across_invocations=is_repeated_across_invocations(records),
+        judges_requests=not any(record.kind == attr.WRITE for record in records),
     )
 
 

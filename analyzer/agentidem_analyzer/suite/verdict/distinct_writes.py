@@ -40,7 +40,7 @@ def distinct_writes(records: list[Record], settings: Settings) -> list[DistinctW
             best = next((each for each in attempts if each.status == attr.SUCCESS), attempts[0])
             # Idempotence holds for one identity. But a default one may differ by a mere timestamp.
             idempotent = best.idempotent and has_default_identity(best)
-            stand_ins.append(structs.replace(best, idempotent=idempotent))
+            stand_ins.append(structs.replace(best, idempotent=idempotent, request=None))
             confirmed = write.bounds.least > 0
             by_span[best.span_id] = DistinctWrite(attempts=attempts, confirmed=confirmed)
     found = []

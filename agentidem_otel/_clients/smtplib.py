@@ -1,0 +1,7 @@
+"""The hook of smtplib."""
+
+from typing import Any
+
+
+def install(library: Any) -> None:
+    """Nothing is hooked."""

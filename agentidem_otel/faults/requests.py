@@ -1,0 +1,259 @@
+"""Carrying out scenarios at the requests that the client hooks see."""
+
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import FrameType
+
+from .. import attributes as attr
+from .._context import is_adopted
+from .._outcome import library_call
+from .._waiting import Wait, WaitUntil
+from ..internal.errors import SimulatedCrash
+from ..network.messages import Answer, Mail, Reply
+from ..network.send import Send
+from . import backoff
+from .failures import RESET, TOO_MANY_REQUESTS, answer_for
+from .plan import FaultPlan, PlannedFault
+from .scenarios import READ_REQUEST, WRITE_REQUEST, CallerSees, Effect, Redelivery
+
+# An outage ends after this many resends or seconds, since a client may never give up.
+MAX_RESENDS = 12
+MAX_SECONDS = 10.0
+
+_CANNOT_RESEND = "This request is streamed, or goes through a proxy, so it cannot be sent again."
+_CANNOT_CRASH = (
+    "The request was sent by a worker that is older than the run, and a crash would end it "
+    "for good. Start the worker inside the agent, or leave this scenario out."
+)
+
+
+class RequestFaults:
+    """Chooses what happens to each send of one run.
+
+    Args:
+        failures: For each of the plan's faults that raises, one of `FAILURES`, or None.
+        race: Gives what holds a request while a second delivery runs.
+        late_writes: Takes the late requests that are made in no invocation.
+    """
+
+    def __init__(
+        self,
+        plan: FaultPlan,
+        *,
+        failures: list[str | None],
+        race: Callable[[PlannedFault], Wait],
+        late_writes: list[Wait],
+    ) -> None:
+        self._plan = plan
+        self._failures = failures
+        self.race = race
+        self.late_writes = late_writes
+        # The faults whose requests the client may yet resend.
+        self.struck: list[_Struck] = []
+
+    def choose(self, send: Send) -> "_Strike | None":
+        backoff.keep_waits()
+        kind = WRITE_REQUEST if send.described.writes else READ_REQUEST
+        fault = self._plan.choose_for_request(
+            kind=kind, name=send.name, is_a_write=send.watch.clients.requests_are_its_writes
+        )
+        earlier = self._struck_before(send)
+        if earlier is not None:
+            earlier.fault.resends += 1
+            if fault is None and earlier.goes_on():
+                return _Strike(self, send, earlier.fault, earlier.failure, is_resend=True)
+            self.struck.remove(earlier)
+        if fault is not None:
+            return _Strike(self, send, fault, self._failure_of(fault))
+        return _Strike(self, send, None, RESET) if send.described.writes else None
+
+    def _failure_of(self, fault: PlannedFault) -> str:
+        if not fault.scenario.raises:
+            return RESET
+        position = self._plan.position_among_errors(fault)
+        return next(iter(self._failures[position:]), None) or RESET
+
+    def _struck_before(self, send: Send) -> "_Struck | None":
+        """The fault whose request this one repeats, with none of the agent's code between."""
+        call = library_call(sys._getframe()) if self.struck else None
+        for each in list(self.struck):
+            if each.call is not call:
+                continue
+            if each.request == _fingerprint(send):
+                return each
+            if send.described.meaning.kind != attr.READ:  # the library has moved on
+                self.struck.remove(each)
+        return None
+
+
+def _fingerprint(send: Send) -> tuple[object, ...]:
+    attributes = send.described.attributes
+    # A streamed body has no identity yet. A fresh key makes a request a new one to the service.
+    return send.name, attributes.get(attr.IDENTITY_HASH), attributes.get(attr.KEY_HASH)
+
+
+@dataclass(eq=False, kw_only=True)
+class _Struck:
+    fault: PlannedFault
+    failure: str
+    request: tuple[object, ...]
+    # The agent's call into the library. While that call lasts, the error has not reached the agent.
+    call: FrameType | None
+    at: float
+
+    def goes_on(self) -> bool:
+        in_time = time.monotonic() - self.at < MAX_SECONDS
+        return self.fault.scenario.resends_fail and in_time and self.fault.resends <= MAX_RESENDS
+
+
+class _Strike:
+    """What happens to one send. With no fault, it only lands the late requests before it."""
+
+    def __init__(
+        self,
+        faults: RequestFaults,
+        send: Send,
+        fault: PlannedFault | None,
+        failure: str,
+        *,
+        is_resend: bool = False,
+    ) -> None:
+        self._faults = faults
+        self._send = send
+        self._fault = fault
+        self._failure = failure
+        self._is_resend = is_resend
+        self._request = _fingerprint(send)
+        self._effect = self._effect_of(fault) if fault else Effect.HAPPENS
+        needs_resending = self._effect in (Effect.HAPPENS_LATE, Effect.HAPPENS_TWICE)
+        if fault and needs_resending and send.request.send_again is None:
+            fault.obstacle, self._fault, self._effect = _CANNOT_RESEND, None, Effect.HAPPENS
+        if self._fault is not None:
+            scenario = self._fault.scenario
+            send.span.set_attributes(
+                {attr.FAULT_SCENARIO: scenario.name, attr.FAULT_PHASE: scenario.phase or ""}
+            )
+        is_hidden = self._fault and self._fault.scenario.caller_sees is not CallerSees.RESULT
+        self.needs_reply = bool(is_hidden) and self._effect is Effect.HAPPENS
+
+    def _effect_of(self, fault: PlannedFault) -> Effect:
+        """In an outage only the first send of a write gets through, which is the worst case."""
+        if fault.scenario.resends_fail:
+            is_refused = self._failure == TOO_MANY_REQUESTS
+            if self._is_resend or is_refused or not self._send.described.writes:
+                return Effect.NEVER_HAPPENS
+        return fault.scenario.effect
+
+    def _late_writes(self) -> list[Wait]:
+        invocation = self._send.watch.invocation
+        return invocation.late_writes if invocation else self._faults.late_writes
+
+    def waits(self) -> Iterator[Wait]:
+        # Only before one of its own name: any other request may be a look for it.
+        late = self._late_writes()
+        for each in list(late):
+            if isinstance(each, _LateRequest) and each.name == self._send.name and each in late:
+                late.remove(each)
+                yield each
+        fault = self._fault
+        if fault and fault.scenario.redelivery is Redelivery.CONCURRENT:
+            fault.fired = True
+            yield self._faults.race(fault)
+        elif fault and self._effect is Effect.HAPPENS_TWICE:
+            fault.fired = True
+            yield _LateRequest(fault, self._copy(fault))
+
+    def _copy(self, fault: PlannedFault) -> Send:
+        copy = self._send.copy()
+        copy.span.set_attribute(attr.FAULT_SCENARIO, fault.scenario.name)
+        return copy
+
+    def instead(self) -> Answer | None:
+        fault, send = self._fault, self._send
+        if fault is None or self._effect in (Effect.HAPPENS, Effect.HAPPENS_TWICE):
+            return None
+        answer = self._fail(fault)
+        if self._effect is Effect.NEVER_HAPPENS:
+            send.at_end[attr.STARTED] = False
+            send.finish(attr.FAILED, attr.FAILED)
+        else:
+            self._late_writes().append(_LateRequest(fault, send))
+        return answer
+
+    def after(self) -> Answer | None:
+        fault, send = self._fault, self._send
+        if fault is None or send.status == attr.FAILED:  # a refusal has no effect to hide
+            return None
+        if fault.scenario.caller_sees is CallerSees.ERROR:
+            answer = self._fail(fault)
+            send.finish(send.status, attr.LOST)
+            return answer
+        if is_adopted():
+            fault.obstacle = _CANNOT_CRASH
+            return None
+        fault.fired = True
+        if send.watch.invocation is not None:
+            send.watch.invocation.killed = True
+        crash = SimulatedCrash(fault.case.message or f"crashed after {send.name}")
+        send.finish(send.status, attr.LOST, crash)
+        raise crash
+
+    def _fail(self, fault: PlannedFault) -> Answer:
+        fault.fired = True
+        if not self._is_resend:
+            struck = _Struck(
+                fault=fault,
+                failure=self._failure,
+                request=self._request,
+                call=library_call(sys._getframe()),
+                at=time.monotonic(),
+            )
+            self._faults.struck.append(struck)
+        backoff.skip_next_wait(of_retry_libraries=fault.scenario.resends_fail)
+        answer = answer_for(self._failure, is_mail=isinstance(self._send.request, Mail))
+        is_status = isinstance(answer, Reply)
+        self._send.at_end[attr.ERROR_TYPE] = (
+            self._failure if is_status else f"connection {self._failure}"
+        )
+        return answer
+
+
+class _LateRequest:
+    """Reaches the service with nobody waiting for its reply.
+
+    It is sent from another thread, since the service may be running on the caller's event loop.
+    """
+
+    def __init__(self, fault: PlannedFault, send: Send) -> None:
+        self.name = send.name
+        self._fault = fault
+        self._send = send
+        self._done = threading.Event()
+        if send.watch.invocation is not None:
+            send.watch.invocation.operation_began()
+
+    def run(self) -> None:
+        self._start().run()
+
+    async def run_async(self) -> None:
+        await self._start().run_async()
+
+    def _start(self) -> WaitUntil:
+        threading.Thread(target=self._deliver, daemon=True).start()
+        return WaitUntil(self._done.is_set)
+
+    def _deliver(self) -> None:
+        send = self._send
+        try:
+            send.deliver_by_itself()
+            send.finish(send.status, attr.FAILED if send.status == attr.FAILED else attr.LOST)
+        except Exception as error:
+            self._fault.fail("its request could not be sent", error)
+            send.failed(error)
+        finally:
+            if send.watch.invocation is not None:
+                send.watch.invocation.operation_ended()
+            self._done.set()

@@ -1,0 +1,51 @@
+"""The idempotency key that a request carries, in a header, the query or the body."""
+
+import re
+from typing import Any, NamedTuple
+
+from ..internal.canonical import canonical_text
+from .messages import Headers
+
+_HEADER = re.compile(
+    r".*idempoten(cy|ce|t)[-_]?(key|token|id)|.*dedup(lication|e)?[-_](key|id)"
+    r"|paypal-request-id|repeatability-request-id|x-amzn?-client-token"
+)
+_FIELD = re.compile(
+    r"(?i:(x.)?idempoten(cy|ce|t).?(key|token|id)|(message)?dedup(lication|e)?.?(key|id))"
+    r"|ClientRequestToken|[Cc]lientToken|clientRequestToken|client_msg_id"
+)
+# In seconds, where a field's name tells the service: SQS and SNS, and DynamoDB.
+_LIFETIMES = {"MessageDeduplicationId": 300.0}
+_LIFETIMES_BY_ACTION = {"TransactWriteItems": 600.0}
+# Deep enough for a GraphQL mutation's `input`. Deeper keys are those of a batch's items.
+_MAX_DEPTH = 3
+
+
+class Key(NamedTuple):
+    text: str
+    lifetime: float | None = None
+
+
+def key_in_headers(headers: Headers) -> Key | None:
+    for name, value in headers.items():
+        could_be = "idem" in name or "dedup" in name or name.endswith(("-id", "-token"))
+        if could_be and value and _HEADER.fullmatch(name):
+            return Key(value.strip().strip('"'))
+    return None
+
+
+def split_key(fields: Any, request_name: str, depth: int = 1) -> tuple[Key | None, Any]:
+    """The key among these fields, and the fields without it."""
+    if not isinstance(fields, dict) or depth > _MAX_DEPTH:
+        return None, fields
+    key, kept = None, {}
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            inner, kept[name] = split_key(value, request_name, depth + 1)
+            key = key or inner
+        elif not _FIELD.fullmatch(name):
+            kept[name] = value
+        elif value not in (None, ""):
+            lifetime = _LIFETIMES.get(name) or _LIFETIMES_BY_ACTION.get(request_name)
+            key = Key(canonical_text(value), lifetime)
+    return key, kept

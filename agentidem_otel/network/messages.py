@@ -1,0 +1,169 @@
+"""A request and its reply, as plain data that no client's classes appear in."""
+
+import zlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from enum import Enum
+from hashlib import sha256
+from typing import Any
+
+# A larger body is not parsed. It is compared byte for byte, by its digest.
+MAX_BODY = 1 << 20
+
+# By lower-case name.
+Headers = dict[str, str]
+
+
+def headers_from(pairs: Iterable[tuple[str | bytes, str | bytes]]) -> Headers:
+    return {_text(name).lower(): _text(value) for name, value in pairs}
+
+
+def _text(value: str | bytes) -> str:
+    return value if isinstance(value, str) else value.decode("latin-1")
+
+
+class Body:
+    """A copy of a body, whole or made as its pieces go by, in bounded memory.
+
+    `boundary` is that of a multipart body. It is random, so it is left out of the digest.
+    """
+
+    def __init__(self, data: bytes | None = None, *, boundary: bytes = b"") -> None:
+        self._pieces = [data] if data else []
+        self._size = len(data or b"")
+        self._boundary = boundary
+        self._hash: Any = None
+        # The end of the last piece, which may be the start of a boundary.
+        self._unhashed = b""
+        self.is_streamed = data is None
+
+    def add(self, piece: bytes) -> None:
+        self._size += len(piece)
+        if self._hash is not None:
+            self._update(piece)
+            return
+        self._pieces.append(bytes(piece))
+        if self._size > MAX_BODY:
+            self._start_hashing()
+
+    def __len__(self) -> int:
+        return self._size
+
+    @property
+    def start(self) -> bytes:
+        """As much of it as is kept."""
+        if len(self._pieces) != 1:
+            self._pieces = [b"".join(self._pieces)]
+        return self._pieces[0]
+
+    @property
+    def data(self) -> bytes | None:
+        """None if it is over the limit."""
+        return self.start if self._size <= MAX_BODY else None
+
+    def digest(self) -> str:
+        if self._hash is None:
+            data = self.start.replace(self._boundary, b"") if self._boundary else self.start
+            return sha256(data).hexdigest()
+        whole = self._hash.copy()
+        whole.update(self._unhashed)
+        return str(whole.hexdigest())
+
+    def _start_hashing(self) -> None:
+        self._hash = sha256()
+        self._update(self.start)
+        self._pieces = [self.start[:MAX_BODY]]
+
+    def _update(self, piece: bytes) -> None:
+        if not self._boundary:
+            self._hash.update(piece)
+            return
+        *done, rest = (self._unhashed + piece).split(self._boundary)
+        cut = max(0, len(rest) - len(self._boundary) + 1)
+        self._hash.update(b"".join([*done, rest[:cut]]))
+        self._unhashed = rest[cut:]
+
+
+def boundary_in(headers: Headers) -> bytes:
+    _, _, boundary = headers.get("content-type", "").partition("boundary=")
+    return boundary.partition(";")[0].strip('" ').encode("latin-1", "replace")
+
+
+@dataclass(slots=True, kw_only=True)
+class Reply:
+    """An HTTP response, or a mail server's answer to a message. `body` is still encoded."""
+
+    status: int
+    headers: Headers = field(default_factory=dict)
+    body: bytes = b""
+
+
+class Break(Enum):
+    """The ways in which a connection gives no reply."""
+
+    RESET = "reset"
+    TIMEOUT = "timeout"
+
+
+# What a client is given in place of the service's own reply.
+Answer = Reply | Break
+
+
+@dataclass(slots=True, kw_only=True)
+class Request:
+    """An HTTP request."""
+
+    method: str
+    host: str
+    port: int | None
+    # The path and the query.
+    target: str
+    headers: Headers
+    body: Body
+    # Sends it on a new connection, unseen by the hooks, from any thread. Only tests use it.
+    send_again: Callable[[], Reply] | None = None
+
+    @property
+    def path(self) -> str:
+        return self.target.partition("?")[0]
+
+    @property
+    def query(self) -> str:
+        return self.target.partition("?")[2]
+
+
+@dataclass(slots=True, kw_only=True)
+class Mail:
+    """A message, and those of its recipients that the server has accepted."""
+
+    host: str
+    port: int | None
+    recipients: list[str]
+    message: bytes
+    send_again: Callable[[], Reply] | None = None
+
+
+def decoded(data: bytes, headers: Headers) -> bytes | None:
+    """The body without its Content-Encoding; None if that fails, or exceeds the limit."""
+    encoding = headers.get("content-encoding", "identity").strip().lower()
+    try:
+        if encoding != "identity":
+            data = _decompress(data, encoding)
+    except Exception:  # each library has errors of its own, and brotli may be absent
+        return None
+    return data if len(data) <= MAX_BODY else None
+
+
+def _decompress(data: bytes, encoding: str) -> bytes:
+    if encoding == "zstd":
+        import zstandard
+
+        return zstandard.ZstdDecompressor().stream_reader(data).read(MAX_BODY + 1)
+    if encoding == "br":
+        import brotli
+
+        return bytes(brotli.Decompressor().process(data, output_buffer_limit=MAX_BODY + 1))
+    try:
+        return zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(data, MAX_BODY + 1)
+    except zlib.error:  # some servers send deflate with no header
+        return zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, MAX_BODY + 1)

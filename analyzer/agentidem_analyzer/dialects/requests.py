@@ -1,0 +1,183 @@
+"""Requests: which belong to a write, which are writes by themselves, and which are neither.
+
+- One that was sent inside a write goes among that write's `sends`. `checks.sends` counts them.
+- Any other is judged as a write if a rule names it, or if the agent marks no write at all.
+- The rest keep the kind REQUEST, and no check looks at them.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Final
+
+from msgspec.structs import replace
+
+from agentidem_otel import attributes as attr
+from agentidem_otel.internal.canonical import digest
+from agentidem_otel.network.mail import NAME as MAIL
+from agentidem_otel.network.rules import RequestRules
+
+from ..model import Record, RequestFacts
+from . import contract
+from .survey import ToolSeen
+
+# The `layer` of a request that is judged as a write.
+LAYER: Final = "request"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestContext:
+    """What placing a request needs to know of the whole input."""
+
+    # The names of the writes that a decorator, a hook or a tool rule marks.
+    marked_writes: frozenset[str] = frozenset()
+    judges_unmarked: bool = True
+
+
+def facts_of(record: Record) -> RequestFacts:
+    assert record.request is not None
+    return record.request
+
+
+def writes(record: Record) -> bool:
+    """Whether this is a request that writes."""
+    return record.request is not None and record.request.kind == attr.WRITE
+
+
+def is_model_call(record: Record) -> bool:
+    return record.request is not None and record.request.kind == attr.MODEL
+
+
+def reached_a_model(record: Record) -> bool:
+    """A model call that no fault kept back, and that was not answered from an earlier run."""
+    was_kept_back = bool(record.fault) and record.status == attr.FAILED
+    return is_model_call(record) and not was_kept_back and not record.replayed
+
+
+def apply_rule(record: Record, rules: RequestRules, seen: defaultdict[str, ToolSeen]) -> None:
+    """Describe a new record by the rule that names it, unless its hook had that very rule."""
+    facts = facts_of(record)
+    found = rules.match(record.name, method=facts.method, shown_path=facts.path)
+    survey = seen[found.name if found else record.name]
+    survey.requests += 1
+    if found is None or (facts.in_operation and not writes(record) and not record.basis):
+        return
+    fields = _captured_fields(record)
+    if fields is not None:
+        survey.note_fields(replace(record, arguments=json.dumps(fields | found.parameters)))
+    if facts.rule == found.label:
+        return
+    record.name = facts.name = found.name
+    facts.rule, facts.kind = found.label, found.rule.kind.upper()
+    record.basis = "" if record.basis == attr.BY_NAME else record.basis
+    record.idempotent = found.rule.idempotent
+    if not writes(record):
+        return
+    if found.needs_the_body and fields is None:
+        survey.without_body += 1  # it keeps the identity of its whole body
+        return
+    if not found.rule.identity and not record.identity_hash:  # its hook took it for a read
+        record.identity_hash = digest(f"{facts.path} {record.arguments}") if fields else ""
+    known = {attr.KEY: record.key, attr.KEY_HASH: record.key_hash}
+    known |= {attr.EFFECT_ID: record.effect_id, attr.EFFECT_ID_HASH: record.effect_hash}
+    if not found.rule.identity:
+        known[attr.IDENTITY_HASH] = record.identity_hash
+    contract.describe_write(record, known | found.attributes_for(fields))
+    if found.rule.identity and "to" not in found.rule.identity:
+        facts.recipient_hashes = ()
+
+
+def _captured_fields(record: Record) -> dict[str, object] | None:
+    try:
+        fields = json.loads(record.arguments or "null")
+    except (ValueError, RecursionError):
+        return None
+    return fields if isinstance(fields, dict) else None
+
+
+def place(
+    attempts: list[Record],
+    requests: list[Record],
+    owner_of: Callable[[Record], Record | None],
+    context: RequestContext,
+) -> list[Record]:
+    """One trace's attempts with their sends, and the requests that belong to none of them.
+
+    Args:
+        requests: In order, each span once.
+        owner_of: The one among `attempts` that a request was sent inside.
+    """
+    inside: defaultdict[int, list[Record]] = defaultdict(list)
+    outside: defaultdict[str, list[Record]] = defaultdict(list)
+    for request in requests:
+        owner = owner_of(request)
+        # Under a tool's own name it is that tool's MCP call, which has a better record already.
+        if request.name not in context.marked_writes:
+            (inside[id(owner)] if owner else outside[request.invocation_id]).append(request)
+    placed = [
+        _with_sends(each, inside[id(each)]) if id(each) in inside else each for each in attempts
+    ]
+    for same_invocation in outside.values():
+        placed += (_as_write(each, context) for each in _told_apart(same_invocation))
+    return placed
+
+
+def _with_sends(attempt: Record, requests: list[Record]) -> Record:
+    if attempt.kind != attr.WRITE:
+        return attempt
+    attempt = replace(attempt, sends=tuple(_told_apart(requests)))
+    if not attempt.fault and (struck := next((each for each in requests if each.fault), None)):
+        attempt.fault, attempt.error = struck.fault, attempt.error or struck.error
+    return attempt
+
+
+def _as_write(request: Record, context: RequestContext) -> Record:
+    facts = facts_of(request)
+    if not writes(request) or not (facts.rule or context.judges_unmarked):
+        return request
+    # Nobody has said that it makes anything. An accepted mail needs no such word.
+    needs_proof = facts.needs_proof or not (facts.rule or request.name == MAIL)
+    return replace(
+        request, kind=attr.WRITE, layer=LAYER, request=replace(facts, needs_proof=needs_proof)
+    )
+
+
+def _told_apart(requests: Iterable[Record]) -> Iterator[Record]:
+    """A record for each recipient of a mail, and for each server that is to get the same request.
+
+    After a reply, the same request to another server is for one more subscriber. After none, it
+    may be that or a failover.
+    """
+    servers: defaultdict[str, list[Record]] = defaultdict(list)
+    for request in requests:
+        if not writes(request) or not request.identity_hash:
+            yield request
+            continue
+        for each in _for_each_recipient(request):
+            yield _among(servers[each.identity_hash], each)
+
+
+def _for_each_recipient(request: Record) -> list[Record]:
+    hashes = facts_of(request).recipient_hashes
+    if not hashes:
+        return [request]
+    # Ids of their own, or they would pass for copies of one span.
+    return [
+        replace(request, identity_hash=each, span_id=request.span_id + f".{n}" * bool(n))
+        for n, each in enumerate(hashes)
+    ]
+
+
+def _among(latest: list[Record], request: Record) -> Record:
+    """`latest` has the last send of this same request to each of the servers that are to get it."""
+    server = facts_of(request).server
+    place = next((n for n, x in enumerate(latest) if facts_of(x).server == server), len(latest))
+    if latest and place == len(latest) and latest[-1].observation != attr.RECEIVED:
+        place -= 1
+        doubtful = replace(facts_of(request), needs_proof=True)
+        request = replace(request, request=doubtful, effect_id=None, effect_hash="")
+    latest[place : place + 1] = [request]
+    if place == 0 or request.identity is not None:
+        return request
+    return replace(request, identity_hash=digest(f"{request.identity_hash} {place}"))

@@ -1,0 +1,117 @@
+"""Which faults are worth a run at a request, and in which of the ways that a request can fail.
+
+Every run may call a model, so one that cannot differ from another is left out.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from agentidem_otel import attributes as attr
+from agentidem_otel.faults.failures import FAILURES, MAIL_FAILURES, RESET, TOO_MANY_REQUESTS
+from agentidem_otel.faults.scenarios import (
+    READ_REQUEST,
+    WRITE_REQUEST,
+    CallerSees,
+    Effect,
+    Redelivery,
+    Scenario,
+)
+from agentidem_otel.network.mail import NAME as MAIL
+
+from ..checks.effects import is_live
+from ..checks.sends import acting_sends
+from ..dialects.requests import facts_of, writes
+from ..model import Record
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestTarget:
+    """A request of some run, as a place for a fault."""
+
+    record: Record
+    # Its place among the run's attempts; and among the requests of its name, from 1.
+    position: int
+    occurrence: int
+    # A repeat of it would be a finding.
+    is_judged: bool
+    # Some write had been made by then, which the agent could go on to repeat.
+    follows_an_effect: bool
+    # The same code has sent a read like it since the last write, as in a loop that polls.
+    is_like_an_earlier: bool
+
+    @property
+    def kind(self) -> str:
+        return WRITE_REQUEST if writes(self.record) else READ_REQUEST
+
+    @property
+    def stands_for_a_write(self) -> bool:
+        return self.is_judged and not facts_of(self.record).in_operation
+
+
+def request_targets(attempts: list[Record], folded: list[Record]) -> Iterator[RequestTarget]:
+    """`attempts` are a run's reads, writes, commits and requests, in order."""
+    judged = {each.span_id for each in folded if each.request and each.kind == attr.WRITE}
+    judged |= {send.span_id for each in folded for send in acting_sends(each)}
+    operations = {each.name for each in attempts if each.request is None}
+    effects: list[Record] = []
+    sends: Counter[str] = Counter()
+    reads: set[tuple[str, str, int]] = set()
+    for position, record in enumerate(attempts):
+        if record.request is not None and record.name not in operations:
+            sends[record.name] += 1
+            made = sum(each.span_id != record.parent_id for each in effects)
+            place = (record.name, record.request.call_site, made)
+            is_judged = record.span_id in judged
+            yield RequestTarget(
+                record=record,
+                position=position,
+                occurrence=sends[record.name],
+                is_judged=is_judged,
+                follows_an_effect=made > 0,
+                is_like_an_earlier=not is_judged and place in reads,
+            )
+            reads.add(place)
+        if is_live(record) or (record.span_id in judged and record.status != attr.FAILED):
+            effects.append(record)
+
+
+def can_strike(scenario: Scenario, target: RequestTarget) -> bool:
+    if target.kind not in scenario.targets:
+        return False
+    was_refused = target.kind == WRITE_REQUEST and target.record.status == attr.FAILED
+    return not (was_refused and (scenario.follows_effect or needs_resending(scenario)))
+
+
+def needs_resending(scenario: Scenario) -> bool:
+    """The suite has to send the request by itself."""
+    return scenario.effect in (Effect.HAPPENS_LATE, Effect.HAPPENS_TWICE)
+
+
+def can_differ(scenario: Scenario, target: RequestTarget) -> bool:
+    """Whether this fault could show something that no other case does."""
+    if target.is_like_an_earlier:
+        return False
+    if target.is_judged or scenario.effect is Effect.HAPPENS_TWICE:
+        return True
+    if scenario.redelivery is Redelivery.IF_FAILED:
+        return target.follows_an_effect
+    # To the agent's writes, any other request is only a place where an error can arise.
+    return scenario.caller_sees is CallerSees.ERROR and not needs_resending(scenario)
+
+
+def failures_to_try(
+    scenario: Scenario, target: RequestTarget, *, among: Collection[Scenario], exactly_once: bool
+) -> list[str]:
+    """The default comes first. `among` are the scenarios that run."""
+    possible: tuple[str, ...] = MAIL_FAILURES if target.record.name == MAIL else FAILURES
+    if scenario.follows_effect and not scenario.resends_fail:
+        possible = tuple(each for each in possible if each != TOO_MANY_REQUESTS)
+    if target.is_judged:
+        can_repeat = scenario.follows_effect or target.follows_an_effect or exactly_once
+        return list(possible) if can_repeat else [RESET, TOO_MANY_REQUESTS]
+    # A client's resend that succeeds gives the baseline again, so an outage shows all there is.
+    is_left_to_outage = not scenario.resends_fail and any(each.resends_fail for each in among)
+    if is_left_to_outage or not (target.follows_an_effect or exactly_once):
+        return [RESET]
+    return list(possible)
