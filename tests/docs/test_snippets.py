@@ -24,6 +24,10 @@ def test_getting_started_and_the_invariants_that_build_on_it(tmp_path):
     assert follow(ROOT / "docs/invariants.md", tmp_path, PROGRAMS)
 
 
+def test_the_page_on_requests(tmp_path):
+    assert follow(ROOT / "docs/requests.md", tmp_path, PROGRAMS)
+
+
 @pytest.mark.parametrize(
     "text", ["```sh\nfalse\n```", "```sh\ntrue  # exits 1\n```", "```text\nSAFE\n```"]
 )
