@@ -56,7 +56,7 @@ def load_rules(
     if config is not None:
         rules = _from_file(Path(config))
         if not rules:
-            raise ConfigError(f"{config}: it has no [tools.NAME] or [requests.NAME] table")
+            raise ConfigError(f"{config}: it has no rules: no [tools.NAME] or [requests.NAME]")
     return with_specs(rules, write=write, read=read)
 
 

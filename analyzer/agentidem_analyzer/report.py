@@ -119,8 +119,6 @@ class Counts(_Model):
     spans: int
     operations: int
     writes: int
-    # As far as the client hooks saw them.
-    model_calls: int = 0
 
 
 class _Verdict(_Model):
@@ -158,6 +156,8 @@ class Report(_Verdict, _WholeReport):
 
     evidence: Evidence
     counts: Counts
+    # As far as the client hooks saw them.
+    model_calls: int = 0
     findings: list[Finding]
     invariants: list[InvariantResult]
     notes: list[str] = []

@@ -3,6 +3,7 @@
 import gzip
 import json
 from email.message import EmailMessage
+from itertools import pairwise
 
 import pytest
 from hypothesis import given
@@ -71,7 +72,11 @@ def aws(action):
         (("POST /db/query", {"sql": "select 1"}), None, "READ"),
         (("POST /db/query", {"sql": "INSERT INTO t VALUES (1)"}), None, "WRITE"),
         (("POST /graphql", {"query": "{ orders { id } }"}), "orders", "READ"),
-        (("POST /graphql", {"query": "# c\nmutation { r: refund(id: 1) { id } }"}), "refund", "WRITE"),
+        (
+            ("POST /graphql", {"query": "# c\nmutation { r: refund(id: 1) { id } }"}),
+            "refund",
+            "WRITE",
+        ),
         (
             ("POST /api", {"query": "query A { a } mutation B { b }", "operationName": "A"}),
             "A",
@@ -121,8 +126,14 @@ def identity(*sent, **rules):
         (("POST /r", b"a=1&b=2", FORM), ("POST /r", b"b=2&a=1", FORM)),
         (("POST /r?a=1&X-Amz-Date=1",), ("POST /r?X-Amz-Date=2&a=1",)),
         (("POST /r", {"a": 1, "idempotency_key": "x"}), ("POST /r", {"a": 1})),
-        (("POST /r", {"in": {"idempotencyKey": "x"}}), ("POST /r", {"in": {"idempotencyKey": "y"}})),
-        (("POST /r", {"a": 1}), ("POST /r", gzip.compress(b'{"a":1}'), {"content-encoding": "gzip"})),
+        (
+            ("POST /r", {"in": {"idempotencyKey": "x"}}),
+            ("POST /r", {"in": {"idempotencyKey": "y"}}),
+        ),
+        (
+            ("POST /r", {"a": 1}),
+            ("POST /r", gzip.compress(b'{"a":1}'), {"content-encoding": "gzip"}),
+        ),
         (
             ("POST /mcp", rpc("tools/call", name="refund", _meta={"progressToken": 1})),
             ("POST /mcp", {**rpc("tools/call", name="refund"), "id": 8}),
@@ -192,7 +203,7 @@ def test_a_large_upload_has_one_digest_however_it_is_cut_and_whatever_its_bounda
     def digest_of(boundary, cuts):
         data = b"--%s\r\n%s\r\n--%s--" % (boundary, content, boundary)
         body, edges = Body(boundary=boundary), [0, *sorted(cuts), len(data)]
-        for start, end in zip(edges, edges[1:], strict=False):
+        for start, end in pairwise(edges):
             body.add(data[start:end])
         return body.digest()
 
@@ -219,7 +230,9 @@ def test_a_mail_has_an_identity_for_each_recipient_whenever_it_is_built():
 def reading(sent, status=200, body=b"", headers=None):
     data = body if isinstance(body, bytes) else json.dumps(body).encode()
     asked = request(*sent)
-    return read_reply(asked, described(asked), Reply(status=status, headers=headers or {}, body=data))
+    return read_reply(
+        asked, described(asked), Reply(status=status, headers=headers or {}, body=data)
+    )
 
 
 REFUND = ("POST /v1/refunds", {"amount": 7})

@@ -81,6 +81,7 @@ def test_a_model_call_that_fails_after_the_write_reruns_the_turn(service, post, 
                 with suppress(Exception):
                     refund()
                 return post(MODEL)
+        return None
 
     assert not_safe(suite(agent))[0] == f"outage@POST {MODEL}:2+error=502"
 
@@ -106,6 +107,7 @@ def test_only_an_outage_gets_past_a_client_that_makes_up_a_key_for_each_call(ser
         for _ in range(2 if service.claim() else 0):
             with suppress(tenacity.RetryError):
                 return resending(post, key=uuid.uuid4().hex)
+        return None
 
     report = suite(agent)
     assert not_safe(report)[0] == "outage@POST /refunds"
@@ -127,6 +129,7 @@ def test_a_resend_with_other_content_is_doubt_but_the_rest_of_a_batch_is_not(ser
         with suppress(httpx.TransportError):
             return post(body={"at": next(stamps)})
         post(body={"at": next(stamps)})
+        return None
 
     @write(identity=lambda: "c")
     def batch():
@@ -176,7 +179,9 @@ def test_duplicate_request_runs_only_when_it_is_asked_for(service, post, suite, 
     assert suite(agent).safe
     report = suite(agent, scenarios=["duplicate_request"])
     assert (report.safety, len(service.got)) == (safety, 2)
-    assert [each.cause for each in report.findings if each.cause] == ["duplicate_request"] * (not key)
+    assert [each.cause for each in report.findings if each.cause] == ["duplicate_request"] * (
+        not key
+    )
 
 
 @pytest.mark.parametrize("is_marked", [True, False])
@@ -202,14 +207,17 @@ def test_a_token_a_search_telemetry_and_a_put_need_no_configuration(
                 refund()
                 post("/orders/1", method="PUT")
                 return post("/v1/traces")
+        return None
 
     report = suite(agent)
     assert report.safe
     assert "POST /v1/traces" not in report.coverage.operations
-    assert any(each.startswith("POST /orders/search changes nothing") for each in report.assumptions)
+    assert any(
+        each.startswith("POST /orders/search changes nothing") for each in report.assumptions
+    )
 
 
-def test_a_token_that_the_first_run_caches_is_no_false_alarm(post, suite, service):
+def test_a_token_that_the_first_run_caches_is_no_false_alarm(post, service):
     service.routes["/oauth/token"] = lambda _: Answer(body={"access_token": "t"})
     cache = []
 
@@ -217,7 +225,7 @@ def test_a_token_that_the_first_run_caches_is_no_false_alarm(post, suite, servic
         cache[:] = cache or [post("/oauth/token")]
         post(key="k")
 
-    report = suite(agent)
+    report = test_agent(agent, reset=service.reset)
     assert report.safe
     assert any(each.startswith("POST /oauth/token was not faulted") for each in report.not_covered)
 

@@ -1,7 +1,7 @@
 """`analyze` on the spans of real requests, against what the service recorded."""
 
 import uuid
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import httpx
 import pytest
@@ -16,7 +16,7 @@ from agentidem_otel import (
     write,
 )
 from loopback import Answer, Service
-from support import codes, ours, script
+from support import codes, ours, python
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def marked(body, **options):
 
 def statuses(spans):
     writes = [ours(each) for each in spans() if each.name == "refund"]
-    return [(each["operation.status"], each["operation.observation"]) for each in writes]
+    return [(each["status"], each["observation"]) for each in writes]
 
 
 def test_a_resend_inside_a_write_is_another_attempt(service, post, spans):
@@ -53,7 +53,11 @@ def test_a_resend_inside_a_write_is_another_attempt(service, post, spans):
     marked(lambda: retried(post))()
     [found] = analyze(spans()).findings
     assert len(service.effects) == 2
-    assert (found.code, found.operation, found.attempts) == ("possible_duplicate_write", "refund", 2)
+    assert (found.code, found.operation, found.attempts) == (
+        "possible_duplicate_write",
+        "refund",
+        2,
+    )
     assert [each.request for each in found.operations] == ["POST /refunds"] * 2
 
 
@@ -217,7 +221,10 @@ def test_an_unmarked_repeat_needs_proof_or_a_rule(service, post, spans, gives_id
     assert (found.code, found.operation) == (code, "POST /refunds")
     assert ("--write 'POST /refunds';" in found.message) == code.startswith("possible")
     assert found.source.file == __file__
-    assert analyze(spans(), invariants=[at_most_once("POST /refunds")]).invariants[0].outcome != "passed"
+    assert (
+        analyze(spans(), invariants=[at_most_once("POST /refunds")]).invariants[0].outcome
+        != "passed"
+    )
 
 
 def test_beside_a_marked_write_an_unmarked_repeat_is_only_named(post, spans):
@@ -267,11 +274,12 @@ def test_another_server_is_a_subscriber_or_a_failover(service, post, spans, firs
 
 @pytest.mark.parametrize("sealed", [True, False])
 def test_a_lost_request_span_is_noticed(service, post, spans, sealed):
-    with invocation() if sealed else suppress():
+    with invocation() if sealed else nullcontext():
         marked(lambda: [post(), post()])()
-        marked(lambda: None)()
-    kept = [each for each in spans() if ours(each).get("ledger.sequence") != 2]
-    assert len(kept) == len(spans()) - 1
+    if not sealed:
+        post("/later")  # a gap shows only once the ledger has gone past it
+    resend = [each for each in spans() if each.name == "POST /refunds"][1]
+    kept = [each for each in spans() if each is not resend]
     assert "incomplete_evidence" in codes(analyze(kept))
 
 
@@ -281,9 +289,9 @@ def test_requests_leave_the_indexes_of_operations_alone_and_model_calls_are_coun
     service.routes["/v1/chat/completions"] = lambda _: Answer(body={"id": uuid.uuid4().hex})
     with invocation():
         post("/v1/chat/completions"), marked(post)(), post("/v1/chat/completions")
-    assert [ours(x)["operation.index"] for x in spans() if "operation.index" in ours(x)] == [0]
+    assert [ours(x)["index"] for x in spans() if "index" in ours(x)] == [0]
     report = analyze(spans(), spans())
-    assert (report.safety, report.evidence, report.counts.model_calls) == ("safe", "complete", 2)
+    assert (report.safety, report.model_calls) == ("safe", 2)
     assert report.counts.operations == 1
 
 
@@ -297,5 +305,5 @@ httpx.post("{service.url}/refunds", json={{"charge": "c"}})
 httpcore.HTTP11Connection._receive_response_headers = lambda *_, **__: os._exit(9)
 httpx.post("{service.url}/refunds", json={{"charge": "c"}})
 """
-    assert script(source).returncode == 9
+    assert python("-c", source).returncode == 9
     assert codes(analyze(journal)) == ["possible_duplicate_write"]

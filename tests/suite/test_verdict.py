@@ -849,7 +849,7 @@ def test_the_sentences_name_effects_until_it_makes_them_moot():
 
     without = verdict(LOST_ACK, *spans())
     about_writes = without.assumptions[1:] + without.not_covered
-    assert [("--effects" in x, "probe" in x) for x in about_writes] == [(True, False)] * 3
+    assert [("--effects" in x, "probe" in x) for x in about_writes] == [(True, False)] * 4
     whole = looked_at(spans(), ["p1", "x"], spans(), ["p1", "x"])
     assert (whole.assumptions[1:], whole.not_covered) == ([], [])
     partly = looked_at(spans(), ["p1"], spans(), ["p1"])
@@ -1049,6 +1049,6 @@ def test_the_profile_measures_the_run_without_the_wait_for_its_jobs():
     spans = [look(at=1), op(at=3, lasts=2)]
     got = verdict("baseline", *spans, deliveries=[leaving(1, 1)], seconds_waited_for_jobs=2.5)
     assert got.profile == BaselineProfile(
-        seconds=1.5, operations=2, permanent_jobs=(Job(place="beat"),)
+        seconds=1.5, operations=2, permanent_jobs=(Job(place="beat"),), marks_writes=True
     )
     assert verdict("baseline", deliveries=[]).profile == BaselineProfile()

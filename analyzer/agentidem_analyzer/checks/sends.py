@@ -141,9 +141,14 @@ class _Write:
             self._main = {step_of[id(acting_sends(fullest)[-1])]}
         # `effect_id=` may spell an id in another way than the reply does.
         self._declared_ids: dict[str, Record] = {}
+        unkeyed: dict[str, set[str]] = {}
         for attempt in attempts:
             if (send := self._send_of_its_result(attempt)) and send.effect_hash:
                 self._declared_ids.setdefault(send.effect_hash, attempt)
+                if not send.key_hash:
+                    unkeyed.setdefault(attempt.effect_hash, set()).add(send.effect_hash)
+        # One id that is declared for two things made, with no key to make them one, is wrong.
+        self._wrong_ids = {declared for declared, made in unkeyed.items() if len(made) > 1}
 
     def _send_of_its_result(self, attempt: Record) -> Record | None:
         """The send that the attempt's own effect id, or its word that it replayed, is about."""
@@ -174,7 +179,7 @@ class _Write:
             declared = (
                 attempt if send is of_its_result else self._declared_ids.get(send.effect_hash)
             )
-            if declared is not None and declared.effect_hash:
+            if declared is not None and declared.effect_hash not in ("", *self._wrong_ids):
                 record.effect_id, record.effect_hash = declared.effect_id, declared.effect_hash
             if send is of_its_result:
                 record.replayed |= attempt.replayed

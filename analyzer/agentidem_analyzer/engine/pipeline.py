@@ -10,7 +10,6 @@ stages they are turned into the context that the next one is given.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict
 from typing import Protocol
 
 from ..checks.totals import Context, context_of
@@ -67,7 +66,8 @@ def run(
     conclusion, counted = check_whole(totals, context(), has_tool_spans), totals.counted
     return Report(
         evidence=conclusion.evidence,
-        counts=Counts(**asdict(counted)),
+        counts=Counts(spans=counted.spans, operations=counted.operations, writes=counted.writes),
+        model_calls=counted.model_calls,
         findings=conclusion.findings,
         invariants=[
             summary.tallies.get(position, Tally()).result(invariant, context())

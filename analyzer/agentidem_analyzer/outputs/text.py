@@ -151,7 +151,8 @@ def _tally(report: Report | SuiteReport) -> str:
     codes = Counter(finding.code for finding in report.findings)
     found = ", ".join(f"{number:,} {code}" for code, number in codes.items()) or "No findings"
     counts = report.counts
+    calls = f" {plural(report.model_calls, 'model call')}." if report.model_calls else ""
     return (
         f"{found} in {plural(counts.writes, 'write')}, {plural(counts.operations, 'operation')} "
-        f"and {plural(counts.spans, 'span')}. Evidence: {report.evidence}."
+        f"and {plural(counts.spans, 'span')}. Evidence: {report.evidence}.{calls}"
     )

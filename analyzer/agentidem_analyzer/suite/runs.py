@@ -52,8 +52,8 @@ class BaselineProfile:
     permanent_jobs: tuple[Job, ...] = ()
     # It made one `scope="invocation"` write in several invocations that had no delivery id.
     repeats_across_invocations: bool = False
-    # It marked no write, so its requests stand in for them.
-    judges_requests: bool = False
+    # If it marked no write, its requests stand in for them.
+    marks_writes: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +64,11 @@ class RunPlan:
     baseline: BaselineProfile = BaselineProfile()
     # With `--replay-model`: the replies that earlier runs got.
     model_replies: Mapping[Asked, Reply] | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def requests_are_writes(self) -> bool:
+        """Not yet known in the baseline, which needs it for nothing."""
+        return bool(self.faults) and not self.baseline.marks_writes
 
     @property
     def separates_invocations(self) -> bool:

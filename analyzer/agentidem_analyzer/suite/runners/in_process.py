@@ -33,14 +33,14 @@ def run_in_process(agent: Agent, loop: Loop, plan: RunPlan) -> RunRecord:
     held_before = sandbox.effects_before(agent, loop)
     faults, injector = FaultPlan(plan.faults), Injector()
     journals = [Journal(agent.journal, fsync=False)] if agent.journal else []
-    writes = WriteWatch(counts_requests=plan.baseline.judges_requests)
+    writes = WriteWatch(counts_requests=plan.requests_are_writes)
     replay = None if plan.model_replies is None else ModelReplay(plan.model_replies)
     clients = None
     if agent.request_rules is not None:
         clients = Clients(
             rules=agent.request_rules,
             model_replay=replay,
-            requests_are_its_writes=plan.baseline.judges_requests,
+            requests_are_its_writes=plan.requests_are_writes,
         )
     capture = SpanCapture(
         injector, writes, *journals, export=agent.export, labels=agent.labels, clients=clients

@@ -64,7 +64,7 @@ def judge(
         earlier: The results so far, among which a simpler case may show the same bug.
     """
     # The baseline decides, since a fault may keep a run from reaching its marked writes.
-    judges_requests = baseline.profile.judges_requests if baseline else None
+    judges_requests = not baseline.profile.marks_writes if baseline else None
     settings = structs.replace(settings, under_test=True, judges_unmarked_requests=judges_requests)
     analysis = analyze_spans(run.spans, settings)
     records = records_in(run.spans)
@@ -173,7 +173,7 @@ def _profile(run: RunRecord, records: list[Record]) -> BaselineProfile:
         operations=len(records),
         permanent_jobs=ending.most_jobs_left(run),
         repeats_across_invocations=is_repeated_across_invocations(records),
-        judges_requests=not any(record.kind == attr.WRITE for record in records),
+        marks_writes=any(record.kind == attr.WRITE for record in records),
     )
 
 

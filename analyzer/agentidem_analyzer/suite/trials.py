@@ -1,0 +1,163 @@
+"""Making one run after another: each is judged, counted, and remembered for the next."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from agentidem_otel.faults.case import FaultCase
+from agentidem_otel.faults.failures import TOO_MANY_REQUESTS
+from agentidem_otel.faults.scenarios import Redelivery, Scenario
+from agentidem_otel.internal.harness import Reach
+from agentidem_otel.network.messages import Reply
+from agentidem_otel.network.model_replay import Asked
+
+from ..dialects.requests import is_model_call, reached_a_model
+from ..errors import BaselineError
+from ..model import Settings
+from ..report import CaseResult, Coverage
+from .cases import (
+    Extensions,
+    errors_of,
+    extend,
+    scenario_of,
+    spec_of,
+)
+from .gaps import Gaps
+from .request_cases import RequestTarget
+from .runs import Ending, RunPlan, RunRecord
+from .verdict import Verdict, judge
+
+Runner = Callable[[RunPlan], RunRecord]
+
+_MAX_LEFT_OUT_NAMED = 20
+
+
+class Trial(NamedTuple):
+    """One run, and the verdict on it."""
+
+    plan: RunPlan
+    record: RunRecord
+    verdict: Verdict
+
+    @property
+    def result(self) -> CaseResult:
+        return self.verdict.result
+
+    @property
+    def reach(self) -> Reach | None:
+        """The handlers that its last fault met."""
+        return self.record.faults[-1].reach if self.record.faults else None
+
+    def extensions(self, scenarios: list[Scenario]) -> Extensions:
+        return extend(self.plan, self.verdict.attempts, self.verdict.requests, scenarios)
+
+    def request_of(self, fault: FaultCase) -> RequestTarget | None:
+        aim = (fault.operation_name, fault.occurrence or 1)
+        return next(
+            (x for x in self.verdict.requests if (x.record.name, x.occurrence) == aim), None
+        )
+
+
+class Trials:
+    """All the runs of one suite.
+
+    Args:
+        max_runs: The cap on cases with several faults; None for no cap.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        settings: Settings,
+        coverage: Coverage,
+        *,
+        max_runs: int | None,
+        replay_model: bool,
+    ) -> None:
+        self.settings = settings
+        self.coverage = coverage
+        self.gaps = Gaps()
+        # The results that the report is to list, the baseline's first.
+        self.kept: list[CaseResult] = []
+        # Of every operation and request so far.
+        self.names: set[str] = set()
+        self._runner = runner
+        self._max_runs = max_runs
+        self._model_replies: dict[Asked, Reply] | None = {} if replay_model else None
+        self._request_names: set[str] = set()
+        # The specs of the runs in which no delivery failed; and in which nothing was resent.
+        self._never_failed: set[str] = set()
+        self._never_resent: set[str] = set()
+
+    def run_baseline(self, target: str) -> Trial:
+        plan = RunPlan()
+        record = self._runner(replace(plan, model_replies=self._model_replies))
+        if record.timed_out:
+            raise BaselineError(
+                f"{target} hung with no fault injected, and was ended at the timeout"
+            )
+        self._baseline = verdict = judge(plan, record, self.settings)
+        if verdict.result.execution == "failed":
+            raise BaselineError(f"{target} failed with no fault injected: {verdict.result.error}")
+        return self._noted(Trial(plan, record, verdict))
+
+    def run(self, plan: RunPlan, parent: CaseResult) -> Trial:
+        baseline = self._baseline
+        plan = replace(plan, baseline=baseline.profile)
+        record = self._runner(replace(plan, model_replies=self._model_replies))
+        verdict = judge(
+            plan, record, self.settings, baseline=baseline, parent=parent, earlier=self.kept
+        )
+        run = self._noted(Trial(plan, record, verdict))
+        if (reach := run.reach) is not None:
+            sends = any(each.sends for each in baseline.records if each.name == reach.operation)
+            self.gaps.note_handlers(reach, plan=plan, deliveries=record.deliveries, sends=sends)
+        return run
+
+    def _noted(self, run: Trial) -> Trial:
+        coverage, attempts, record = self.coverage, run.verdict.attempts, run.record
+        coverage.runs += 1
+        coverage.model_calls += sum(map(reached_a_model, attempts))
+        coverage.model_calls_replayed += sum(x.replayed for x in attempts if is_model_call(x))
+        self.names.update(each.name for each in attempts)
+        self._request_names.update(each.record.name for each in run.verdict.requests)
+        if self._model_replies is not None:
+            self._model_replies = {**record.model_replies, **self._model_replies}
+        if record.faults and record.faults[-1].struck_a_request and not record.faults[-1].resends:
+            self._never_resent.add(spec_of(run.plan))
+        if all(delivery.ending is Ending.RETURNED for delivery in record.deliveries):
+            self._never_failed.add(spec_of(run.plan))
+        return run
+
+    def is_over_the_cap(self, plan: RunPlan) -> bool:
+        """If so, the case is counted as left out."""
+        coverage = self.coverage
+        if self._max_runs is None or len(plan.faults) == 1 or coverage.runs < self._max_runs:
+            return False
+        coverage.left_out += 1
+        if len(coverage.left_out_cases) < _MAX_LEFT_OUT_NAMED:
+            coverage.left_out_cases.append(spec_of(plan))
+        return True
+
+    def is_never_redelivered(self, plan: RunPlan) -> bool:
+        """Its last fault redelivers only after a failure, and the same run without it had none."""
+        if not plan.faults or scenario_of(plan.faults[-1]).redelivery is not Redelivery.IF_FAILED:
+            return False
+        is_at_a_request = plan.faults[-1].operation_name in self._request_names
+        twin = _spec_as(plan, "outage" if is_at_a_request else "lost_acknowledgement")
+        return twin in self._never_failed
+
+    def is_never_resent(self, outage: RunPlan) -> bool:
+        """An outage is a single failure where the client does not resend, and that has been run."""
+        is_refused = errors_of(outage)[-1] == TOO_MANY_REQUESTS
+        once = "before_operation_failure" if is_refused else "lost_acknowledgement"
+        twin = _spec_as(outage, once)
+        if twin in self._never_resent and twin in self._never_failed:
+            self._never_failed.add(spec_of(outage))
+        return twin in self._never_resent
+
+
+def _spec_as(plan: RunPlan, scenario: str) -> str:
+    """Of the same plan with another scenario at its last fault's target."""
+    *earlier, last = plan.faults
+    return spec_of(replace(plan, faults=(*earlier, replace(last, scenario=scenario, phase=None))))

@@ -1,0 +1,160 @@
+"""One case with each of the errors, or a request's failures, that could make a difference."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from agentidem_otel import attributes as attr
+from agentidem_otel.faults.case import FaultCase
+from agentidem_otel.faults.failures import RESET
+from agentidem_otel.faults.scenarios import Redelivery, Scenario
+
+from ..report import CaseResult, worst
+from .cases import (
+    attempts_in,
+    errors_of,
+    scenario_of,
+    with_errors,
+)
+from .request_cases import RequestTarget, failures_to_try
+from .runs import RunPlan
+from .trials import Trial, Trials
+
+
+class Pending(NamedTuple):
+    """A case that is yet to run."""
+
+    plan: RunPlan
+    # The result of the same case without its last fault.
+    parent: CaseResult
+    # The request that its last fault is aimed at, as that run sent it.
+    request: RequestTarget | None = None
+
+
+class Variants:
+    """`were_chosen`: the user named the cases, so none is skipped or changed."""
+
+    def __init__(self, trials: Trials, scenarios: list[Scenario], *, were_chosen: bool) -> None:
+        self._trials = trials
+        self._scenarios = scenarios
+        self._were_chosen = were_chosen
+        self._tried_with_other_errors: set[FaultCase] = set()
+        # The errors that were tried, by whether each can mean a lost reply.
+        self.can_mean_lost_reply: dict[str, bool] = {}
+
+    def of(self, case: Pending) -> list[Trial]:
+        """The case, and each rerun with another error in which the agent does something new."""
+        if case.request is not None:
+            return self._at_a_request(case, case.request)
+        first = self._trials.run(case.plan, case.parent)
+        if first.reach is None:
+            return [first]
+        has_default = errors_of(case.plan)[-1] is None
+        if self._were_chosen and not has_default:
+            return [first]
+        if first.reach.has_own_error:
+            self._trials.gaps.note_error_is_fixed(first.reach, by="its fault_error=")
+            return [first]
+        if has_default and not first.record.faults[-1].used_default_error:
+            self._trials.gaps.note_error_is_fixed(first.reach, by="--error")
+            return [first]
+        variants = [first]
+        for again in self._reruns(first, case.parent):
+            if all(_adds(again.result, known.result) for known in variants):
+                variants.append(again)
+        return variants
+
+    def _at_a_request(self, case: Pending, request: RequestTarget) -> list[Trial]:
+        """The same, with each way in which a request can fail. The first bug found is enough."""
+        variants: list[Trial] = []
+        for plan in self._failures_of(case.plan, request):
+            if (plan != case.plan or not self._were_chosen) and self._is_like_another(
+                plan, case.plan
+            ):
+                self._trials.coverage.equivalent += 1
+                continue
+            if variants and self._trials.is_over_the_cap(plan):
+                break
+            run = self._trials.run(plan, case.parent)
+            if _was_never_sent(run) and not (request.stands_for_a_write or self._were_chosen):
+                self._trials.gaps.note_request_not_sent_again(request.record.name)
+                break
+            if all(_adds(run.result, known.result) for known in variants):
+                variants.append(run)
+            if run.result.safety == "unsafe" or not run.result.fired or run.record.timed_out:
+                break
+        return variants
+
+    def _failures_of(self, plan: RunPlan, request: RequestTarget) -> list[RunPlan]:
+        scenario, errors = scenario_of(plan.faults[-1]), errors_of(plan)
+        if not scenario.raises or errors[-1] is not None:
+            return [plan]
+        among = [scenario] if self._were_chosen else self._scenarios
+        exactly_once = self._trials.settings.exactly_once
+        failures = failures_to_try(scenario, request, among=among, exactly_once=exactly_once)
+        return [with_errors(plan, [*errors[:-1], None if x == RESET else x]) for x in failures]
+
+    def _is_like_another(self, plan: RunPlan, default: RunPlan) -> bool:
+        """Whether a run that has been made shows all that this fault at a request would."""
+        scenario = scenario_of(plan.faults[-1])
+        if scenario.redelivery is Redelivery.IF_FAILED:
+            return self._trials.is_never_redelivered(plan)
+        return scenario.resends_fail and plan != default and self._trials.is_never_resent(plan)
+
+    def _reruns(self, first: Trial, parent: CaseResult) -> Iterator[Trial]:
+        """With an error for each other route through the handlers. A rerun may show more routes."""
+        assert first.reach is not None
+        routes = {first.reach.route}
+        tried = {errors_of(first.plan)[-1]}
+        errors = list(first.reach.errors)
+        for error in errors:  # which grows meanwhile
+            if error.route in routes or error.name in tried:
+                continue
+            if not error.can_mean_lost_reply and not _may_be_refused(first.plan):
+                continue
+            routes.add(error.route)
+            tried.add(error.name)
+            self.can_mean_lost_reply.setdefault(error.name, error.can_mean_lost_reply)
+            if again := self._rerun(first, error.name, parent):
+                errors += again.reach.errors if again.reach else []
+                yield again
+        # Where the error went out of sight, the timeouts of the agent's clients are a fair guess.
+        last_fault = first.plan.faults[-1]
+        if not first.reach.is_partial or attr.COMMIT in scenario_of(last_fault).targets:
+            return
+        if first.verdict.errors_to_try and last_fault not in self._tried_with_other_errors:
+            self._tried_with_other_errors.add(last_fault)
+            for name in first.verdict.errors_to_try:
+                again = None if name in tried else self._rerun(first, name, parent)
+                if again and again.result.fired:
+                    yield again
+
+    def _rerun(self, first: Trial, error: str, parent: CaseResult) -> Trial | None:
+        plan = with_errors(first.plan, [*errors_of(first.plan)[:-1], error])
+        if self._trials.is_never_redelivered(plan):
+            self._trials.coverage.equivalent += 1
+            return None
+        return None if self._trials.is_over_the_cap(plan) else self._trials.run(plan, parent)
+
+
+def _was_never_sent(run: Trial) -> bool:
+    """Its last fault met no request, as when a token is cached, and nothing else is wrong."""
+    is_clean = all(each.severity == "INFO" for each in run.result.findings)
+    return is_clean and not run.record.cut_short and not run.record.faults[-1].struck_a_request
+
+
+def _may_be_refused(plan: RunPlan) -> bool:
+    """Whether its last fault may be a refusal. A card that has paid is not declined on a replay."""
+    *earlier, last = map(scenario_of, plan.faults)
+    return attr.COMMIT in last.targets or all(s.redelivery is Redelivery.NONE for s in earlier)
+
+
+def _adds(result: CaseResult, known: CaseResult) -> bool:
+    """It did something that the known run did not, or fared worse."""
+
+    def did(run: CaseResult) -> Counter[tuple[str, str]]:
+        return Counter(
+            (each.name, each.status) for each in attempts_in([*run.operations, *run.requests])
+        )
+
+    return bool(did(result) - did(known)) or worst([result.safety, known.safety]) != known.safety
