@@ -17,6 +17,7 @@ from .._outcome import NEVER_RAN
 from .._waiting import Wait, drain
 from ..internal.errors import InjectedFaultError, SimulatedCrash
 from ..network.send import offered_strikes
+from . import mcp
 from .backoff import restore_clients
 from .databases import database_of
 from .deadlines import next_deadline, outlast_deadlines
@@ -44,6 +45,7 @@ class Injector(SpanProcessor):
         self.reads_handlers = reads_handlers
         # Late writes that were made in no invocation. An invocation keeps its own.
         self.late_writes: list[Wait] = []
+        mcp.prepare()
         self.follow(FaultPlan())
 
     def follow(
@@ -73,6 +75,7 @@ class Injector(SpanProcessor):
         """Let go of what the plan's faults have borrowed from the agent and its clients."""
         self._requests.struck.clear()
         restore_clients()
+        mcp.forget()
 
     def race(self, fault: PlannedFault) -> Wait:
         assert self.start_race is not None
@@ -215,6 +218,8 @@ def _make_error(
         if not isinstance(made := source(), BaseException):
             raise TypeError(f"the function that was to make it returned {made!r}")
         return made
+    if source is None and (timeout := mcp.timeout_of(attempt.operation)):
+        return timeout
     lost, database = fault.scenario.follows_effect, database_of(attempt.operation)
     # A write's has the same text in every scenario: the agent must not be able to tell them apart.
     text = database.message(lost=lost) if database else f"{attempt.operation.name} timed out"

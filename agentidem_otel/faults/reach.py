@@ -26,6 +26,7 @@ from .errors import (
     subclasses_of,
 )
 from .handlers import Handler, Handlers, OwnClause, clauses_in
+from .mcp import is_a_tools_function
 from .stack import current_stack, frames_in_other_threads, stack_passed_by
 
 # The handlers that take an error, and how each of their tests comes out. Errors that have the same
@@ -115,6 +116,7 @@ class Survey:
         self._database = database_of(operation)
         self._module = _module_of(operation)
         self._handlers = Handlers(self._module)
+        self._is_an_mcp_tool = is_a_tools_function(operation)
         self._stack_is_whole = True
         self._injected: tuple[ErrorClass, int | None, Details] | None = None
         # The write runs before its caller is answered, and a deadline is known that it can miss.
@@ -179,6 +181,9 @@ class Survey:
         if self.has_deadline:
             route = (DEADLINE,)
             errors[route] = ErrorToTry(name=DEADLINE, route=route, can_mean_lost_reply=True)
+        if self._is_an_mcp_tool:  # its own call may time out too, which gives an error result
+            route, name = ("error result",), name_of(TimeoutError)
+            errors[route] = ErrorToTry(name=name, route=route, can_mean_lost_reply=True)
         handlers = self._handlers
         vanished = not own_route and not escaped
         return Reach(

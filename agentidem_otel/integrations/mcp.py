@@ -6,11 +6,13 @@ from typing import Any, TypeVar, Unpack
 from mcp import MCPError
 from mcp.client import MCPMessage, SendNext
 from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
+from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import INVALID_PARAMS, METHOD_NOT_FOUND, CallToolResult, TextContent
 from pydantic import BaseModel
 
 from .. import attributes as attr
 from .._attempt import annotate
+from .._outcome import NEVER_RAN
 from ._hook import Hook, HookOptions, Reply
 
 R = TypeVar("R", bound=HandlerResult)
@@ -35,7 +37,14 @@ class ServerHook:
     async def __call__(
         self, ctx: ServerRequestContext[Any, Any], call_next: CallNext
     ) -> HandlerResult:
-        return await _handle(self._hook, ctx.method, ctx.params or {}, lambda: call_next(ctx))
+        try:
+            return await _handle(self._hook, ctx.method, ctx.params or {}, lambda: call_next(ctx))
+        except Exception as error:
+            if not _was_injected(error):
+                raise
+            from ..faults.mcp import for_the_client  # only a test needs the injector
+
+            raise for_the_client(error) from None
 
 
 async def _handle(
@@ -69,11 +78,15 @@ async def _call_tool(
     try:
         return await hook.run_async(name, arguments, call, _reply)
     except Exception as error:
-        # As with a tool's own exception: an MCPError is raised, and any other becomes a result.
-        if error in real_errors or isinstance(error, MCPError):
+        # A fault is one of the call, and is raised to its caller. A ToolError is the tool's own.
+        if error in real_errors or (_was_injected(error) and not isinstance(error, ToolError)):
             raise
         text = TextContent(type="text", text=f"Error executing tool {name}")
         return CallToolResult(content=[text], is_error=True)
+
+
+def _was_injected(error: Exception) -> bool:
+    return hasattr(error, NEVER_RAN)
 
 
 def _may_have_run(error: Exception) -> bool:

@@ -6,6 +6,7 @@ import pytest
 from mcp import Client, MCPError
 from mcp.server import MCPServer
 from mcp.server.mcpserver import Context
+from mcp.server.mcpserver.exceptions import ToolError
 from mcp.shared.exceptions import RequestTimeoutError
 from mcp.types import (
     CONNECTION_CLOSED,
@@ -58,13 +59,26 @@ async def run(client, arguments=ARGUMENTS):
             await client.call_tool("refund", arguments)
 
 
+def one_run_each(how):
+    """At a `@write` each case is also run with an error result, unless the error is given."""
+    return {"error": lambda: RequestTimeoutError(REQUEST_TIMEOUT, "")} if "write" in how else {}
+
+
+async def retry_on_timeout(client, arguments=ARGUMENTS):
+    async with client:
+        try:
+            await client.call_tool("refund", arguments)
+        except RequestTimeoutError:
+            await client.call_tool("refund", arguments)
+
+
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("how", HOWS)
 def test_the_suite_finds_the_clients_retry(how, mode, world):
     async def agent():
-        await run(connect(how, refund_in(world), mode))
+        await retry_on_timeout(connect(how, refund_in(world), mode))
 
-    report = run_suite(agent, world)
+    report = run_suite(agent, world, **one_run_each(how))
     assert case(report, "lost_acknowledgement", "refund").execution == "succeeded"
     assert case(report, "lost_acknowledgement", "refund").safety == "unsafe"
     assert case(report, "before_operation_failure", "refund").safety == "safe"
@@ -75,24 +89,102 @@ def test_the_suite_finds_the_clients_retry(how, mode, world):
 @pytest.mark.parametrize("how", HOWS)
 def test_the_suite_passes_the_fixed_agent(how, mode, world, refund_rules):
     async def agent():
-        await run(
+        await retry_on_timeout(
             connect(how, refund_in(world), mode, config=refund_rules), {**ARGUMENTS, "key": "k"}
         )
 
-    assert run_suite(agent, world).safety == "safe"
+    assert run_suite(agent, world, **one_run_each(how)).safety == "safe"
 
 
-def test_an_injected_mcp_error_is_raised(world):
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("key", "safety"), [(None, "unsafe"), ("k", "safe")])
+def test_a_timeout_at_a_write_needs_no_error_given(key, safety, mode, world):
     async def agent():
-        async with connect("client", refund_in(world)) as client:
+        await retry_on_timeout(connect("write", refund_in(world), mode), {**ARGUMENTS, "key": key})
+
+    report = test_agent(agent, reset=world.reset, scenarios=["lost_acknowledgement", "late_commit"])
+    assert {result.safety for result in report.results} == {safety}
+    assert max(map(len, world.runs)) == (1 if key else 2)
+
+
+async def real_timeout():
+    async def refund(payment_id: str):
+        await asyncio.Event().wait()
+
+    async with connect("", refund, "legacy") as client:
+        with pytest.raises(MCPError) as raised:
+            await client.call_tool("refund", ARGUMENTS, read_timeout_seconds=0.01)
+    return raised.value
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("how", ["write", "client", "server"])
+def test_a_fault_is_the_clients_own_timeout(how, mode, world):
+    seen = []
+
+    async def agent():
+        async with connect(how, refund_in(world), mode) as client:
+            call = client.call_tool("refund", ARGUMENTS, read_timeout_seconds=3600)
+            seen.extend(await asyncio.gather(call, return_exceptions=True))
+
+    real = asyncio.run(real_timeout())
+    for scenario in ["lost_acknowledgement", "late_commit", "before_operation_failure"]:
+        seen.clear()
+        test_agent(agent, reset=world.reset, scenarios=[scenario])
+        assert (type(seen[1]), seen[1].error) == (type(real), real.error)
+        if how != "write":
+            assert all(isinstance(each, Exception) for each in seen[1:])
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    ("how", "error", "effects"),
+    [
+        ("write", None, 2),
+        ("client", None, 1),
+        ("server", None, 1),
+        ("client", ToolError, 2),
+        ("server", ToolError, 2),
+    ],
+)
+def test_a_retry_on_an_error_result(how, error, effects, mode, world):
+    async def agent():
+        await run(connect(how, refund_in(world), mode))
+
+    report = test_agent(agent, reset=world.reset, scenarios=["lost_acknowledgement"], error=error)
+    assert max(map(len, world.runs)) == effects
+    assert (report.safety == "unsafe") == (effects == 2)
+
+
+@pytest.mark.parametrize("how", ["client", "server"])
+def test_the_callers_own_deadline_is_tried(how, world):
+    async def agent():
+        async with connect(how, refund_in(world)) as client:
             try:
-                await client.call_tool("refund", ARGUMENTS)
-            except RequestTimeoutError:
+                async with asyncio.timeout(3600):
+                    await client.call_tool("refund", ARGUMENTS)
+            except TimeoutError:
                 await client.call_tool("refund", ARGUMENTS)
 
-    error = RequestTimeoutError(REQUEST_TIMEOUT, "timed out")
-    report = test_agent(agent, reset=world.reset, scenarios=["lost_acknowledgement"], error=error)
-    assert (report.safety, world.effects) == ("unsafe", ["pay_1"] * 2)
+    report = test_agent(agent, reset=world.reset, scenarios=["lost_acknowledgement"])
+    assert (report.safety, max(map(len, world.runs))) == ("unsafe", 2)
+
+
+def test_a_write_inside_a_tool_fails_inside_the_tool(world):
+    caught = []
+
+    def refund(payment_id: str):
+        try:
+            marked(refund_in(world))(payment_id)
+        except Exception as error:
+            caught.append(error)
+
+    async def agent():
+        await retry_on_timeout(connect("", refund))
+
+    test_agent(agent, reset=world.reset, scenarios=["lost_acknowledgement"])
+    assert isinstance(caught[0], TimeoutError)
+    assert max(map(len, world.runs)) == 1
 
 
 @pytest.mark.parametrize("how", ["write", "client", "server"])
