@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from .clients import CONTRIB
 from .contenders import analyze, duckdb, imports
 from .inputs import Input
 from .measure import run, side_by_side
@@ -36,6 +37,7 @@ _TEN_TIMES_THE_INPUT = Target(must=11, aim=10)
 _MEGABYTES = Target(must=500, aim=250)
 _WRITE = Target(must=1.25, aim=1.0)
 _WRITE_WITH_NO_SDK = Target(must=1.0, aim=0.5)
+_HOOK = Target(must=1.0, aim=0.75)
 _START_UP = Target(must=2.5, aim=1.5)
 
 
@@ -49,6 +51,7 @@ def rows(folder: Path, spans: int) -> list[Row]:
         Row("scale-dense", [dense, Input(folder, "dense", 10 * spans)], _scale),
         Row("write", [], partial(_write, "sdk", calls)),
         Row("write-no-sdk", [], partial(_write, "none", calls)),
+        Row("clients", [], partial(_clients, max(2, spans // 20_000))),
         Row("start-up", [Input(folder, "dense", 10)], _start_up),
     ]
 
@@ -87,6 +90,14 @@ def _write(mode: str, calls: int, runs: int) -> Iterator[Line]:
     else:
         label = "a `@write` call with no SDK ÷ a no-op span"
         yield _ratio(label, ours, theirs, "µs", _WRITE_WITH_NO_SDK)
+
+
+def _clients(rounds: int, runs: int) -> Iterator[Line]:
+    for client in CONTRIB:
+        output = run([sys.executable, "-m", "benchmarks.clients", client, str(rounds * runs)])[1]
+        ours, theirs = (seconds * 1e6 for seconds in json.loads(output))
+        label = f"CPU time added to a POST by {client}: our hook ÷ the contrib instrumentation"
+        yield _ratio(label, ours, theirs, "µs", _HOOK)
 
 
 def _start_up(runs: int, tiny: Input) -> Iterator[Line]:
