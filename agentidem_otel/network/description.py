@@ -7,7 +7,7 @@ from urllib.parse import quote, quote_plus
 
 from .. import attributes as attr
 from .._spans import Attributes
-from ..internal.canonical import digest, encodable, plain, to_json
+from ..internal.canonical import digest, encodable, to_json
 from ..internal.capture import capture
 from ..internal.masking import mask_text
 from . import mail
@@ -24,6 +24,8 @@ _SIGNATURE = re.compile(
 # Headers that repeat other values for tracing, and that no service deduplicates on.
 _NOT_FOR_THE_SERVICE = ("baggage", "traceparent", "tracestate", "user-agent", "content-length")
 _MAX_ID = 255
+# No encoding changes these characters.
+_UNRESERVED = re.compile(r"[A-Za-z0-9_.~-]*")
 
 
 @dataclass(slots=True, kw_only=True)
@@ -83,11 +85,12 @@ def _describe_content(request: Request, described: Description, *, captures: boo
     if meaning.fields is None:
         meaning.fields = fields_of(request)
     key_in_body, body = split_key(meaning.fields, meaning.name)
-    query = form_fields(request.query) if request.query else {}
-    query = {name: value for name, value in query.items() if not _SIGNATURE.fullmatch(name)}
-    key_in_query, query = split_key(query, meaning.name)
+    key_in_query, query = None, {}
+    if "?" in request.target:
+        query = {k: v for k, v in form_fields(request.query).items() if not _SIGNATURE.fullmatch(k)}
+        key_in_query, query = split_key(query, meaning.name)
     _set_key(attributes, key_in_headers(request.headers) or key_in_body or key_in_query)
-    content = request.body.digest() if body is None and request.body else plain(body)
+    content = request.body.digest() if body is None and request.body else body
     identity = [request.method, request.path.rstrip("/"), query, content]
     attributes[attr.IDENTITY_HASH] = digest(to_json(identity))
     if meaning.idempotent:
@@ -160,13 +163,21 @@ def holds(request: Request | Mail, text: str) -> bool:
         values = [v for name, v in request.headers.items() if name not in _NOT_FOR_THE_SERVICE]
         head = "\n".join([request.target, *values])
         places = [head.encode(errors="replace"), request.body.start]
+    for spelling in _spellings(text):
+        wanted = spelling.encode()
+        for place in places:
+            if wanted in place and _stands_alone(wanted, place):
+                return True
+    return False
+
+
+def _spellings(text: str) -> set[str]:
+    """As it is, in a URL, in a form and in JSON."""
+    if _UNRESERVED.fullmatch(text):
+        return {text}
     text = encodable(text)
     escaped = text.encode("unicode_escape").decode().replace("\\x", "\\u00")
-    for spelling in {text, quote(text, safe=""), quote_plus(text), escaped}:
-        wanted = spelling.encode()
-        if any(wanted in place and _stands_alone(wanted, place) for place in places):
-            return True
-    return False
+    return {text, quote(text, safe=""), quote_plus(text), escaped}
 
 
 def _stands_alone(wanted: bytes, place: bytes) -> bool:

@@ -1,6 +1,7 @@
 """The idempotency key that a request carries, in a header, the query or the body."""
 
 import re
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ..internal.canonical import canonical_text
@@ -26,10 +27,14 @@ class Key(NamedTuple):
     lifetime: float | None = None
 
 
+@lru_cache(maxsize=1024)
+def _is_key_header(name: str) -> bool:
+    return _HEADER.fullmatch(name) is not None
+
+
 def key_in_headers(headers: Headers) -> Key | None:
     for name, value in headers.items():
-        could_be = "idem" in name or "dedup" in name or name.endswith(("-id", "-token"))
-        if could_be and value and _HEADER.fullmatch(name):
+        if value and _is_key_header(name):
             return Key(value.strip().strip('"'))
     return None
 

@@ -4,10 +4,11 @@ import json
 import re
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
 from .. import attributes as attr
+from ..internal.canonical import plain
 from .messages import Request, decoded
 from .paths import read_path
 
@@ -79,6 +80,10 @@ _MCP_METHOD = re.compile(
     r"initialize|ping|(tools|resources|prompts|notifications|logging|completion|server|tasks)/.*"
 )
 _MAX_NAME = 128
+# Numbers get their canonical form as they are read, so that 10.0 and 10 are one amount.
+_read_json = json.JSONDecoder(
+    parse_float=lambda text: plain(float(text)), parse_constant=lambda text: plain(float(text))
+).decode
 
 
 @dataclass(slots=True, kw_only=True)
@@ -95,27 +100,52 @@ class Meaning:
     protocol: str = ""
 
 
+class _Route(NamedTuple):
+    """What a method and a path suggest by themselves."""
+
+    name: str
+    is_telemetry: bool
+    is_model: bool
+    is_model_if_named: bool
+    looks_like_a_read: bool
+
+
+@lru_cache(maxsize=1024)
+def _route(method: str, path: str) -> _Route:
+    return _Route(
+        name=f"{method} {read_path(path).template}",
+        is_telemetry=method not in _READING_METHODS and bool(_TELEMETRY_PATH.search(path)),
+        is_model=bool(_MODEL_PATH.search(path)),
+        is_model_if_named=bool(_MODEL_PATH_IF_NAMED.search(path)),
+        looks_like_a_read=_looks_like_a_read(path),
+    )
+
+
 def meaning_of(request: Request) -> Meaning | None:
     """None for an export of telemetry, which is not the agent's work."""
     path = request.path
-    name = f"{request.method} {read_path(path).template}"
-    if _is_telemetry(request, path):
+    route = _route(request.method, path)
+    name = route.name
+    if _is_telemetry_client(request.host, request.headers.get("user-agent", "")):
+        return None
+    if route.is_telemetry and _carries_telemetry(request, path):
         return None
     if request.method in _READING_METHODS:
         return Meaning(name=name, kind=attr.READ)
-    if _is_model_call(request, path):
+    if route.is_model or (route.is_model_if_named and _asks_a_model(request.body.start)):
         return Meaning(name=name, kind=attr.MODEL)
     fields = fields_of(request)
     if action := _aws_action(request, fields):
         return None if action in _TELEMETRY_ACTIONS else _of_aws(action, fields)
     if request.method in _IDEMPOTENT_METHODS:
         return Meaning(name=name, kind=attr.WRITE, idempotent=True, fields=fields)
-    if special := _of_json_rpc(fields) or _of_graphql(fields, path):
+    is_plain = isinstance(fields, dict) and "jsonrpc" not in fields and "query" not in fields
+    if not is_plain and (special := _of_json_rpc(fields) or _of_graphql(fields, path)):
         return special
     if request.method == "POST":
         if isinstance(fields, dict) and "grant_type" in fields:
             return Meaning(name=name, kind=attr.READ, fields=fields)
-        if _looks_like_a_read(path) and not _WRITING_STATEMENT.search(request.body.start):
+        if route.looks_like_a_read and not _WRITING_STATEMENT.search(request.body.start):
             return Meaning(name=name, kind=attr.READ, is_guess=True, fields=fields)
     return Meaning(name=name, kind=attr.WRITE, fields=fields)
 
@@ -127,7 +157,7 @@ def fields_of(request: Request) -> Any:
         return None
     try:
         if data.lstrip()[:1] in (b"{", b"["):
-            return json.loads(data)
+            return _read_json(data.decode("utf-8", "surrogatepass"))
         if "x-www-form-urlencoded" in request.headers.get("content-type", "") and b"=" in data:
             return form_fields(data.decode())
     except (ValueError, RecursionError):
@@ -143,12 +173,8 @@ def form_fields(text: str) -> dict[str, Any]:
     return {name: each[0] if len(each) == 1 else each for name, each in values.items()}
 
 
-def _is_telemetry(request: Request, path: str) -> bool:
+def _carries_telemetry(request: Request, path: str) -> bool:
     headers = request.headers
-    if _is_telemetry_client(request.host, headers.get("user-agent", "")):
-        return True
-    if request.method in _READING_METHODS or not _TELEMETRY_PATH.search(path):
-        return False
     is_packed = "protobuf" in headers.get("content-type", "") or "content-encoding" in headers
     if is_packed or not _AMBIGUOUS_TELEMETRY.search(path):
         return True
@@ -160,14 +186,8 @@ def _is_telemetry_client(host: str, user_agent: str) -> bool:
     return bool(_TELEMETRY_HOST.search(host) or _TELEMETRY_CLIENT.match(user_agent))
 
 
-def _is_model_call(request: Request, path: str) -> bool:
-    if _MODEL_PATH.search(path):
-        return True
-    if not _MODEL_PATH_IF_NAMED.search(path):
-        return False
-    return bool(
-        _NAMES_A_MODEL.search(request.body.start) and _HAS_A_PROMPT.search(request.body.start)
-    )
+def _asks_a_model(body: bytes) -> bool:
+    return bool(_NAMES_A_MODEL.search(body) and _HAS_A_PROMPT.search(body))
 
 
 def _looks_like_a_read(path: str) -> bool:

@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import lru_cache
 from hashlib import sha256
 from typing import Any
 
@@ -15,11 +16,15 @@ Headers = dict[str, str]
 
 
 def headers_from(pairs: Iterable[tuple[str | bytes, str | bytes]]) -> Headers:
-    return {_text(name).lower(): _text(value) for name, value in pairs}
+    return {
+        _lower_case(name): value if isinstance(value, str) else value.decode("latin-1")
+        for name, value in pairs
+    }
 
 
-def _text(value: str | bytes) -> str:
-    return value if isinstance(value, str) else value.decode("latin-1")
+@lru_cache(maxsize=1024)
+def _lower_case(name: str | bytes) -> str:
+    return (name if isinstance(name, str) else name.decode("latin-1")).lower()
 
 
 class Body:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -57,15 +58,22 @@ def read_reply(request: Request | Mail, described: Description, reply: Reply) ->
         result = data.get("result") if isinstance(data, dict) else None
         result = result if isinstance(result, dict) else {}
         data = result.get("structuredContent") or structured(result.get("content"))
-    replayed = any(reply.headers.get(name, "").lower() == "true" for name in _REPLAY_HEADERS)
+    replayed = _says_it_is_replayed(reply.headers)
     if described.rule and described.rule.rule.effect_id:
         return Reading(outcome, described.rule.rule.effect_id_in(data), replayed)
     if described.meaning.idempotent:
         return Reading(outcome, None, replayed)
-    ids = [*_ids_in(data, request, protocol), *_ids_elsewhere(content, reply.headers)]
     # An id that the request gave is that of the thing acted on, and is the same after any repeat.
-    made = next((each for each in ids if not _was_given(each, request)), None)
-    return Reading(outcome, made, replayed)
+    for each in chain(_ids_in(data, request, protocol), _ids_elsewhere(content, reply.headers)):
+        if type(each) in (str, int) and each != "" and not _was_given(str(each), request):
+            return Reading(outcome, str(each), replayed)
+    return Reading(outcome, None, replayed)
+
+
+def _says_it_is_replayed(headers: Headers) -> bool:
+    if headers.keys().isdisjoint(_REPLAY_HEADERS):
+        return False
+    return any(headers.get(name, "").lower() == "true" for name in _REPLAY_HEADERS)
 
 
 def _was_given(identifier: str, request: Request) -> bool:
@@ -109,25 +117,21 @@ def _refusal_in(data: Any, protocol: str) -> Outcome | None:
     return None
 
 
-def _ids_in(data: Any, request: Request, protocol: str) -> Iterator[str]:
+def _ids_in(data: Any, request: Request, protocol: str) -> Iterator[Any]:
     """The reply's own id; or that of the one thing in it, if that is plainly what was made."""
     if not isinstance(data, dict):
         return
-    holders = [data, *(data.get(name) for name in _ENVELOPES)]
+    holders = [data, *map(data.get, _ENVELOPES)]
     if protocol == "graphql" and isinstance(holders[1], dict):
         holders = list(holders[1].values())[:1]
     else:  # as {"refund": {...}} from POST /refunds
         noun = request.path.rstrip("/").rpartition("/")[2].partition(".")[0].removesuffix("s")
         holders.append(data.get(noun))
         if noun:
-            yield from _texts([data.get(f"{noun}_id"), data.get(f"{noun}Id")])
+            yield from (data.get(f"{noun}_id"), data.get(f"{noun}Id"))
     for holder in holders:
         if isinstance(holder, dict):
-            yield from _texts([holder.get(name) for name in _ID_FIELDS])
-
-
-def _texts(values: list[Any]) -> Iterator[str]:
-    return (str(each) for each in values if type(each) in (str, int) and each != "")
+            yield from map(holder.get, _ID_FIELDS)
 
 
 def _ids_elsewhere(content: bytes, headers: Headers) -> Iterator[str]:
