@@ -212,7 +212,7 @@ class _Download(aiohttp.StreamReader):
         self.set_exception(exc, *args, **kwargs)
 
     def __del__(self) -> None:
-        self._let_go().end()
+        _downloads.pop(id(self)).end()
 
     def _let_go(self) -> Send:
         self.__class__ = aiohttp.StreamReader  # type: ignore[assignment]

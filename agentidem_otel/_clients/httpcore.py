@@ -5,8 +5,9 @@ The hook is on the connection pool. Redirects, authentication and every SDK's re
 
 import errno
 import os
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
+from types import AsyncGeneratorType
 from typing import Any
 
 from ..network.messages import (
@@ -23,6 +24,9 @@ from ..network.send import Send, never_raises
 from .patching import Method, patch, watching
 
 _NEVER_SENT = ("ConnectError", "ConnectTimeout", "PoolTimeout", "UnsupportedProtocol", "ProxyError")
+_USUAL_BACKENDS = ("SyncBackend", "AutoBackend", "AnyIOBackend", "TrioBackend")
+# The settings of a pool that decide how it reaches a service.
+_ROUTE = ("ssl_context", "uds", "local_address", "http1", "http2")
 
 
 def install(library: Any) -> None:
@@ -96,9 +100,7 @@ def _start(library: Any, pool: Any, request: Any) -> Send | None:
         body=Body(content, boundary=boundary_in(headers)),
     )
     if watch.run is not None and content is not None and len(content) <= MAX_BODY:
-        has_proxy = getattr(pool, "_proxy_url", None) or getattr(pool, "_proxy", None)
-        if not has_proxy:
-            seen.send_again = partial(_send_again, library, pool, request, content)
+        seen.send_again = _resender(library, pool, request, content)
     send = Send.start(watch, seen)
     if send is not None and content is None and send.described.writes:
         request.stream = _Upload(request.stream, seen.body)
@@ -113,9 +115,17 @@ def _content_of(stream: Any) -> bytes | None:
     return content if isinstance(content, bytes) else None
 
 
+def _resender(library: Any, pool: Any, request: Any, content: bytes) -> Callable[[], Reply] | None:
+    """None if only the app's own pool knows the way to the service."""
+    has_proxy = getattr(pool, "_proxy_url", None) or getattr(pool, "_proxy", None)
+    if has_proxy or type(pool._network_backend).__name__ not in _USUAL_BACKENDS:
+        return None
+    return partial(_send_again, library, pool, request, content)
+
+
 def _send_again(library: Any, pool: Any, request: Any, content: bytes) -> Reply:
     # A pool of its own, since the client's may be closed by now, or belong to an event loop.
-    with library.ConnectionPool(ssl_context=pool._ssl_context, uds=pool._uds) as own:
+    with library.ConnectionPool(**{name: getattr(pool, f"_{name}") for name in _ROUTE}) as own:
         response = own.request(
             request.method,
             request.url,
@@ -150,6 +160,12 @@ def _give(library: Any, send: Send, answer: Answer) -> Any:
     )
 
 
+async def _close(pieces: AsyncIterator[bytes]) -> None:
+    """Closing our generator must close the one under it, as if ours were not there."""
+    if isinstance(pieces, AsyncGeneratorType):
+        await pieces.aclose()
+
+
 class _Upload:
     """A request's stream, copied as the client reads it."""
 
@@ -163,9 +179,13 @@ class _Upload:
             yield piece
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        async for piece in self._stream:
-            self._note(piece)
-            yield piece
+        pieces = aiter(self._stream)
+        try:
+            async for piece in pieces:
+                self._note(piece)
+                yield piece
+        finally:
+            await _close(pieces)
 
     @never_raises
     def _note(self, piece: bytes) -> None:
@@ -197,13 +217,16 @@ class _Download:
             for piece in self:
                 yield piece
             return
+        pieces = aiter(self._stream)
         try:
-            async for piece in self._stream:
+            async for piece in pieces:
                 self._send.received(piece)
                 yield piece
         except Exception as error:
             self._send.end(error)
             raise
+        finally:
+            await _close(pieces)
         self._send.end(is_whole=True)
 
     def _replayed(self) -> Iterator[bytes]:
@@ -218,6 +241,9 @@ class _Download:
                 self._keep(piece, self._ahead)
         except Exception as error:
             self._error = error
+        except BaseException as error:
+            self._send.end(error)
+            raise
         finally:
             self._close_stream()
 
@@ -228,6 +254,9 @@ class _Download:
                 self._keep(piece, self._ahead)
         except Exception as error:
             self._error = error
+        except BaseException as error:
+            self._send.end(error)
+            raise
         finally:
             await self._close_stream_async()
 
