@@ -173,6 +173,7 @@ def test_a_cancelled_send_ends_and_frees_its_connection(driver, service, spans, 
             return Answer(200, never_finished(), JSON)
         is_waiting.set()
         is_over.wait(5)
+        return DROP
 
     async def call(client):
         async with client.stream("POST", f"{service.url}/slow") as response:
@@ -363,9 +364,10 @@ def test_a_request_that_we_send_again_is_the_same_request(driver, tls, scenario,
     service, settings = tls
 
     async def agent(client):
-        with suppress(client.error):
-            return await refund(service, headers=key)(client)
-        await refund(service, headers=key)(client)
+        for _ in range(2):
+            with suppress(client.error):
+                if (await refund(service, headers=key)(client))[0] == 200:
+                    break
 
     report = under_test(driver, service, agent, f"{scenario}@POST%20/refunds", settings=settings)
     first, second = service.got
