@@ -34,13 +34,23 @@ from .patching import Method, patch, watching
 
 # The connection's attribute for its request, from `putrequest` until `getresponse`.
 _EXCHANGE = "_agentidem_exchange"
+_HAS_CONNECTED = "_agentidem_has_connected"
 
 
 def install(library: Any) -> None:
+    patch(library.HTTPConnection, "connect", _hook_connect)
     patch(library.HTTPConnection, "putrequest", _hook_putrequest)
     patch(library.HTTPConnection, "send", _hook_send)
     patch(library.HTTPConnection, "getresponse", _hook_getresponse)
     patch(library.HTTPConnection, "close", _hook_close)
+
+
+def _hook_connect(original: Method) -> Method:
+    def connect(connection: Any) -> Any:
+        vars(connection)[_HAS_CONNECTED] = True
+        return original(connection)
+
+    return connect
 
 
 def _hook_putrequest(original: Method) -> Method:
@@ -244,7 +254,7 @@ class _Exchange:
 
     @never_raises
     def _resender(self, connection: Any, wire: bytes) -> Callable[[], Reply] | None:
-        if not self._opened_the_socket and not _can_reconnect(connection):
+        if not _can_reconnect(connection):
             return None
         # Copied here, since urllib3 forgets its tunnel when it closes.
         twin = copy.copy(connection)
@@ -320,15 +330,8 @@ def _request_of(connection: Any, head: Head) -> Request:
 
 def _can_reconnect(connection: Any) -> bool:
     """Not if the app has put in a socket of its own, since `connect` would then go elsewhere."""
-    if type(connection).connect.__module__ not in ("http.client", "urllib3.connection"):
-        return True
-    if type(connection).__module__.startswith(("urllib3.", "botocore.")):
-        return True
-    try:
-        peer = connection.sock.getpeername()
-    except (AttributeError, OSError):
-        return False
-    return isinstance(peer, tuple) and peer[:2] == (connection.host, connection.port)
+    has_own_connect = type(connection).connect.__module__ != "http.client"
+    return has_own_connect or _HAS_CONNECTED in vars(connection)
 
 
 def _send_again(model: Any, wire: bytes) -> Reply:
