@@ -155,14 +155,11 @@ def id_attributes(text: str, name: str, hash_name: str) -> Attributes:
     return {name: encodable(mask_text(text[:_MAX_ID])), hash_name: digest(text)}
 
 
-def holds(request: Request | Mail, text: str) -> bool:
+def holds(request: Request, text: str) -> bool:
     """Whether this value is anywhere in the request, and not merely inside a longer word."""
-    if isinstance(request, Mail):
-        places = [request.message]
-    else:
-        values = [v for name, v in request.headers.items() if name not in _NOT_FOR_THE_SERVICE]
-        head = "\n".join([request.target, *values])
-        places = [head.encode(errors="replace"), request.body.start]
+    values = [v for name, v in request.headers.items() if name not in _NOT_FOR_THE_SERVICE]
+    head = "\n".join([request.target, *values])
+    places = [head.encode(errors="replace"), request.body.start]
     for spelling in _spellings(text):
         wanted = spelling.encode()
         for place in places:

@@ -211,14 +211,16 @@ class Send:
 
     @never_raises
     def identity_if_it_holds(self, key: str) -> str | None:
-        return (
-            self.described.attributes.get(attr.IDENTITY_HASH) if holds(self.request, key) else None
-        )
+        return self.described.attributes.get(attr.IDENTITY_HASH) if self._sends(key) else None
+
+    def _sends(self, key: str) -> bool:
+        """A mail server delivers a message again, whatever its text or its Message-ID says."""
+        return not isinstance(self.request, Mail) and holds(self.request, key)
 
     def _take_declared_key(self, attributes: Attributes) -> None:
         """A service may deduplicate on a field of any name, so a declared key counts anywhere."""
         key = self.attempt.declared_key if self.attempt and self.described.writes else None
-        if key and attr.KEY_HASH not in attributes and holds(self.request, key):
+        if key and attr.KEY_HASH not in attributes and self._sends(key):
             attributes |= id_attributes(key, attr.KEY, attr.KEY_HASH)
 
     def _note_caller(self) -> None:

@@ -1,0 +1,1 @@
+"""Agents that cross clients, retries and keys, each judged against the service's own record."""
