@@ -60,9 +60,11 @@ class OpenFile:
                 raise
 
     def __del__(self) -> None:
-        with suppress(Exception):  # at exit, `os` may be gone already
+        try:
             if self.is_open():
                 os.close(self.descriptor)
+        except Exception:  # at exit, `os` and even `suppress` may be gone already
+            return
 
 
 class SharedFile:

@@ -8,7 +8,9 @@ import inspect
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import cache
+from http import HTTPStatus
 from typing import Any
 
 import wrapt
@@ -18,10 +20,22 @@ from .._context import log
 from .._ledger import new_id
 from .._operation import Operation
 from .._outcome import NEVER_RAN
+from ..network.messages import Reply
 
 _TOKEN = "agentidem.fault"
 _in_transit: dict[str, BaseException] = {}
 _running_tool: ContextVar[Callable[..., Any] | None] = ContextVar("agentidem_tool", default=None)
+
+
+@dataclass
+class _Call:
+    """A client's call that has a read timeout."""
+
+    has_timed_out: bool = False
+
+
+# The SDK sends each message in the context of the call that made it.
+_waiting_call: ContextVar[_Call | None] = ContextVar("agentidem_mcp_call", default=None)
 
 
 @cache
@@ -58,13 +72,7 @@ def is_a_tools_function(operation: Operation) -> bool:
 def timeout_of(operation: Operation) -> BaseException | None:
     """What the client raises when its read timeout passes; None if this is no MCP call."""
     is_hooked = str(operation.attributes.get(attr.HOOK)).startswith("mcp.")
-    if not is_hooked and not is_a_tools_function(operation):
-        return None
-    mcp: Any = sys.modules["mcp"]
-    error: BaseException = mcp.RequestTimeoutError(
-        code=mcp.types.REQUEST_TIMEOUT, message="Request 'tools/call' timed out"
-    )
-    return error
+    return _timeout("tools/call") if is_hooked or is_a_tools_function(operation) else None
 
 
 def for_the_client(error: BaseException) -> BaseException:
@@ -92,11 +100,45 @@ async def _run_tool(run: Any, tool: Any, args: Any, kwargs: Any) -> Any:
         _running_tool.reset(token)
 
 
+def time_out_the_call() -> Reply | None:
+    """For a request whose reply is kept away, the call's read timeout passes before the socket's.
+
+    Gives the reply with which the transport lets go of it, or None if no such call is waiting.
+    """
+    if (call := _waiting_call.get()) is None:
+        return None
+    call.has_timed_out = True
+    return Reply(status=HTTPStatus.ACCEPTED, headers={"content-length": "0"})
+
+
 async def _call(send: Any, _dispatcher: Any, args: Any, kwargs: Any) -> Any:
+    method, timeout = _method_and_timeout(*args, **kwargs)
+    call = _Call()
+    token = _waiting_call.set(None if timeout is None else call)
     try:
         return await send(*args, **kwargs)
-    except sys.modules["mcp"].MCPError as error:
-        token = error.data.get(_TOKEN) if isinstance(error.data, dict) else None
-        if (injected := _in_transit.pop(str(token), None)) is None:
+    except Exception as error:
+        injected = _timeout(method) if call.has_timed_out else _carried_by(error)
+        if injected is None:
             raise
+    finally:
+        _waiting_call.reset(token)
     raise injected
+
+
+def _method_and_timeout(
+    method: str = "", params: object = None, opts: Any = None, **_more: object
+) -> tuple[str, float | None]:
+    return method, opts.get("timeout") if opts else None
+
+
+def _carried_by(error: Exception) -> BaseException | None:
+    data = getattr(error, "data", None)
+    return _in_transit.pop(str(data.get(_TOKEN)), None) if isinstance(data, dict) else None
+
+
+def _timeout(method: str) -> BaseException:
+    mcp: Any = sys.modules["mcp"]
+    message = f"Request {method!r} timed out"
+    error: BaseException = mcp.RequestTimeoutError(code=mcp.types.REQUEST_TIMEOUT, message=message)
+    return error

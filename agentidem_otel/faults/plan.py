@@ -109,6 +109,8 @@ class FaultPlan:
                 is_aimed = fault.case.operation_name or attr.WRITE not in fault.scenario.targets
                 if fault.has_target or not (is_aimed or is_a_write):
                     continue
+                if fault.case.operation_name and fault.case.operation_index is not None:
+                    continue  # for the operation of this name, in the MCP server that gets it
                 if fault.matches(kind=kind, name=name, index=None, occurrence=self._sends[name]):
                     fault.has_target = fault.struck_a_request = True
                     return fault

@@ -12,9 +12,9 @@ from .._context import is_adopted
 from .._outcome import library_call
 from .._waiting import Wait, WaitUntil
 from ..internal.errors import SimulatedCrash
-from ..network.messages import Answer, Mail, Reply
+from ..network.messages import Answer, Break, Mail, Reply
 from ..network.send import Send
-from . import backoff
+from . import backoff, mcp
 from .failures import RESET, TOO_MANY_REQUESTS, answer_for
 from .plan import FaultPlan, PlannedFault
 from .scenarios import READ_REQUEST, WRITE_REQUEST, CallerSees, Effect, Redelivery
@@ -218,6 +218,8 @@ class _Strike:
         self._send.at_end[attr.ERROR_TYPE] = (
             self._failure if is_status else f"connection {self._failure}"
         )
+        if answer is Break.TIMEOUT and self._send.described.meaning.protocol == "json-rpc":
+            return mcp.time_out_the_call() or answer
         return answer
 
 

@@ -430,7 +430,7 @@ def test_a_resend_inside_urllib3_is_found_in_production(service, spans, sends):
     retries = urllib3.Retry(total=1, allowed_methods=None)
     invocation(write(name="refund")(lambda: by_urllib3(service.url, retries=retries)))()
     assert outcomes(sends()) == [("UNKNOWN", "LOST"), ("SUCCESS", "RECEIVED")]
-    assert (len(service.effects), codes(analyze(spans()))) == (2, ["duplicate_write"])
+    assert (len(service.effects), codes(analyze(spans()))) == (2, ["possible_duplicate_write"])
 
 
 def test_a_proxied_request_has_the_real_host(service, secure, sends):

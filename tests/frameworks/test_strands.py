@@ -24,6 +24,11 @@ from frameworks.refunds import (
     statuses,
     writes,
 )
+from frameworks.resends import (
+    assert_analyze_finds_a_second_refund,
+    assert_test_finds_the_resend,
+    resending_tool,
+)
 from support import case, ours
 
 
@@ -212,3 +217,14 @@ def test_the_example_runs():
 @pytest.mark.parametrize(("target", "code"), [("broken", 1), ("fixed", 0)])
 def test_the_example_is_a_target(target, code):
     assert_example_is_a_target("strands_agent", target, code)
+
+
+@pytest.mark.parametrize("key", [None, "refund-pay_1"])
+@pytest.mark.parametrize("how", ["hook", "span"])
+def test_a_resend_inside_a_tool_is_found(how, key, service, spans, tmp_path):
+    def agent():
+        build(how, resending_tool(service, key))("Refund.")
+
+    assert_test_finds_the_resend(agent, service, key)
+    service.reset()
+    assert_analyze_finds_a_second_refund(agent, service, key, tmp_path / "spans.jsonl")

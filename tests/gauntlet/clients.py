@@ -74,7 +74,9 @@ def with_requests(address, retries):
         reply.raise_for_status()
         return reply.json()["id"]
 
-    return Client(send, (requests.ConnectionError, requests.Timeout, requests.HTTPError), _by_response)
+    return Client(
+        send, (requests.ConnectionError, requests.Timeout, requests.HTTPError), _by_response
+    )
 
 
 def with_httpx(address, retries):
@@ -170,7 +172,9 @@ def with_boto3(address, retries):
         return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode") in _PASSING
 
     errors = botocore.exceptions
-    return Client(send, (errors.ConnectionError, errors.HTTPClientError, errors.ClientError), may_pass)
+    return Client(
+        send, (errors.ConnectionError, errors.HTTPClientError, errors.ClientError), may_pass
+    )
 
 
 class _ImpatientStripe(stripe.RequestsClient):

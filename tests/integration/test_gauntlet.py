@@ -38,6 +38,7 @@ def test_the_manual_has_the_totals(outcome_of):
         for safety in ("unsafe", "inconclusive", "safe"):
             rows[f"{title}: {safety}"] = [each[duplicated, safety] for each in counts]
     table = "".join(
-        f"| {title} | {' | '.join(f'{n:,}' for n in figures)} |\n" for title, figures in rows.items()
+        f"| {title} | {' | '.join(f'{n:,}' for n in figures)} |\n"
+        for title, figures in rows.items()
     )
     assert table in MANUAL.read_text(), f"The table should be:\n{table}"

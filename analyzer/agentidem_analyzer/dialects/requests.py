@@ -110,17 +110,29 @@ def place(
     """
     inside: defaultdict[int, list[Record]] = defaultdict(list)
     outside: defaultdict[str, list[Record]] = defaultdict(list)
+    given_way: set[int] = set()
     for request in requests:
         owner = owner_of(request)
+        if owner and _says_more(request, owner):
+            given_way.add(id(owner))
+            outside[request.invocation_id].append(request)
         # Under a tool's own name it is that tool's MCP call, which has a better record already.
-        if request.name not in context.marked_writes:
+        elif request.name not in context.marked_writes:
             (inside[id(owner)] if owner else outside[request.invocation_id]).append(request)
     placed = [
-        _with_sends(each, inside[id(each)]) if id(each) in inside else each for each in attempts
+        _with_sends(each, inside[id(each)]) if id(each) in inside else each
+        for each in attempts
+        if id(each) not in given_way
     ]
     for same_invocation in outside.values():
         placed += (_as_write(each, context) for each in _told_apart(same_invocation))
     return placed
+
+
+def _says_more(request: Record, call: Record) -> bool:
+    """MCP's own spans have no arguments and no result. The request of the same call has both."""
+    is_bare = call.foreign and not call.identity_hash and call.name == request.name
+    return is_bare and writes(request) and bool(facts_of(request).rule)
 
 
 def _with_sends(attempt: Record, requests: list[Record]) -> Record:

@@ -92,6 +92,8 @@ def can_differ(scenario: Scenario, target: RequestTarget) -> bool:
     """Whether this fault could show something that no other case does."""
     if target.is_like_an_earlier:
         return False
+    if target.record.name.startswith("notifications/"):  # MCP's, which no caller waits for
+        return False
     if target.is_judged or scenario.effect is Effect.HAPPENS_TWICE:
         return True
     if scenario.redelivery is Redelivery.IF_FAILED:

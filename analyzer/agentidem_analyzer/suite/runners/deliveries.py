@@ -102,6 +102,9 @@ class Delivery:
             invocation.seal(self.error)
             self._sealed = True
 
+    def make_latest(self) -> None:
+        self._run.latest_invocation = self.invocation
+
     def abandon(self) -> None:
         """Whatever is left of it may write nothing more."""
         self._timed_out |= not self._sealed
@@ -236,6 +239,8 @@ class Race:
             yield
         finally:
             self._held.is_held = False
+            if self.ended():  # a server in this process works for the first delivery again
+                self._held.make_latest()
 
     def _hold_time(self) -> WaitUntil:
         end = time.monotonic() + self._hold
