@@ -40,6 +40,7 @@ MATCH: Final = "agentidem.operation.match"
 REQUEST_KIND: Final = "agentidem.request.kind"
 REQUEST_INDEX: Final = "agentidem.request.index"
 REQUEST_RULE: Final = "agentidem.request.rule"
+REPLY_FIGURES: Final = "agentidem.request.reply_figures"
 IN_OPERATION: Final = "agentidem.request.in_operation"
 RECIPIENT_HASHES: Final = "agentidem.request.recipient_hashes"
 # Only in a test run.

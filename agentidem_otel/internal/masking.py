@@ -31,6 +31,11 @@ _SECRET_NAME = re.compile(
 _HARMLESS_TOKEN = re.compile(r"(idempotency|page|next|continuation).?token\Z", re.IGNORECASE)
 # These are secrets in a URL's query, and ordinary words elsewhere.
 _SECRET_PARAMETER = re.compile(r"key|sig|pass|appid|(.*-)?signature", re.IGNORECASE)
+# Ordinary names, under which a card's number or an authorization code may stand.
+_SECRET_IF_SHAPED = {
+    "number": re.compile(r"[2-6]\d{3}([ -]?\d){11,12}"),
+    "code": re.compile(r"(?=.*[a-z])(?=.*[A-Z])(?=.*\d)[\w/+=.-]{20,512}"),
+}
 _HEADER = re.compile(r"-|(authorization|cookie)\Z", re.IGNORECASE)
 # Before a colon, these begin an error's message, as in "InvalidToken: it has expired".
 _BEGINS_A_MESSAGE = re.compile(
@@ -51,7 +56,9 @@ def mask(data: Any, depth: int = 0) -> Any:
         )
         return {
             mask_text(key): MASKED
-            if _is_secret_field(key) or (holds_secret and key.lower() in ("value", "values"))
+            if _is_secret_field(key)
+            or _is_secret_by_its_value(key, value)
+            or (holds_secret and key.lower() in ("value", "values"))
             else mask(value, depth + 1)
             for key, value in data.items()
         }
@@ -89,6 +96,11 @@ def _from_hex(text: str) -> str:
 
 def _is_secret_field(key: str) -> bool:
     return _SECRET_FIELD.search(key) is not None or _is_secret_name(key)
+
+
+def _is_secret_by_its_value(key: str, value: object) -> bool:
+    shape = _SECRET_IF_SHAPED.get(key)
+    return shape is not None and isinstance(value, str) and shape.fullmatch(value) is not None
 
 
 def _is_secret_pair(item: object) -> bool:

@@ -18,7 +18,9 @@ _FIELD = re.compile(
 # In seconds, where a field's name tells the service: SQS and SNS, and DynamoDB.
 _LIFETIMES = {"MessageDeduplicationId": 300.0}
 _LIFETIMES_BY_ACTION = {"TransactWriteItems": 600.0}
-# Deep enough for a GraphQL mutation's `input`. Deeper keys are those of a batch's items.
+# A service keeps what is under these names, and never acts on it.
+_ONLY_STORED = ("metadata", "tags", "labels", "custom_fields", "properties")
+# Deep enough for a GraphQL mutation's `input`.
 _MAX_DEPTH = 3
 
 
@@ -47,6 +49,9 @@ def split_key(fields: Any, request_name: str, depth: int = 1) -> tuple[Key | Non
     for name, value in fields.items():
         if isinstance(value, dict):
             inner, kept[name] = split_key(value, request_name, depth + 1)
+            key = key or (None if name.lower() in _ONLY_STORED else inner)
+        elif depth == 1 and isinstance(value, list) and value and isinstance(value[0], dict):
+            inner, kept[name] = _split_keys_of_a_batch(value, request_name)
             key = key or inner
         elif not _FIELD.fullmatch(name):
             kept[name] = value
@@ -54,3 +59,15 @@ def split_key(fields: Any, request_name: str, depth: int = 1) -> tuple[Key | Non
             lifetime = _LIFETIMES.get(name) or _LIFETIMES_BY_ACTION.get(request_name)
             key = Key(canonical_text(value), lifetime)
     return key, kept
+
+
+def _split_keys_of_a_batch(items: list[Any], request_name: str) -> tuple[Key | None, list[Any]]:
+    """A batch has a key if each of its items has one."""
+    keys, kept = [], []
+    for item in items:
+        key, rest = split_key(item, request_name, _MAX_DEPTH)
+        if key is None:
+            return None, items
+        keys.append(key)
+        kept.append(rest)
+    return Key(",".join(key.text for key in keys), keys[0].lifetime), kept

@@ -79,6 +79,9 @@ _GRAPHQL_SHORTHAND = re.compile(r"\s*\{\s*(\w+)")
 _MCP_METHOD = re.compile(
     r"initialize|ping|(tools|resources|prompts|notifications|logging|completion|server|tasks)/.*"
 )
+_WRITING_METHOD = re.compile(
+    r"(?i)\A(?!.*get)(\w+[._])?(send|create|submit|insert|transfer|refund|withdraw|place[A-Z_])"
+)
 _MAX_NAME = 128
 # Numbers get their canonical form as they are read, so that 10.0 and 10 are one amount.
 _read_json = json.JSONDecoder(
@@ -229,6 +232,10 @@ def _of_json_rpc(fields: Any) -> Meaning | None:
     tools = [params for params in tools if isinstance(params, dict)]
     if not tools:
         method = str(calls[0].get("method", "response"))[:_MAX_NAME]
+        if _WRITING_METHOD.search(method):
+            asked = [each.get("params") for each in calls]
+            given = asked[0] if len(asked) == 1 else asked
+            return Meaning(name=method, kind=attr.WRITE, fields=given, protocol="json-rpc")
         is_known = "method" not in calls[0] or _MCP_METHOD.fullmatch(method)
         return Meaning(
             name=method,

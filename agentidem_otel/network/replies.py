@@ -3,12 +3,14 @@
 import json
 import re
 from collections.abc import Iterator
+from http import HTTPStatus
 from itertools import chain
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from .. import attributes as attr
 from .._outcome import JSON_RPC_REFUSALS, Outcome, outcome_of_status
+from ..internal.canonical import digest
 from ..tools.rules import find, structured
 from . import mail
 from .description import Description, holds
@@ -19,7 +21,11 @@ _ID_FIELDS = ("id", "Id", "ID", "_id", "sid", "uuid", "MessageId", "message_id",
 _ENVELOPES = ("data", "result")
 _ID_IN_XML = re.compile(rb"<(?:MessageId|Sid)>([^<]{1,255})</")
 _REPLAY_HEADERS = ("idempotent-replayed", "idempotency-replayed", "x-idempotent-replayed")
+_ERRORS = re.compile(r"(?i)err|fail|reject|invalid")
 _READABLE = re.compile(r"json|xml|text/(plain|event-stream)|\A\Z")
+_GROWS = re.compile(
+    r"(?i)balance|total|count\Z|quantity|credits?\Z|points|stock|items|lines|entries|comments"
+)
 _UNCLEAR = Outcome(attr.UNKNOWN, attr.UNCLASSIFIED)
 
 
@@ -28,6 +34,8 @@ class Reading(NamedTuple):
     effect_id: str | None = None
     # The service says that it answered from an earlier request.
     replayed: bool = False
+    # A digest of the numbers beside a guessed id: see `_figures_in`.
+    figures: str = ""
 
 
 def outcome_of_head(request: Request | Mail, status: int) -> Outcome:
@@ -52,7 +60,7 @@ def read_reply(request: Request | Mail, described: Description, reply: Reply) ->
         return Reading(outcome, mail.queue_id(reply.body))
     content = decoded(reply.body, reply.headers) or b""
     data, protocol = _data_in(content, reply.headers), described.meaning.protocol
-    if refusal := _refusal_in(data, protocol):
+    if reply.status != HTTPStatus.CREATED and (refusal := _refusal_in(data, protocol)):
         return Reading(refusal)
     if protocol == "json-rpc":  # its own `id` only pairs a reply with its request
         result = data.get("result") if isinstance(data, dict) else None
@@ -66,8 +74,22 @@ def read_reply(request: Request | Mail, described: Description, reply: Reply) ->
     # An id that the request gave is that of the thing acted on, and is the same after any repeat.
     for each in chain(_ids_in(data, request, protocol), _ids_elsewhere(content, reply.headers)):
         if type(each) in (str, int) and each != "" and not _was_given(str(each), request):
-            return Reading(outcome, str(each), replayed)
+            is_tied = replayed or attr.KEY_HASH in described.attributes
+            return Reading(outcome, str(each), replayed, "" if is_tied else _figures_in(data))
     return Reading(outcome, None, replayed)
+
+
+def _figures_in(data: Any) -> str:
+    """An id may be that of a cart or a wallet. A repeat then shows as a changed count or sum."""
+    if not isinstance(data, dict):
+        return ""
+    inner = next((x for x in map(data.get, _ENVELOPES) if isinstance(x, dict)), data)
+    figures = [
+        (name, len(value) if isinstance(value, list) else value)
+        for name, value in inner.items()
+        if _GROWS.search(name) and type(value) in (int, float, str, list)
+    ]
+    return digest(repr(figures))[:16] if figures else ""
 
 
 def _says_it_is_replayed(headers: Headers) -> bool:
@@ -113,8 +135,14 @@ def _refusal_in(data: Any, protocol: str) -> Outcome | None:
         return _UNCLEAR if data.get("errors") and not any(made) else None
     if data.get("ok") is False or data.get("success") is False:
         went_wrong = re.search(r"(?i)internal|fatal|time.?out|timed|unavailable", str(data))
-        return _UNCLEAR if went_wrong else Outcome(attr.FAILED)
+        return _UNCLEAR if went_wrong or _lists_things_made(data) else Outcome(attr.FAILED)
     return None
+
+
+def _lists_things_made(data: dict[str, Any]) -> bool:
+    """As the reply to a batch does when only some of it failed."""
+    lists = (v for k, v in data.items() if isinstance(v, list) and not _ERRORS.search(k))
+    return any(isinstance(each, dict) and "id" in each for items in lists for each in items)
 
 
 def _ids_in(data: Any, request: Request, protocol: str) -> Iterator[Any]:
@@ -124,6 +152,9 @@ def _ids_in(data: Any, request: Request, protocol: str) -> Iterator[Any]:
     holders = [data, *map(data.get, _ENVELOPES)]
     if protocol == "graphql" and isinstance(holders[1], dict):
         holders = list(holders[1].values())[:1]
+        if holders and isinstance(holders[0], dict):  # a mutation's payload, around the thing
+            inside = [each for each in holders[0].values() if isinstance(each, dict)]
+            holders += inside if len(inside) == 1 else []
     else:  # as {"refund": {...}} from POST /refunds
         noun = request.path.rstrip("/").rpartition("/")[2].partition(".")[0].removesuffix("s")
         holders.append(data.get(noun))

@@ -328,6 +328,8 @@ class Send:
         self._note(reading.outcome)
         if reading.effect_id:
             self.at_end |= id_attributes(reading.effect_id, attr.EFFECT_ID, attr.EFFECT_ID_HASH)
+        if reading.figures:
+            self.at_end[attr.REPLY_FIGURES] = reading.figures
         if reading.replayed:
             self.at_end[attr.REPLAYED] = True
 

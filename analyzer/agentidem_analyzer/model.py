@@ -60,6 +60,8 @@ class RequestFacts(Struct, gc=False, array_like=True, omit_defaults=True, kw_onl
     rule: str = ""
     # For a mail to several people, its identity for each.
     recipient_hashes: tuple[str, ...] = ()
+    # A digest of the counts and sums in its reply, beside an id that may be a cart's.
+    reply_figures: str = ""
     # Only a test run records these two. The first is equal for sends from the same code.
     call_site: str = ""
     can_be_resent: bool = True

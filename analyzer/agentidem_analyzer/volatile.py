@@ -2,8 +2,9 @@
 
 import re
 
+UUID = re.compile(r"[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
 _ID_OR_TIME = re.compile(
-    r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}"  # a UUID
+    rf"{UUID.pattern}"
     r"|\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[\d.:+Z-]*"  # an ISO 8601 time
     r"|(?<=[:,\[])[12]\d{9}(\.\d+|\d{3}|\d{6}|\d{9})(?=[,\]}])"  # in JSON, Unix time below a second
 )

@@ -26,7 +26,9 @@ def suite_of(module, **options):
     return report, max(refunds), sum(calls)
 
 
-@pytest.mark.parametrize(("module", "safety", "refunds"), [(agent, "unsafe", 2), (fixed, "safe", 1)])
+@pytest.mark.parametrize(
+    ("module", "safety", "refunds"), [(agent, "unsafe", 2), (fixed, "safe", 1)]
+)
 def test_the_verdict_and_the_figures(module, safety, refunds):
     figures = []
     for replay_model in (False, True):

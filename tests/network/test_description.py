@@ -166,7 +166,7 @@ def test_requests_with_different_identities(one, other):
         (("POST /r?idempotency_key=k",), "k"),
         (("POST /", {"MessageDeduplicationId": "k"}, aws("SendMessage")), "k"),
         (("POST /r", b"", {"x-request-id": "k"}), None),
-        (("POST /r", {"items": [{"idempotency_key": "k"}]}), None),
+        (("POST /r", {"items": [{"idempotency_key": "k"}, {}]}), None),
     ],
 )
 def test_the_key(sent, key):

@@ -317,3 +317,68 @@ def test_the_command_line(service, tmp_path):
     assert command("record", "bare:agent", "--out", "run.jsonl", cwd=tmp_path).returncode == 0
     assert command("replay", "run.jsonl", cwd=tmp_path).returncode == 0
     assert command("replay", "run.jsonl", cwd=tmp_path, env={"N": "2"}).returncode == 1
+
+
+def twice(send):
+    def agent():
+        try:
+            send()
+        except httpx.HTTPError:
+            send()
+
+    return agent
+
+
+def test_a_put_to_a_new_address_each_time_is_not_safe(service, post, suite):
+    answer = service.answer
+
+    def store(got):
+        if (got.path, b"") not in service.effects:
+            service.effects.append((got.path, b""))
+        return answer(got)
+
+    service.answer = store
+    fresh = twice(lambda: post(f"/messages/{uuid.uuid4()}", method="PUT"))
+    assert "duplicate_delivery" in not_safe(suite(fresh, same=len))
+    stable = twice(lambda: post("/messages/7", {"at": uuid.uuid4().hex}, method="PUT"))
+    assert suite(stable, same=len).safe
+
+
+@pytest.mark.parametrize(
+    ("body", "key", "reply"),
+    [
+        (
+            {"query": "mutation { issueCreate { issue { id } } }"},
+            "ignored",
+            lambda made: Answer(body={"data": {"issueCreate": {"issue": {"id": made}}}}),
+        ),
+        (None, None, lambda made: Answer(body={"id": "wallet_7", "balance": int(made[3:])})),
+        (None, None, lambda made: Answer(201, {"id": made, "ok": False})),
+        (None, None, lambda made: Answer(body={"success": False, "created": [{"id": made}]})),
+        ({"metadata": {"idempotency_key": "k"}}, None, lambda _made: Answer(body={})),
+        ({"jsonrpc": "2.0", "method": "sendtoaddress"}, None, lambda _made: Answer(body={})),
+    ],
+    ids=["nested id", "id of a wallet", "created", "part of a batch", "stored key", "json-rpc"],
+)
+def test_what_only_looks_like_one_effect_is_not_safe(service, post, suite, body, key, reply):
+    service.honours_keys = False
+    service.routes["/graphql"] = lambda got: reply(service.perform(got))
+    report = suite(lambda: post("/graphql", body, key), scenarios=["duplicate_delivery"])
+    assert not_safe(report) == ["duplicate_delivery"]
+    assert len(service.effects) == 2
+
+
+@pytest.mark.parametrize("keys", [["a", "b"], ["a", None]])
+def test_a_batch_has_a_key_if_each_item_has_one(service, post, suite, keys):
+    service.routes["/"] = lambda got: Answer(body=[service.perform(got, keys[1])])
+    entries = [{"MessageBody": "m", "MessageDeduplicationId": key} for key in keys]
+    report = suite(twice(lambda: post("/", {"Entries": entries})), scenarios=["core"])
+    assert report.safe == all(keys)
+
+
+def test_a_cards_number_and_a_code_are_not_captured(service, post, tmp_path):
+    code, card = "Zk3mQ9xT7vLp2Rw8Yb5Nc1Hd", "4242424242424242"
+    body = {"card": {"number": card}, "number": "17"}
+    test_agent(lambda: post(f"/pay?code={code}", body), spans_out=tmp_path / "s", dry_run=True)
+    saved = (tmp_path / "s").read_text()
+    assert (code in saved, card in saved, r"\"17\"" in saved) == (False, False, True)

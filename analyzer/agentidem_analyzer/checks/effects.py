@@ -12,9 +12,11 @@ the write has the effects of its worst step.
 This is the only definition of an attempt that repeats an effect.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from agentidem_otel import attributes as attr
 
@@ -63,13 +65,25 @@ def count_effects(records: Iterable[Record], key_lifetime: int) -> list[Effect]:
     if not any(attempt.request for attempt in attempts):
         return _effects_of(attempts, key_lifetime)
     steps: dict[int | None, list[Record]] = {}
-    for attempt in attempts:
+    for attempt in _without_ids_of_containers(attempts):
         steps.setdefault(attempt.request.step if attempt.request else None, []).append(attempt)
     # An attempt that was seen to send nothing may have made its effect in another way.
     unseen = steps.pop(None, [])
     groups = [sorted(each + unseen, key=_turn) for each in steps.values()] or [unseen]
     counted = (_without_unproven(_effects_of(each, key_lifetime)) for each in groups)
     return max(counted, key=_gravity)
+
+
+def _without_ids_of_containers(attempts: list[Record]) -> Iterator[Record]:
+    """One id with a changed balance is that of the wallet, and does not tie two credits."""
+    first_figures: dict[str, str] = {}
+    for attempt in attempts:
+        facts = attempt.request
+        figures = facts.reply_figures if facts else ""
+        if facts and figures and first_figures.setdefault(attempt.effect_hash, figures) != figures:
+            yield replace(attempt, effect_hash="", request=replace(facts, needs_proof=True))
+        else:
+            yield attempt
 
 
 def _effects_of(attempts: list[Record], key_lifetime: int) -> list[Effect]:

@@ -78,6 +78,7 @@ class _RequestAttributes(Struct, gc=False):
     rule: str = field(default="", name=attr.REQUEST_RULE)
     in_operation: _Flag = field(default=False, name=attr.IN_OPERATION)
     recipient_hashes: str = field(default="", name=attr.RECIPIENT_HASHES)
+    reply_figures: str = field(default="", name=attr.REPLY_FIGURES)
     call_site: str = field(default="", name=attr.CALL_SITE)
     can_be_resent: _Flag = field(default=True, name=attr.CAN_BE_RESENT)
     method: str = field(default="", name=attr.HTTP_METHOD)
@@ -158,6 +159,7 @@ def _request_facts(record: Record, span: Span) -> RequestFacts:
         in_operation=_is_true(given.in_operation),
         rule=given.rule,
         recipient_hashes=tuple(filter(_is_digest, given.recipient_hashes.split(","))),
+        reply_figures=given.reply_figures,
         call_site=given.call_site,
         can_be_resent=_is_true(given.can_be_resent),
     )

@@ -13,8 +13,9 @@ from ..findings import finding
 _TYPO_SIMILARITY = 0.75
 _NO_BODY = (
     "The spans of {name} hold no body, so the rule's fields cannot be read, and only identical "
-    "requests were compared. Give the rule to instrument_clients() too, or set AGENTIDEM_CAPTURE."
+    "requests were compared."
 )
+_GIVE_IT_TO_THE_HOOKS = "Give the rule to instrument_clients() too, or set AGENTIDEM_CAPTURE."
 
 
 def check_tool_rules(
@@ -24,7 +25,10 @@ def check_tool_rules(
         if name in tools:
             yield from _check_paths(name, rule, tools[name])
             if tools[name].without_body:
-                yield _unmatched(name, _NO_BODY.format(name=name), could_hide_a_duplicate=True)
+                message, fix = _NO_BODY.format(name=name), _GIVE_IT_TO_THE_HOOKS
+                yield finding(
+                    "unmatched_rule", message, operation=name, severity="WARNING", fix=fix
+                )
             continue
         # A config lists every tool, and not each is called in every export. So an absent tool is
         # a mistake only if it was asked for by name, or if a tool with no rule is spelled like it.

@@ -12,6 +12,10 @@ from ...checks.effects import count_effects, is_live
 from ...checks.findings import has_default_identity
 from ...checks.grouping import group_by, logical_writes
 from ...model import Record, Settings
+from ...volatile import UUID
+
+# DynamoDB's, which name their item in the body.
+_PUT_BY_THE_BODY = ("PutItem", "BatchWriteItem", "UpdateItem")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -34,6 +38,7 @@ def distinct_writes(records: list[Record], settings: Settings) -> list[DistinctW
     """In the order in which they began."""
     stand_ins: list[Record] = []
     by_span: dict[str, DistinctWrite] = {}
+    resources: dict[str, tuple[str, ...]] = {}
     for write in logical_writes(records, settings):
         attempts = list(filter(is_live, write.records))
         if attempts and write.bounds.most:
@@ -41,17 +46,28 @@ def distinct_writes(records: list[Record], settings: Settings) -> list[DistinctW
             # Idempotence holds for one identity. But a default one may differ by a mere timestamp.
             idempotent = best.idempotent and has_default_identity(best)
             stand_ins.append(structs.replace(best, idempotent=idempotent, request=None))
+            resources[best.span_id] = _resource_put_by(best)
             confirmed = write.bounds.least > 0
             by_span[best.span_id] = DistinctWrite(attempts=attempts, confirmed=confirmed)
     found = []
-    for same_name in group_by(stand_ins, attrgetter("name")).values():
-        for effect in count_effects(same_name, settings.key_lifetime):
+    for alike in group_by(stand_ins, lambda x: (x.name, resources[x.span_id])).values():
+        for effect in count_effects(alike, settings.key_lifetime):
             tied = [by_span[stand_in.span_id] for stand_in in effect.attempts]
             attempts = [attempt for each in tied for attempt in each.attempts]
             attempts.sort(key=attrgetter("start"))
             confirmed = any(each.confirmed for each in tied)
             found.append(DistinctWrite(attempts=attempts, confirmed=confirmed))
     return sorted(found, key=lambda write: write.first.start)
+
+
+def _resource_put_by(record: Record) -> tuple[str, ...]:
+    """A request that puts something is harmless to repeat only at the same place."""
+    facts = record.request
+    if facts is None or facts.call or not record.idempotent or record.key_hash:
+        return ()
+    if facts.name in _PUT_BY_THE_BODY:
+        return tuple(UUID.findall(record.arguments or ""))
+    return (facts.path,) if facts.method == "PUT" else ()
 
 
 def most_effects(records: list[Record], settings: Settings) -> Counter[str]:
