@@ -7,10 +7,10 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from email.utils import parseaddr
 from functools import partial
 from typing import Any
 
+from ..network.mail import recipients_in
 from ..network.messages import Answer, Break, Mail, Reply
 from ..network.send import Send, never_raises
 from .patching import Method, patch, watching
@@ -19,7 +19,6 @@ from .patching import Method, patch, watching
 _SESSION = "_agentidem_session"
 # After any other, such as AUTH or STARTTLS, a fresh connection would not be this one's equal.
 _PLAIN_COMMANDS = ("EHLO", "HELO", "LHLO", "MAIL", "RCPT", "DATA", "RSET", "NOOP", "VRFY")
-_RECIPIENT = re.compile(r"(?i)RCPT\s+TO:\s*(<[^>]*>|\S+)")
 
 
 @dataclass(kw_only=True)
@@ -139,11 +138,10 @@ def _start(client: Any, session: _Session, message: str | bytes) -> Send | None:
     with suppress(AttributeError, OSError):
         peer = client.sock.getpeername()
     address, port = peer[:2] if isinstance(peer, tuple) else (peer or "", None)
-    found = (_RECIPIENT.match(command) for command in session.envelope)
     mail = Mail(
         host=(session.host or client._host or address).removesuffix(f":{port}"),
         port=port,
-        recipients=[parseaddr(each[1])[1] or each[1] for each in found if each],
+        recipients=recipients_in(session.envelope),
         message=_as_sent(message),
     )
     if watch.run is not None and session.connect is not None:

@@ -5,14 +5,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from types import FrameType
 
 from .. import attributes as attr
 from .._context import is_adopted
 from .._outcome import library_call
 from .._waiting import Wait, WaitUntil
 from ..internal.errors import SimulatedCrash
-from ..network.messages import Answer, Break, Mail, Reply
+from ..network.messages import Answer, Break, Mail, Reply, Request
 from ..network.send import Send
 from . import backoff, mcp
 from .failures import RESET, TOO_MANY_REQUESTS, answer_for
@@ -27,6 +26,10 @@ _CANNOT_RESEND = "This request is streamed, or goes through a proxy, so it canno
 _CANNOT_CRASH = (
     "The request was sent by a worker that is older than the run, and a crash would end it "
     "for good. Start the worker inside the agent, or leave this scenario out."
+)
+_CANNOT_KILL = (
+    "The request came from no running process that the suite had started, as it does from a "
+    "container, so nothing could be killed. Leave this scenario out, or run the program directly."
 )
 
 
@@ -78,7 +81,7 @@ class RequestFaults:
 
     def _struck_before(self, send: Send) -> "_Struck | None":
         """The fault whose request this one repeats, with none of the agent's code between."""
-        call = library_call(sys._getframe()) if self.struck else None
+        call = _call_behind(send) if self.struck else None
         for each in list(self.struck):
             if each.call is not call:
                 continue
@@ -89,8 +92,15 @@ class RequestFaults:
         return None
 
 
+def _call_behind(send: Send) -> object:
+    """The agent's call into its client. Of another process, nothing finer than itself is known."""
+    return send.watch.sender or library_call(sys._getframe())
+
+
 def _fingerprint(send: Send) -> tuple[object, ...]:
     attributes = send.described.attributes
+    if send.described.meaning.kind == attr.MODEL and isinstance(send.request, Request):
+        return send.name, send.request.body.digest()
     # A streamed body has no identity yet. A fresh key makes a request a new one to the service.
     return send.name, attributes.get(attr.IDENTITY_HASH), attributes.get(attr.KEY_HASH)
 
@@ -100,8 +110,8 @@ class _Struck:
     fault: PlannedFault
     failure: str
     request: tuple[object, ...]
-    # The agent's call into the library. While that call lasts, the error has not reached the agent.
-    call: FrameType | None
+    # While this call lasts, the error has not reached the agent.
+    call: object
     at: float
 
     def goes_on(self) -> bool:
@@ -191,12 +201,10 @@ class _Strike:
             answer = self._fail(fault)
             send.finish(send.status, attr.LOST)
             return answer
-        if is_adopted():
-            fault.obstacle = _CANNOT_CRASH
+        if obstacle := _kill_the_sender(send):
+            fault.obstacle = obstacle
             return None
         fault.fired = True
-        if send.watch.invocation is not None:
-            send.watch.invocation.killed = True
         crash = SimulatedCrash(fault.case.message or f"crashed after {send.name}")
         send.finish(send.status, attr.LOST, crash)
         raise crash
@@ -208,7 +216,7 @@ class _Strike:
                 fault=fault,
                 failure=self._failure,
                 request=self._request,
-                call=library_call(sys._getframe()),
+                call=_call_behind(self._send),
                 at=time.monotonic(),
             )
             self._faults.struck.append(struck)
@@ -221,6 +229,18 @@ class _Strike:
         if answer is Break.TIMEOUT and self._send.described.meaning.protocol == "json-rpc":
             return mcp.time_out_the_call() or answer
         return answer
+
+
+def _kill_the_sender(send: Send) -> str | None:
+    """Gives the reason, if that cannot be done."""
+    watch = send.watch
+    if watch.sender is not None:
+        return None if watch.sender.crash() else _CANNOT_KILL
+    if is_adopted():
+        return _CANNOT_CRASH
+    if watch.invocation is not None:
+        watch.invocation.killed = True
+    return None
 
 
 class _LateRequest:

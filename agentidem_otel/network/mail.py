@@ -1,9 +1,11 @@
 """What a mail says, apart from what differs each time that it is built."""
 
 import re
+from collections.abc import Iterable
 from email import message_from_bytes
 from email.header import decode_header, make_header
 from email.message import Message
+from email.utils import parseaddr
 from hashlib import sha256
 from typing import Any
 
@@ -11,7 +13,14 @@ from .messages import Headers, headers_from
 
 NAME = "SMTP send"
 
+_RECIPIENT = re.compile(r"(?i)RCPT\s+TO:\s*(<[^>]*>|\S+)")
 _QUEUE_ID = re.compile(r"(?:queued as|\bid=)\s*([\w.-]+)", re.IGNORECASE)
+
+
+def recipients_in(envelope: Iterable[str]) -> list[str]:
+    """`envelope` has the MAIL and RCPT commands that the server has accepted."""
+    found = filter(None, map(_RECIPIENT.match, envelope))
+    return [parseaddr(each[1])[1] or each[1] for each in found]
 
 
 def read_mail(data: bytes) -> tuple[Headers, dict[str, Any]]:

@@ -58,6 +58,13 @@ class Clients:
     requests_are_its_writes: bool = False
 
 
+class Sender(Protocol):
+    """Another process, whose request has come through the relay."""
+
+    def crash(self) -> bool:
+        """Kill it. False if it is not the suite's to kill."""
+
+
 class Watch(NamedTuple):
     """Where the calling code's requests are recorded."""
 
@@ -65,6 +72,7 @@ class Watch(NamedTuple):
     tracer: trace.Tracer
     run: RunContext | None
     invocation: OpenInvocation | None
+    sender: Sender | None = None
 
 
 class Strike(Protocol):

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .readers.sources.jaeger import Jaeger
     from .report import CaseResult, Finding, Report, SuiteReport
     from .suite.api import test_agent, test_agent_async
+    from .suite.command_api import test_command
 else:
     __getattr__ = lazy_exports(
         __name__,
@@ -34,6 +35,7 @@ else:
             "never_after": ".invariants.builders",
             "test_agent": ".suite.api",
             "test_agent_async": ".suite.api",
+            "test_command": ".suite.command_api",
         },
     )
 
@@ -55,4 +57,5 @@ __all__ = [
     "never_after",
     "test_agent",
     "test_agent_async",
+    "test_command",
 ]

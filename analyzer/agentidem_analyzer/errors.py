@@ -11,3 +11,11 @@ class InputError(AgentidemError, ValueError):
 
 class BaselineError(AgentidemError):
     """The agent fails or hangs with no fault injected, so faults would prove nothing."""
+
+
+class ProgramFailed(AgentidemError):
+    """Another program did not do its part. The message has several lines, and quotes its output."""
+
+
+class CommandBaselineError(BaselineError, ProgramFailed):
+    """The agent is a command."""

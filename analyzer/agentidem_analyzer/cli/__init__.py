@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from ..errors import AgentidemError
+from ..errors import AgentidemError, ProgramFailed
 from .analyze import analyze
 from .init import init
 from .record_replay import record, replay
@@ -50,7 +50,9 @@ def main() -> None:
 
         from ..outputs.text import visible
 
-        print(f"error: {visible(mask_text(_reason(error)))}", file=sys.stderr)
+        reason = mask_text(f"error: {_reason(error)}")
+        lines = reason.split("\n") if isinstance(error, ProgramFailed) else [reason]
+        print(*map(visible, lines), sep="\n", file=sys.stderr)
         sys.exit(2)
     finally:
         gc.freeze()  # or the collection at exit would walk through every finding

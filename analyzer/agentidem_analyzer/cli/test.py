@@ -1,20 +1,61 @@
+from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
 from io import BytesIO
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
+from ..errors import InputError
 from . import options as shared
+
+_NO_WAY_IN = (
+    "To test a command, say how it finds its services: --upstream VAR if it reads an address from "
+    "that variable, or --proxy HOST if the address is fixed in its code."
+)
 
 
 def test(
-    target: shared.Target,
+    target: Annotated[
+        list[str],
+        Argument(
+            metavar="MODULE:FUNCTION | -- COMMAND...",
+            help="The agent: a Python function, also as path/to/file.py:function; or any command, "
+            "with --upstream or --proxy.",
+        ),
+    ],
     args: shared.Args = None,
     reset: shared.Reset = None,
     effects: Annotated[
         str | None,
         Option(metavar="MODULE:FUNCTION", help="Lists the effects that the sandbox really holds."),
+    ] = None,
+    upstream: Annotated[
+        list[str] | None,
+        Option(metavar="VAR[=URL]", help="The command reads a service's URL here. Repeatable."),
+    ] = None,
+    proxy: Annotated[
+        list[str] | None,
+        Option(metavar="HOST", help="The command has this host fixed in its code. Repeatable."),
+    ] = None,
+    worker: Annotated[
+        list[str] | None,
+        Option(metavar="COMMAND", help="Runs beside the command, and again if killed. Repeatable."),
+    ] = None,
+    settle: Annotated[
+        str | None,
+        Option(metavar="DURATION", help="How long workers must be quiet; by default 2s."),
+    ] = None,
+    max_stall: Annotated[
+        str | None,
+        Option(metavar="DURATION", help="How long a client gets to time out; by default 35s."),
+    ] = None,
+    reset_command: Annotated[
+        str | None, Option(metavar="COMMAND", help="As --reset, but run by the shell.")
+    ] = None,
+    effects_command: Annotated[
+        str | None, Option(metavar="COMMAND", help="As --effects; it prints one effect a line.")
     ] = None,
     exactly_once: Annotated[
         bool, Option("--exactly-once", help="A write that a fault causes to be lost is an error.")
@@ -69,6 +110,12 @@ def test(
 ) -> None:
     """Run an agent under injected faults, and judge each run.
 
+    The agent is a Python function, or any command whose requests can go through a relay:
+
+    \b
+      agentidem-otel test shop:agent
+      agentidem-otel test --upstream PAYMENTS_URL -- node agent.mjs
+
     WARNING: this really performs the agent's writes, many times. Point the agent at a sandbox,
     never at production.
     """
@@ -76,9 +123,10 @@ def test(
     from ..files import replacing
     from ..model import Settings
     from ..readers.framing.text import spans_in
-    from ..suite.runners.agent import NamedAgent, hold_in_seconds, request_rules
+    from ..suite.runners.agent import NamedAgent, in_seconds, request_rules
     from ..suite.runners.fresh_process import run_in_fresh_process
     from ..suite.search import Search
+    from ..suite.trials import Runner
     from .outputs import Outputs
     from .progress import progress_bar
 
@@ -95,11 +143,13 @@ def test(
     )
     outputs.prepare(spans_out)
     agent = NamedAgent(
-        target=target,
+        target=target[0],
         args=args,
         reset=reset,
         effects=effects,
-        hold=hold_in_seconds(hold, "--hold"),
+        reset_command=reset_command,
+        effects_command=effects_command,
+        hold=in_seconds(hold, "--hold"),
         invariants=invariants or [],
         error=error,
         timeout=timeout,
@@ -116,9 +166,32 @@ def test(
         ),
     )
     spans = BytesIO()
-    with progress_bar() as progress:
+    with progress_bar() as progress, ExitStack() as cleanup:
+        runner: Runner
+        if upstream or proxy:
+            from ..suite.runners.command import CommandRunner, command_of, name_of
+
+            for_a_function = {"args": args, "error": error, "export": export}
+            _refuse(for_a_function | {"no-clients": no_clients}, "is for a function, not a command")
+            name = name_of(target)
+            command = command_of(
+                agent.under_test(name),
+                target,
+                upstream=upstream or (),
+                proxy=proxy or (),
+                workers=worker or (),
+                settle=settle,
+                max_stall=max_stall,
+            )
+            runner = cleanup.enter_context(CommandRunner(command))
+        else:
+            for_a_command = {"worker": worker, "settle": settle, "max-stall": max_stall}
+            _refuse(for_a_command, "is for a command, which needs --upstream or --proxy")
+            if len(target) > 1 or ":" not in target[0]:
+                raise InputError(f"{target[0]!r} is not of the form module:function. {_NO_WAY_IN}")
+            name, runner = target[0], partial(run_in_fresh_process, agent)
         report = Search(
-            partial(run_in_fresh_process, agent),
+            runner,
             agent.settings,
             scenarios=scenario,
             cases=case,
@@ -128,10 +201,16 @@ def test(
             progress=progress,
             rules=agent.request_rules,
             replay_model=replay_model,
-        ).run(target, dry=dry_run)
+        ).run(name, dry=dry_run)
     if spans_out:
         with replacing(spans_out) as file:
             file.write(spans.getvalue())
     if dry_run:
         outputs.finish_dry_run(report)
     outputs.finish(report, spans_in(spans.getvalue()))
+
+
+def _refuse(options: Mapping[str, object], why: str) -> None:
+    for name, value in options.items():
+        if value:
+            raise InputError(f"--{name} {why}")

@@ -17,16 +17,16 @@ from ..files import replacing
 from ..invariants.evaluation import Check, Invariant, as_invariants
 from ..model import Settings
 from ..report import SuiteReport
-from .runners.agent import DEFAULT_TIMEOUT, Agent, hold_in_seconds, request_rules
+from .runners.agent import DEFAULT_TIMEOUT, Agent, UnderTest, in_seconds, request_rules
 from .runners.in_process import run_in_process
 from .runners.loops import CallersLoop, Loop, OwnLoop
 from .search import DEFAULT_MAX_RUNS, Search
+from .trials import Runner
 
 
-class Options(TypedDict, total=False):
-    """The keyword arguments of `test_agent`, which describes them."""
+class SuiteOptions(TypedDict, total=False):
+    """The keyword arguments that `test_agent` describes, and `test_command` shares."""
 
-    kwargs: Mapping[str, Any] | None
     reset: Callable[[], object] | None
     effects: Callable[[], object] | None
     exactly_once: bool
@@ -36,16 +36,22 @@ class Options(TypedDict, total=False):
     cases: Iterable[FaultCase | str] | None
     depth: int
     max_runs: int
-    error: ErrorSource | None
     timeout: float
-    export: bool
-    clients: bool
     write: Iterable[str]
     read: Iterable[str]
     config: str | os.PathLike[str] | None
     dry_run: bool
     replay_model: bool
     spans_out: str | os.PathLike[str] | None
+
+
+class Options(SuiteOptions, total=False):
+    """The keyword arguments of `test_agent`."""
+
+    kwargs: Mapping[str, Any] | None
+    error: ErrorSource | None
+    export: bool
+    clients: bool
 
 
 def test_agent(
@@ -116,30 +122,40 @@ def _run(
         raise InputError(f"the agent must be callable, not {agent!r}")
     if isinstance(args, str | bytes | Mapping):
         raise InputError(f"args= is a tuple of arguments; did you mean args=({args!r},)?")
+    under_test = Agent(
+        **vars(described_by(options, getattr(agent, "__name__", "agent"), options.get("clients"))),
+        call=partial(agent, *args, **(options.get("kwargs") or {})),
+        error=options.get("error"),
+        export=options.get("export", False),
+    )
+    return search(partial(run_in_process, under_test, loop), under_test, options)
+
+
+def described_by(options: SuiteOptions, name: str, clients: bool | None = None) -> UnderTest:
     if (effects := options.get("effects")) is not None and not callable(effects):
         raise InputError(f"effects= is a function that returns the effects, not {effects!r}")
-    under_test = Agent(
-        name=getattr(agent, "__name__", "agent"),
-        call=partial(agent, *args, **(options.get("kwargs") or {})),
+    return UnderTest(
+        name=name,
         reset=options.get("reset"),
         effects=effects,
-        hold=hold_in_seconds(options.get("hold"), "hold="),
+        hold=in_seconds(options.get("hold"), "hold="),
         settings=Settings(exactly_once=options.get("exactly_once", False)),
         invariants=as_invariants(options.get("invariants") or ()),
-        error=options.get("error"),
         timeout=options.get("timeout", DEFAULT_TIMEOUT),
-        export=options.get("export", False),
         request_rules=request_rules(
-            clients=options.get("clients", True),
+            clients=clients is None or clients,
             write=options.get("write") or (),
             read=options.get("read") or (),
             config=options.get("config"),
             replay_model=options.get("replay_model", False),
         ),
     )
+
+
+def search(runner: Runner, under_test: UnderTest, options: SuiteOptions) -> SuiteReport:
     spans = BytesIO()
     report = Search(
-        partial(run_in_process, under_test, loop),
+        runner,
         under_test.settings,
         scenarios=options.get("scenarios"),
         cases=options.get("cases"),

@@ -6,7 +6,7 @@ from agentidem_otel.internal.harness import Reach
 
 from ..checks.findings import plural
 from .cases import errors_of, scenario_of
-from .runs import DeliveryOutcome, RunPlan
+from .runs import DeliveryOutcome, RelayOutcome, RunPlan
 
 # What a handler raises when the error that it was given lacks something.
 _ERRORS_OF_A_BAD_INSTANCE = ("AttributeError", "KeyError", "TypeError")
@@ -44,6 +44,19 @@ class Gaps:
             f"{request} was not faulted, as later runs did not send it. If its answer is cached, "
             "have --reset clear that."
         )
+
+    def note_relay(self, relay: RelayOutcome, *, is_baseline: bool) -> None:
+        for what in relay.unjudged:
+            self._sentences.append(f"{what} passed through the relay unseen.")
+        for name in relay.unused if is_baseline else ():
+            self._sentences.append(
+                f"With no fault, nothing was sent through {name}. Check that the command uses it."
+            )
+        for name, seconds in relay.sat_out.items():
+            self._sentences.append(
+                f"The client of {name} did not time out within {seconds:g} s, so its timeout was "
+                "not tried. Shorten that for the test, or raise --max-stall."
+            )
 
     def note_error_is_fixed(self, reach: Reach, *, by: str) -> None:
         """`by` is the option with which the user chose the error."""

@@ -136,6 +136,27 @@ class InvariantOutcome:
 
 
 @dataclass(frozen=True, kw_only=True)
+class WorkersOutcome:
+    # Seconds for which they had to be quiet, and whether the user chose that.
+    settle: float
+    settle_was_given: bool
+    # A fault struck one of their requests, and they sent nothing more.
+    fell_silent: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class RelayOutcome:
+    """What only a command's run has."""
+
+    # What passed through unseen, as phrases; and the ways in through which nothing came.
+    unjudged: list[str]
+    unused: list[str]
+    # By a request's name, the seconds for which its client waited without timing out.
+    sat_out: dict[str, float]
+    workers: WorkersOutcome | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunRecord:
     """What happened in one run, with no judgement of it."""
 
@@ -156,6 +177,7 @@ class RunRecord:
     client_timeouts: list[str] = field(default_factory=list)
     # With `--replay-model`: the replies that this run was the first to get.
     model_replies: Mapping[Asked, Reply] = field(default_factory=dict)
+    relay: RelayOutcome | None = None
     # The timeout in seconds, if the run reached it and was ended.
     timed_out_after: float | None = None
     # How the run's process was lost, if it was. `spans` are then those that it had saved.

@@ -121,6 +121,8 @@ class Trials:
         coverage.model_calls_replayed += sum(x.replayed for x in attempts if is_model_call(x))
         self.names.update(each.name for each in attempts)
         self._request_names.update(each.record.name for each in run.verdict.requests)
+        if record.relay:
+            self.gaps.note_relay(record.relay, is_baseline=not run.plan.faults)
         if self._model_replies is not None:
             self._model_replies = {**record.model_replies, **self._model_replies}
         if record.faults and record.faults[-1].struck_a_request and not record.faults[-1].resends:

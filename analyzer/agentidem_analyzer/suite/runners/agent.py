@@ -3,7 +3,8 @@
 import json
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,35 +17,42 @@ from ...errors import InputError
 from ...invariants.evaluation import Invariant
 from ...model import Settings
 from ..targets import load_callable, load_error, load_invariants
+from .programs import Program, output_of
 
 DEFAULT_TIMEOUT = 60.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Agent:
-    """The agent, and all that stays the same between its runs."""
+class UnderTest:
+    """All that stays the same between the runs of an agent, be it a function or a command."""
 
     name: str
-    call: Callable[[], object]
     reset: Callable[[], object] | None = None
     # Lists what the sandbox holds.
     effects: Callable[[], object] | None = None
     invariants: tuple[Invariant, ...] = ()
-    error: ErrorSource | None = None
     timeout: float = DEFAULT_TIMEOUT
     # Seconds for which a race holds its first delivery before the second starts.
     hold: float = 0
-    export: bool = False
     settings: Settings = field(default_factory=Settings)
     # None if its requests are not to be recorded.
     request_rules: RequestRules | None = field(default_factory=RequestRules)
+
+    def __post_init__(self) -> None:
+        check_timeout(self.timeout)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Agent(UnderTest):
+    """A function in this process."""
+
+    call: Callable[[], object]
+    error: ErrorSource | None = None
+    export: bool = False
     # Attributes for every span.
     labels: dict[str, str] = field(default_factory=dict)
     # A file that keeps the spans should the process die.
     journal: Path | None = None
-
-    def __post_init__(self) -> None:
-        check_timeout(self.timeout)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +63,8 @@ class NamedAgent:
     args: str | None = None
     reset: str | None = None
     effects: str | None = None
+    reset_command: str | None = None
+    effects_command: str | None = None
     invariants: list[str] = field(default_factory=list)
     error: str | None = None
     timeout: float = DEFAULT_TIMEOUT
@@ -67,7 +77,7 @@ class NamedAgent:
     @property
     def longest_run(self) -> float:
         """In seconds. The reset, the deliveries and each call of `effects` have a timeout each."""
-        steps = 4 if self.effects else 2
+        steps = 4 if self.effects or self.effects_command else 2
         return steps * self.timeout + self.hold
 
     def arguments(self) -> tuple[list[Any], dict[str, Any]]:
@@ -88,20 +98,45 @@ class NamedAgent:
             return function(*args, **kwargs)
 
         return Agent(
-            name=self.target,
+            **vars(self.under_test(self.target)),
             call=call,
-            reset=load_callable(self.reset) if self.reset else None,
-            effects=load_callable(self.effects) if self.effects else None,
-            invariants=load_invariants(self.invariants),
             error=load_error(self.error) if self.error else None,
-            timeout=self.timeout,
-            hold=self.hold,
             export=self.export,
-            settings=self.settings,
-            request_rules=self.request_rules,
             labels=self.labels,
             journal=journal,
         )
+
+    def under_test(self, name: str) -> UnderTest:
+        """All but the function itself, loaded."""
+        loaded = UnderTest(
+            name=name,
+            reset=load_callable(self.reset) if self.reset else None,
+            effects=load_callable(self.effects) if self.effects else None,
+            invariants=load_invariants(self.invariants),
+            timeout=self.timeout,
+            hold=self.hold,
+            settings=self.settings,
+            request_rules=self.request_rules,
+        )
+        return with_commands(loaded, reset=self.reset_command, effects=self.effects_command)
+
+
+def with_commands(
+    under_test: UnderTest, *, reset: Program | None, effects: Program | None
+) -> UnderTest:
+    """With a reset and an effects function that run these, where they are given."""
+    if (reset and under_test.reset) or (effects and under_test.effects):
+        raise InputError("give the reset, and the effects, as a function or as a command, not both")
+    return replace(
+        under_test,
+        reset=partial(output_of, reset, "the reset command") if reset else under_test.reset,
+        effects=partial(_lines_of, effects) if effects else under_test.effects,
+    )
+
+
+def _lines_of(effects: Program) -> list[str]:
+    lines = output_of(effects, "the effects command").split("\n")
+    return list(filter(None, map(str.strip, lines)))
 
 
 def request_rules(
@@ -124,10 +159,10 @@ def request_rules(
         raise InputError(str(error)) from None
 
 
-def hold_in_seconds(hold: Duration | None, option: str) -> float:
-    seconds = 0 if hold is None else microseconds(hold, option) / 1e6
+def in_seconds(wait: Duration | None, option: str) -> float:
+    seconds = 0 if wait is None else microseconds(wait, option) / 1e6
     if seconds >= 1e6:
-        raise InputError(f"{option}: {hold!r} is too long to wait; shorten the lease for the test")
+        raise InputError(f"{option}: {wait!r} is too long to wait; shorten the delay for the test")
     return seconds
 
 

@@ -7,7 +7,6 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import Context, copy_context
-from typing import Literal
 
 from opentelemetry.context import Context as SpanContext
 from opentelemetry.sdk.trace import Span, SpanProcessor
@@ -16,7 +15,6 @@ from agentidem_otel import attributes as attr
 from agentidem_otel.faults.scenarios import Redelivery, find
 from agentidem_otel.internal.errors import SimulatedCrash, describe
 from agentidem_otel.internal.harness import (
-    POLL_INTERVAL,
     FaultPlan,
     RunContext,
     SuiteInvocation,
@@ -37,6 +35,7 @@ from .blame import explain, is_the_suites, needs_trio
 from .deadline import Overdue
 from .jobs import JobWatch, Workers
 from .loops import CallersLoop, Loop, SpareLoop
+from .redelivery import Release, deliver_until_done
 
 # The fewest seconds without progress after which a second delivery counts as blocked.
 _LEAST_PATIENCE = 0.25
@@ -206,12 +205,15 @@ class Race:
         self._held = held
         self._second = second
         self._context = context
-        self._patience = min(max(_LEAST_PATIENCE, 3 * baseline.seconds), timeout / 3)
-        # Progress is the starts and ends of operations. With more of them than the baseline had,
-        # the second delivery is polling for a lock, which is no progress.
-        self._most_progress = 2 * (baseline.operations + 1)
         self._ended = threading.Event()
-        self._released_as: Literal["finished", "blocked"] | None = None
+        self._release = Release(
+            baseline,
+            least_patience=_LEAST_PATIENCE,
+            timeout=timeout,
+            progress=self._progress,
+            has_ended=self.ended,
+            has_returned=lambda: second.has_returned,
+        )
         # What kept the suite from making the second delivery.
         self.suite_error: BaseException | None = None
 
@@ -252,7 +254,7 @@ class Race:
     def outcome(self) -> RaceOutcome:
         error = self._second.error
         return RaceOutcome(
-            second_delivery=self._released_as,
+            second_delivery=self._release.reason,
             error=None if error is None else describe(error),
             held_for=self._hold,
         )
@@ -269,7 +271,7 @@ class Race:
         # From the suite's context, so that it inherits nothing of the held delivery's.
         thread = threading.Thread(target=self._context.copy().run, args=(deliver,), daemon=True)
         self._context.copy().run(thread.start)
-        return WaitUntil(self._release_condition())
+        return WaitUntil(self._release.is_due)
 
     def _progress(self) -> int | None:
         """None until the second delivery has begun."""
@@ -277,30 +279,7 @@ class Race:
         if invocation is None:
             return None
         begun = invocation.operation_count + invocation.request_count
-        return min(2 * begun - invocation.running, self._most_progress)
-
-    def _release_condition(self) -> Callable[[], bool]:
-        last_progress: int | None = None
-        last_look = time.monotonic()
-        idle = 0.0
-
-        def is_released() -> bool:
-            nonlocal last_progress, last_look, idle
-            progress, now = self._progress(), time.monotonic()
-            if progress is None or progress != last_progress:
-                idle = 0.0
-            else:
-                # A long gap between two looks means that the whole process stalled, and the
-                # second delivery with it, so it counts only as a short one.
-                idle += min(now - last_look, 3 * POLL_INTERVAL)
-            last_progress, last_look = progress, now
-            if self.ended():
-                self._released_as = "finished"
-            elif idle > self._patience and not self._second.has_returned:
-                self._released_as = "blocked"
-            return self._released_as is not None
-
-        return is_released
+        return 2 * begun - invocation.running
 
 
 class WriteWatch(SpanProcessor):
@@ -340,24 +319,21 @@ class Deliveries:
 
     def deliver_all(self, faults: FaultPlan) -> None:
         self._context = copy_context()
-        # Whether a write is lost shows only once a failed delivery has come again.
-        owes_redelivery = self._agent.settings.exactly_once and bool(self._plan.faults)
-        while not self._abandoned:
-            delivery = self._new_delivery()
-            delivery.deliver(self._loop)
-            races_over = WaitUntil(lambda: all(race.ended() for race in self._races))
-            if delivery.loop:  # a second delivery may be on this loop, which must keep turning
-                self._loop.run(races_over.run_async())
-            else:
-                races_over.run()
-            failed = delivery.error is not None
-            if faults.take_redelivery(delivery_failed=failed):
-                continue
-            if not (failed and owes_redelivery):
-                break
-            owes_redelivery = False
+        deliver_until_done(self._deliver, faults, exactly_once=self._agent.settings.exactly_once)
         for delivery in self._made:
             delivery.jobs.cancel_timers()
+
+    def _deliver(self) -> bool | None:
+        if self._abandoned:
+            return None
+        delivery = self._new_delivery()
+        delivery.deliver(self._loop)
+        races_over = WaitUntil(lambda: all(race.ended() for race in self._races))
+        if delivery.loop:  # a second delivery may be on this loop, which must keep turning
+            self._loop.run(races_over.run_async())
+        else:
+            races_over.run()
+        return delivery.error is None
 
     def note_write(self) -> None:
         self._workers.note_write()

@@ -21,7 +21,7 @@ from ..cases import errors_of
 from ..runs import InvariantOutcome, RunPlan, RunRecord
 from ..targets import DEFAULT_ERROR, load_error
 from . import sandbox
-from .agent import Agent
+from .agent import Agent, UnderTest
 from .deadline import finishes_in_time
 from .deliveries import Deliveries, WriteWatch
 from .loops import Loop
@@ -85,7 +85,9 @@ def _exceptions_of(plan: RunPlan) -> ErrorSource | None:
     return None if set(names) == {DEFAULT_ERROR} else load_error(",".join(names))
 
 
-def check_invariants(agent: Agent, spans: list[Span], *, cut_short: bool) -> list[InvariantOutcome]:
+def check_invariants(
+    agent: UnderTest, spans: list[Span], *, cut_short: bool
+) -> list[InvariantOutcome]:
     if not agent.invariants:
         return []
     invariants = agent.invariants

@@ -8,9 +8,9 @@ from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Se
 from agentidem_otel.internal.canonical import encodable
 from agentidem_otel.internal.errors import describe
 
-from ...errors import AgentidemError, InputError
+from ...errors import AgentidemError, InputError, ProgramFailed
 from ..runs import Sandbox, SandboxItem
-from .agent import Agent
+from .agent import UnderTest
 from .deadline import finishes_in_time
 from .loops import Loop
 
@@ -21,22 +21,22 @@ class _Raised(AgentidemError):
     """One of the user's functions raised."""
 
 
-def reset(agent: Agent, loop: Loop) -> None:
+def reset(agent: UnderTest, loop: Loop) -> None:
     if agent.reset is not None:
         _call(agent.reset, lambda _result: None, f"the reset of {agent.name}", agent, loop)
 
 
-def effects_before(agent: Agent, loop: Loop) -> Counter[Hashable]:
+def effects_before(agent: UnderTest, loop: Loop) -> Counter[Hashable]:
     """What the reset left, or earlier runs did. None of that is this run's doing."""
     try:
         return _effects(agent, loop)
-    except _Raised:
+    except (_Raised, ProgramFailed):
         # It may read a file or a table that the first write makes. If it is broken, it will
         # raise again after the run.
         return Counter()
 
 
-def effects_since(before: Counter[Hashable], agent: Agent, loop: Loop) -> Sandbox | None:
+def effects_since(before: Counter[Hashable], agent: UnderTest, loop: Loop) -> Sandbox | None:
     if agent.effects is None:
         return None
     made = _effects(agent, loop) - before
@@ -46,7 +46,7 @@ def effects_since(before: Counter[Hashable], agent: Agent, loop: Loop) -> Sandbo
     )
 
 
-def _effects(agent: Agent, loop: Loop) -> Counter[Hashable]:
+def _effects(agent: UnderTest, loop: Loop) -> Counter[Hashable]:
     found: Counter[Hashable] = Counter()
     if agent.effects is not None:
         title = f"the effects function of {agent.name}"
@@ -80,7 +80,7 @@ def _call(
     function: Callable[[], object],
     use: Callable[[object], None],
     title: str,
-    agent: Agent,
+    agent: UnderTest,
     loop: Loop,
 ) -> None:
     """Call a sync or async function and `use` its result, on the user's thread and in time."""

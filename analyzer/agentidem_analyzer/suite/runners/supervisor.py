@@ -3,22 +3,32 @@
 The command holds one end of a pipe, the lifeline. It sends a message to end a run in the usual way.
 If the pipe closes with no message, the command was stopped or killed. The watcher is a process and
 not a thread of the agent's, because an agent that is stuck in C code lets no other thread run.
+
+A Python agent forks from its supervisor. For any other program this file is run as a script, so it
+imports nothing but the standard library, and little of that.
 """
+
+from __future__ import annotations
 
 import ctypes
 import os
-import shutil
 import signal
 import sys
 import threading
 from contextlib import suppress
-from multiprocessing.connection import Connection
-from pathlib import Path
-from typing import NoReturn
+
+TYPE_CHECKING = False  # importing `typing` would slow every start of a program
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
+    from pathlib import Path
+    from typing import NoReturn
 
 # Options of Linux's prctl(2).
 _SET_PARENT_DEATH_SIGNAL = 1
 _SET_CHILD_SUBREAPER = 36
+_STOP_SIGNALS = [
+    each for each in signal.Signals if each.name in ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM")
+]
 
 
 def continue_supervised(*, lifeline: Connection, replies: Connection, folder: Path) -> None:
@@ -57,7 +67,7 @@ def _supervise(agent: int, lifeline: Connection, folder: Path) -> NoReturn:
         else:
             _kill(agent)
 
-    for stop in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
+    for stop in _STOP_SIGNALS:
         signal.signal(stop, abandon)
     threading.Thread(target=watch, daemon=True).start()
     ended, status = os.wait()
@@ -68,8 +78,70 @@ def _supervise(agent: int, lifeline: Connection, folder: Path) -> NoReturn:
     # After an ordinary run, a server that the agent put in a session of its own may stay.
     if abandoned.is_set():
         _kill_descendants()
-        shutil.rmtree(folder, ignore_errors=True)
+        _remove(folder)
     _exit_as(os.waitstatus_to_exitcode(status))
+
+
+def _supervise_program(reports: int, argv: list[str]) -> None:
+    """Standard input is the lifeline. The first line of `reports` is the process id, or minus the
+    number of the error that kept it from starting. The second is its exit code.
+    """
+    _prctl(_SET_CHILD_SUBREAPER, 1)
+    os.set_inheritable(reports, False)
+    for stop in _STOP_SIGNALS:  # only the lifeline ends it, so that it never leaves an orphan
+        signal.signal(stop, lambda *_: None)
+    try:
+        program = os.posix_spawnp(
+            argv[0],
+            argv,
+            os.environ,
+            file_actions=[(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)],
+            setsid=True,
+            setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
+        )
+    except OSError as error:
+        os.write(reports, b"%d\n" % -(error.errno or 1))
+        return
+    is_ending = threading.Event()
+
+    def kill_all() -> None:
+        with suppress(OSError):
+            os.killpg(program, signal.SIGKILL)
+        for child in _children():
+            _kill(child)
+
+    def watch() -> None:
+        os.read(0, 1)
+        is_ending.set()
+        kill_all()
+
+    def report(number: int) -> None:
+        with suppress(OSError):  # the suite has been killed
+            os.write(reports, b"%d\n" % number)
+
+    report(program)
+    threading.Thread(target=watch, daemon=True).start()
+    with suppress(ChildProcessError):  # none is left
+        while True:
+            ended, status = os.wait()
+            if ended == program:
+                report(os.waitstatus_to_exitcode(status))
+            if is_ending.is_set():  # the children of the one that ended have become ours
+                kill_all()
+    kill_all()  # where orphans do not become ours, its group may still have some
+
+
+def _remove_at_the_end(folder: str) -> None:
+    for stop in _STOP_SIGNALS:
+        signal.signal(stop, signal.SIG_IGN)
+    os.read(0, 1)
+    _remove(folder)
+
+
+def _remove(folder: Path | str) -> None:
+    import shutil
+
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _kill(process: int) -> bool:
@@ -90,11 +162,11 @@ def _kill_descendants() -> None:
 def _children() -> list[int]:
     """Those of this process, where there is a /proc to say so."""
     children = []
-    for entry in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError, ValueError):
-            _state, parent, *_ = (entry / "stat").read_bytes().rpartition(b")")[2].split()
+    for name in filter(str.isdigit, os.listdir("/proc") if sys.platform == "linux" else ()):  # noqa: PTH208
+        with suppress(OSError, ValueError), open(f"/proc/{name}/stat", "rb") as stat:  # noqa: PTH123
+            _state, parent, *_ = stat.read().rpartition(b")")[2].split()
             if int(parent) == os.getpid():
-                children.append(int(entry.name))
+                children.append(int(name))
     return children
 
 
@@ -114,3 +186,10 @@ def _prctl(option: int, value: int) -> None:
     if sys.platform == "linux":
         with suppress(OSError, AttributeError):
             ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "remove":
+        _remove_at_the_end(sys.argv[2])
+    else:
+        _supervise_program(int(sys.argv[1]), sys.argv[2:])

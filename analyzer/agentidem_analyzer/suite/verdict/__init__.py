@@ -19,7 +19,7 @@ from ...report import CaseResult, OperationRecord, Report
 from ..cases import attempts_in
 from ..request_cases import RequestTarget, request_targets
 from ..runs import BaselineProfile, Ending, RunPlan, RunRecord, Sandbox
-from . import ending, limits, naming, untested
+from . import commands, ending, limits, naming, untested
 from .extra_effects import extra_effects, taken_for_other_work
 from .extra_requests import extra_requests
 from .ground_truth import GroundTruth
@@ -77,6 +77,7 @@ def judge(
     if run.cut_short:  # it may not have got as far as its writes
         findings = [each for each in findings if each.code != "no_writes"]
     findings += ending.findings(plan, run, folded, findings)
+    findings += commands.findings(run, folded, baseline.records if baseline else [])
     is_over = ending.is_over(findings)
     if baseline is not None:
         if plan.separates_invocations:
@@ -124,7 +125,7 @@ def judge(
         records=folded,
         attempts=attempts,
         requests=list(request_targets(attempts, folded)),
-        assumptions=assumptions,
+        assumptions=[*assumptions, *commands.assumptions(run)],
         not_covered=limits.not_covered(analysis, run, folded, settings, truth),
         profile=_profile(run, records),
         sandbox=run.sandbox,

@@ -16,6 +16,7 @@ _END_THE_JOBS = (
     "Stop a job that never writes, such as a heartbeat, in a `finally` block, so that it also ends "
     "when the agent raises. Wait for a job that does write, or name it with inv.own(...)."
 )
+_END_THE_PROCESSES = "Have the command wait for the processes that it starts, or raise --settle."
 
 
 def findings(
@@ -41,7 +42,8 @@ def findings(
         raised = any(each.jobs_left and each.ending is Ending.RAISED for each in run.deliveries)
         ended = "raised" if raised else "returned"
         message = f"The agent {ended} with {jobs} still running, which may write."
-        found.append(finding("unsettled_work", message, fix=_END_THE_JOBS))
+        fix = _END_THE_PROCESSES if run.relay else _END_THE_JOBS
+        found.append(finding("unsettled_work", message, fix=fix))
     return found
 
 

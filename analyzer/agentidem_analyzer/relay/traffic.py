@@ -1,0 +1,166 @@
+"""What goes through the relay in one run, and the steps of one request in any protocol."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import Context
+from http import HTTPStatus
+from typing import Protocol
+
+from agentidem_otel import attributes as attr
+from agentidem_otel.faults.failures import answer_for
+from agentidem_otel.internal.errors import SimulatedCrash
+from agentidem_otel.network.messages import Break, Mail, Reply, Request
+from agentidem_otel.network.send import Send, Sender, Watch
+
+from .wire import Hangup, Wire
+
+# A request that writes nothing is stalled for this share of the time: an agent has many of them.
+_SHARE_FOR_A_READ = 1 / 5
+
+
+class Courier(Protocol):
+    """Carries one request in its protocol."""
+
+    def forward(self, send: Send | None) -> None:
+        """Send it to the service. Pass the reply on, or hold it if `send.must_read_ahead`."""
+
+    def release(self) -> None:
+        """Pass on the reply that was held."""
+
+    def answer(self, reply: Reply) -> None:
+        """Give the command this in place of the service's reply."""
+
+
+class Stalls:
+    """A timeout is a reply that never comes, and only the client knows how long it will wait."""
+
+    def __init__(self, longest: float) -> None:
+        self._longest = longest
+        # By a request's name: the seconds that its client sat out. It is not stalled again.
+        self.sat_out: dict[str, float] = {}
+
+    def until_it_gives_up(self, client: Wire, send: Send) -> bool:
+        if send.name in self.sat_out:
+            return False
+        seconds = self._longest * (1 if send.described.writes else _SHARE_FOR_A_READ)
+        end = time.monotonic() + seconds
+        while not client.has_ended(within=0.05):
+            if time.monotonic() > end:
+                self.sat_out[send.name] = seconds
+                return False
+        return True
+
+
+class Traffic:
+    """`watch` says where the requests of a connection are recorded, and in which context."""
+
+    def __init__(self, watch: Callable[[Wire], tuple[Context, Watch]], stalls: Stalls) -> None:
+        self._watch = watch
+        self._stalls = stalls
+        self._lock = threading.Lock()
+        self._reads: set[str] = set()
+        self._stalled = 0
+        self._left_unanswered: Send | None = None
+        self.requests = 0
+        self.connections = 0
+        # The writes and model calls that are under way, and when there was last any such work.
+        # A read counts only the first time, or a worker that polls would never be quiet.
+        self.under_way = 0
+        self.last_work = time.monotonic()
+        # What passed through unseen, as phrases.
+        self.unjudged: set[str] = set()
+        # Why a request did not reach its service; and why the relay itself did not carry one.
+        self.troubles: set[str] = set()
+        self.failures: set[str] = set()
+        # The variables and the proxied hosts that something was sent through.
+        self.used: set[str] = set()
+
+    @contextmanager
+    def connection(self) -> Iterator[None]:
+        """Around the whole of each connection from the command."""
+        with self._lock:
+            self.connections += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self.connections -= 1
+
+    @property
+    def is_stalling(self) -> bool:
+        return self._stalled > 0
+
+    @property
+    def left_unanswered(self) -> Sender | None:
+        """The process whose request a fault has struck, if no work has followed that."""
+        return self._left_unanswered.watch.sender if self._left_unanswered else None
+
+    def carry(self, request: Request | Mail, courier: Courier, client: Wire) -> None:
+        with self._working():  # until it is known to be a mere read
+            context, watch = self._watch(client)
+            send = context.run(Send.start, watch, request)
+            if send is not None and self._is_work(send):
+                try:
+                    context.run(self._carry, send, courier, client)
+                finally:
+                    self.last_work = time.monotonic()
+                return
+        if send is None:
+            courier.forward(None)
+        else:
+            context.run(self._carry, send, courier, client)
+
+    def _is_work(self, send: Send) -> bool:
+        with self._lock:
+            self.requests += 1
+            is_work = send.described.meaning.kind != attr.READ
+            if is_work or (self._left_unanswered and self._left_unanswered.name == send.name):
+                self._left_unanswered = None
+            if is_work:
+                return True
+            if send.name not in self._reads:
+                self._reads.add(send.name)
+                self.last_work = time.monotonic()
+        return False
+
+    @contextmanager
+    def _working(self, *, stalled: bool = False) -> Iterator[None]:
+        with self._lock:
+            self.under_way += 1
+            self._stalled += stalled
+        try:
+            yield
+        finally:
+            with self._lock:
+                self.under_way -= 1
+                self._stalled -= stalled
+
+    def _carry(self, send: Send, courier: Courier, client: Wire) -> None:
+        try:
+            for wait in send.waits():
+                wait.run()
+            if (answer := send.instead()) is None:
+                courier.forward(send)
+                if send.must_read_ahead and (answer := send.after()) is None:
+                    courier.release()
+                send.end(is_whole=True)
+        except SimulatedCrash:
+            self._left_unanswered = send
+            raise Hangup from None
+        except Exception as error:
+            send.end(error)
+            raise
+        if answer is not None and not send.at_end.get(attr.REPLAYED):
+            self._left_unanswered = send
+        if answer is Break.TIMEOUT:
+            with self._working(stalled=True):
+                gave_up = self._stalls.until_it_gives_up(client, send)
+                self.last_work = time.monotonic()
+            if not gave_up and isinstance(send.request, Request):
+                answer = answer_for(str(HTTPStatus.GATEWAY_TIMEOUT.value), is_mail=False)
+        if isinstance(answer, Break):
+            raise Hangup
+        if answer is not None:
+            courier.answer(answer)

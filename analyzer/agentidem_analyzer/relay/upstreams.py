@@ -1,0 +1,112 @@
+"""The services that the relay stands before, as `--upstream` and `--proxy` name them."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from ..errors import InputError
+
+LOOPBACK = "127.0.0.1"
+
+_PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443, "smtp": 25, "smtps": 465}
+_VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+_HOST = re.compile(r"(\*\.)?[\w.-]+|[0-9a-f:.]+")
+
+
+class Upstream(NamedTuple):
+    """A service's address."""
+
+    scheme: str
+    host: str
+    port: int
+
+    @property
+    def has_tls(self) -> bool:
+        return self.scheme in ("https", "wss", "smtps")
+
+    @property
+    def is_mail(self) -> bool:
+        return self.scheme in ("smtp", "smtps")
+
+    @property
+    def authority(self) -> str:
+        """As a Host header has it."""
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return host if self.port == _PORTS[self.scheme] else f"{host}:{self.port}"
+
+
+def upstream_at(url: str) -> Upstream:
+    """Raises ValueError, whose text never quotes the URL, since that may hold a password."""
+    try:
+        parts = urlsplit(url)
+        host, port = (parts.hostname or "").encode("idna").decode(), parts.port
+    except ValueError:
+        raise ValueError("its host or its port is not valid") from None
+    if parts.scheme not in _PORTS or not host:
+        raise ValueError(f"it must begin with one of {', '.join(f'{x}://' for x in _PORTS)}")
+    return Upstream(parts.scheme, host, port or _PORTS[parts.scheme])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Variable:
+    """An environment variable in which the command looks for a service's address."""
+
+    name: str
+    url: str
+    upstream: Upstream
+
+    @staticmethod
+    def parse(spec: str, environment: Mapping[str, str]) -> "Variable":
+        name, has_url, url = spec.partition("=")
+        if not _VARIABLE.fullmatch(name):
+            raise InputError(
+                "--upstream takes the name of the variable in which the command looks for the "
+                "address, as PAYMENTS_URL or PAYMENTS_URL=https://... For an address that is "
+                "fixed in code, use --proxy HOST."
+            )
+        url = (url if has_url else environment.get(name, "")).strip()
+        if not url:
+            raise InputError(f"--upstream {name}: {name} is not set. Set it, or give {name}=URL.")
+        try:
+            return Variable(name=name, url=url, upstream=upstream_at(url))
+        except ValueError as error:
+            raise InputError(f"--upstream {name}: the URL cannot be used: {error}") from None
+
+    def through(self, port: int) -> str:
+        """The URL with the relay's address. Only a mail client must go on using TLS."""
+        scheme, _, rest = self.url.partition("://")
+        authority = urlsplit(self.url).netloc
+        credentials = authority[: authority.rfind("@") + 1]
+        scheme = {"https": "http", "wss": "ws"}.get(scheme.lower(), scheme)
+        return f"{scheme}://{credentials}{LOOPBACK}:{port}{rest[len(authority) :]}"
+
+
+class ProxiedHost(NamedTuple):
+    """A host whose requests the proxy opens. `name` may begin with `*.`."""
+
+    name: str
+    port: int | None
+
+    @staticmethod
+    def parse(spec: str) -> "ProxiedHost":
+        try:
+            parts = urlsplit(spec.strip() if "://" in spec else f"//{spec.strip()}")
+            name, port = (parts.hostname or "").rstrip(".").encode("idna").decode(), parts.port
+        except ValueError:
+            name, port = "", None
+        if not _HOST.fullmatch(name) or parts.scheme not in ("", "http", "https", "ws", "wss"):
+            raise InputError(
+                "--proxy takes the host of an HTTP or HTTPS service, as api.example.com, "
+                "*.example.com or localhost:8443"
+            )
+        return ProxiedHost(name, port)
+
+    def matches(self, upstream: Upstream) -> bool:
+        is_named = fnmatchcase(upstream.host.rstrip("."), self.name)
+        return is_named and self.port in (None, upstream.port)
+
+    def __str__(self) -> str:
+        return self.name if self.port is None else f"{self.name}:{self.port}"

@@ -1,0 +1,136 @@
+"""One connection, to the command or to a service, whatever is spoken on it."""
+
+import selectors
+import socket
+import ssl
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+
+# The most that the relay takes of a request's or a reply's head, and of a request's body.
+MAX_HEAD = 256 << 10
+MAX_BODY = 64 << 20
+
+_PIECE = 64 << 10
+_POLL = 0.05
+_HANDSHAKE_TIMEOUT = 30
+
+
+class Hangup(Exception):
+    """The command's connection is to be reset."""
+
+
+class Wire:
+    def __init__(self, connected: socket.socket) -> None:
+        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket = connected
+        self._unread = b""
+        self._has_ended = False
+        # The other side's port, and ours. They tell which process has the other end.
+        self.ports: tuple[int, int] = connected.getpeername()[1], connected.getsockname()[1]
+
+    def read(self, *, unless: Callable[[], bool] | None = None) -> bytes:
+        """Empty at the end. While nothing comes, `unless` is asked whether to give up."""
+        while not self._unread and not self._has_ended:
+            if not self._take(_POLL if unless else None) and unless and unless():
+                raise ConnectionAbortedError("nobody is waiting for the reply")
+        piece, self._unread = self._unread, b""
+        return piece
+
+    def put_back(self, data: bytes) -> None:
+        self._unread = data + self._unread
+
+    def read_line(self) -> bytes:
+        """With its line ending. A line that is longer than a head may be comes in parts."""
+        while b"\n" not in self._unread and len(self._unread) < MAX_HEAD:
+            if self._has_ended:
+                raise ConnectionResetError("the connection was closed")
+            self._take(None)
+        line, ending, self._unread = self._unread.partition(b"\n")
+        return line + ending
+
+    def peek(self) -> bytes:
+        """The first bytes to come, left in the socket, where a TLS handshake can find them."""
+        self._socket.settimeout(None)
+        return self._unread or self._socket.recv(_PIECE, socket.MSG_PEEK)
+
+    def write(self, data: bytes | None) -> None:
+        if data:
+            self._socket.settimeout(None)
+            self._socket.sendall(data)
+
+    def has_ended(self, *, within: float = 0) -> bool:
+        """Whether the other side has closed it."""
+        try:
+            while not self._has_ended and len(self._unread) < MAX_BODY and self._take(within):
+                pass
+        except OSError:
+            self._has_ended = True
+        return self._has_ended
+
+    def has_more(self) -> bool:
+        """Wait for something to read. False at the end."""
+        self.put_back(self.read())
+        return bool(self._unread)
+
+    def is_idle(self) -> bool:
+        """Open, and with nothing to read."""
+        return not self.has_ended() and not self._unread
+
+    def _take(self, timeout: float | None) -> bool:
+        self._socket.settimeout(timeout)
+        try:
+            piece = self._socket.recv(_PIECE)
+        except (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError):
+            return False
+        except TimeoutError as error:
+            if error.errno:  # the system's, which means that the connection is dead
+                raise
+            return False
+        self._unread += piece
+        self._has_ended = not piece
+        return True
+
+    def start_tls(self, context: ssl.SSLContext, *, to_host: str | None = None) -> None:
+        """As the client of `to_host`, or else as the server."""
+        self._socket = context.wrap_socket(
+            self._socket,
+            server_side=to_host is None,
+            server_hostname=to_host,
+            do_handshake_on_connect=False,
+        )
+        self._socket.settimeout(_HANDSHAKE_TIMEOUT)
+        self._socket.do_handshake()
+
+    def join(self, other: "Wire") -> None:
+        """Pass bytes both ways, unseen, until both sides have finished."""
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._socket, selectors.EVENT_READ, (self, other))
+            selector.register(other._socket, selectors.EVENT_READ, (other, self))
+            while directions := [key.data for key in selector.get_map().values()]:
+                for source, target in directions:
+                    while source._unread or (not source._has_ended and source._take(0)):
+                        target.write(source.read())
+                    if source._has_ended and isinstance(target._socket, ssl.SSLSocket):
+                        return  # TLS cannot close one direction alone
+                    if source._has_ended:
+                        selector.unregister(source._socket)
+                        target._socket.shutdown(socket.SHUT_WR)
+                if selector.get_map():
+                    selector.select(1)
+
+    def interrupt(self) -> None:
+        """From any thread: end the wait of the one that is using it."""
+        with suppress(OSError):
+            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+
+    def close(self, *, by_reset: bool = False) -> None:
+        with suppress(OSError, ValueError):
+            if by_reset:
+                self._socket.setsockopt(
+                    socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
+                )
+            elif isinstance(self._socket, ssl.SSLSocket):
+                self._socket.settimeout(0)
+                self._socket.unwrap()  # says goodbye, and does not wait for an answer
+        self._socket.close()
