@@ -1,4 +1,4 @@
-"""The main job, end to end: test both agents, analyze their spans, and audit the database."""
+"""The main job, end to end: test two agents and a script, analyze, and audit the database."""
 
 import os
 import sqlite3
@@ -58,11 +58,29 @@ def show(version: str, expected: str, out: Path) -> dict[str, bool]:
     }
 
 
+def show_script(out: Path) -> dict[str, bool]:
+    script, tested = Path(__file__).with_name("script.py"), out / "script.json"
+    command(
+        *("test", "--upstream", "PAYMENTS_URL", "--reset", "examples.refund.client:reset"),
+        *("--out", tested, "--", sys.executable, os.path.relpath(script)),
+    )
+    suite = SuiteReport.model_validate_json(tested.read_bytes())
+    query = (
+        "SELECT max(n) FROM (SELECT count(*) AS n FROM entries WHERE payment_id = ? GROUP BY run)"
+    )
+    with closing(sqlite3.connect(out / "payments.db")) as db:
+        [most] = db.execute(query, ("pay_script",)).fetchone()
+    return {
+        "the unedited script is unsafe": suite.safety == "unsafe",
+        "the database holds its second refund": most > 1,
+    }
+
+
 def main(out: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
     (out / "payments.db").unlink(missing_ok=True)
     with serving(out / "payments.db") as os.environ["PAYMENTS_URL"]:
-        checks = show("naive", "unsafe", out) | show("fixed", "safe", out)
+        checks = show("naive", "unsafe", out) | show("fixed", "safe", out) | show_script(out)
     print()
     for claim, holds in checks.items():
         print("ok    " if holds else "WRONG ", claim)

@@ -69,4 +69,4 @@ def test_the_help_warns_of_real_writes():
 def test_the_demo_agrees_with_its_database(tmp_path):
     done = python("-m", "examples.refund.demo", tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("\nok  ") == 6
+    assert done.stdout.count("\nok  ") == 8

@@ -5,6 +5,8 @@ import re
 import subprocess
 from pathlib import Path
 
+from agentidem_otel.tools.config import load_rules
+
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 _SETUP = ("python3 -m venv ", "pip install ", "make ")
 
@@ -17,6 +19,9 @@ def follow(page: Path, folder: Path, programs: Path) -> list[str]:
             name = re.match(r"# (\w+\.py)\n", body)
             assert name, f"{page.name}: this block does not name its file:\n{body}"
             (folder / name[1]).write_text(body)
+        elif language == "toml":
+            (folder / "shown.toml").write_text(body)
+            assert load_rules(config=folder / "shown.toml")
         elif language == "sh":
             for line in body.splitlines():
                 if not line.startswith(_SETUP):

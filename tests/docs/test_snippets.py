@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from docs.snippets import BLOCK, follow, shows
+from examples.refund.service import serving
 from support import ROOT
 
 PROGRAMS = Path(sysconfig.get_path("scripts"))
@@ -22,6 +23,12 @@ def test_the_readme_leads_to_a_finding_in_the_html_report(tmp_path):
 def test_getting_started_and_the_invariants_that_build_on_it(tmp_path):
     assert "pytest test_refunds.py" in follow(ROOT / "docs/getting-started.md", tmp_path, PROGRAMS)
     assert follow(ROOT / "docs/invariants.md", tmp_path, PROGRAMS)
+
+
+def test_the_page_on_commands(tmp_path, monkeypatch):
+    with serving(tmp_path / "payments.db") as address:
+        monkeypatch.setenv("PAYMENTS_URL", address)
+        assert follow(ROOT / "docs/commands.md", tmp_path, PROGRAMS)
 
 
 def test_the_page_on_requests(tmp_path):

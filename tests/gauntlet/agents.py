@@ -1,5 +1,6 @@
 """Which agents there are, what each is able to do wrong, and how one is built."""
 
+import random
 import socket
 from inspect import iscoroutinefunction
 from itertools import product
@@ -7,9 +8,7 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 from uuid import uuid4
 
-from agentidem_otel import invocation, write
-
-from .clients import CLIENTS, MODEL_ERRORS, TRIES, ask_model, ask_model_async
+from .clients import CLIENTS, TRIES, ask_model, ask_model_async, model_errors
 
 RETRIES = ("none", "in_client", "in_write", "around_write", "around_turn")
 # A fresh key is made for each call of the client. An unsent one is only declared. An ignored one
@@ -62,6 +61,8 @@ class Agent(NamedTuple):
 
     def build(self, address):
         """A function, or a coroutine function, that handles one delivery."""
+        if self.marked:
+            from agentidem_otel import invocation, write
         client = CLIENTS[self.client](address, TRIES - 1 if self.retry == "in_client" else 0)
         is_async = iscoroutinefunction(client.send)
 
@@ -94,7 +95,7 @@ class Agent(NamedTuple):
 
         work = refund
         if self.retry == "around_turn":
-            work = _retried(turn_async if is_async else turn, client)
+            work = _retried(turn_async if is_async else turn, client, model_errors())
 
         def agent():
             if _claim(address):
@@ -120,15 +121,28 @@ AGENTS = [
 ]
 
 
+def sample():
+    """Every client, retry and key, with and without decorators, and both right and wrong."""
+    chosen, covered = [], set()
+    for agent in random.Random(1).sample(AGENTS, len(AGENTS)):
+        values = {("client", agent.client), ("retry", agent.retry), ("key", agent.key)}
+        traits = {(value, agent.can_duplicate) for value in values}
+        traits |= {(agent.key, agent.marked)}
+        if traits - covered:
+            chosen.append(agent)
+            covered |= traits
+    return chosen
+
+
 def _stable_key(charge):
     return f"refund-{charge}"
 
 
-def _retried(function, client):
+def _retried(function, client, of_the_model=()):
     def gives_up(error, tries):
-        return tries == TRIES or not (isinstance(error, MODEL_ERRORS) or client.may_pass(error))
+        return tries == TRIES or not (isinstance(error, of_the_model) or client.may_pass(error))
 
-    errors = (*client.errors, *MODEL_ERRORS)
+    errors = (*client.errors, *of_the_model)
 
     def retry(charge):
         for tries in range(1, TRIES + 1):

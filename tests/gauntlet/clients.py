@@ -1,4 +1,7 @@
-"""One refund through each real client, and the errors after which its users try again."""
+"""One refund through each real client, and the errors after which its users try again.
+
+Each imports its library only when it is used, since an agent that is a command starts many times.
+"""
 
 import json
 import smtplib
@@ -12,19 +15,6 @@ from http.client import HTTPException
 from typing import NamedTuple
 from unittest import mock
 from urllib.parse import urlsplit
-
-import aiohttp
-import boto3
-import botocore.config
-import botocore.exceptions
-import httpx
-import httpx2
-import openai
-import requests
-import stripe
-import urllib3
-
-stripe.enable_telemetry = False
 
 TRIES = 3
 TIMEOUT = 20
@@ -59,6 +49,9 @@ def _by_response(error):
 
 
 def with_requests(address, retries):
+    import requests
+    import urllib3
+
     retry = urllib3.Retry(total=retries, allowed_methods=["POST"], status_forcelist=_PASSING)
 
     def send(charge, key):
@@ -80,6 +73,8 @@ def with_requests(address, retries):
 
 
 def with_httpx(address, retries):
+    import httpx
+
     def send(charge, key):
         transport = httpx.HTTPTransport(verify=_TLS, retries=retries)
         with httpx.Client(transport=transport, base_url=address.api, timeout=TIMEOUT) as client:
@@ -90,6 +85,8 @@ def with_httpx(address, retries):
 
 
 def with_httpx2(address, retries):
+    import httpx2
+
     async def send(charge, key):
         transport = httpx2.AsyncHTTPTransport(verify=_TLS, retries=retries)
         async with httpx2.AsyncClient(transport=transport, timeout=TIMEOUT) as client:
@@ -102,6 +99,8 @@ def with_httpx2(address, retries):
 
 
 def with_aiohttp(address, retries):
+    import aiohttp
+
     async def retry(request, handler):
         for _ in range(retries):
             try:
@@ -149,10 +148,15 @@ def with_urllib(address, _retries):
 
 @cache
 def _aws():
+    import boto3
+
     return boto3.Session("dummy", "dummy", region_name="us-east-1")
 
 
 def with_boto3(address, retries):
+    import botocore.config
+    import botocore.exceptions
+
     # The standard mode has a budget of retries, through which one run would affect the next.
     config = botocore.config.Config(retries={"mode": "legacy", "total_max_attempts": retries + 1})
     with mock.patch("botocore.retryhandler.delay_exponential", lambda *_, **__: 0):
@@ -177,17 +181,19 @@ def with_boto3(address, retries):
     )
 
 
-class _ImpatientStripe(stripe.RequestsClient):
-    def _sleep_time_seconds(self, *_):
-        return 0
-
-
 def with_stripe(address, retries):
+    import stripe
+
+    class Impatient(stripe.RequestsClient):
+        def _sleep_time_seconds(self, *_):
+            return 0
+
+    stripe.enable_telemetry = False
     client = stripe.StripeClient(
         "sk_test_dummy",
         base_addresses={"api": address.api},
         max_network_retries=retries,
-        http_client=_ImpatientStripe(timeout=TIMEOUT),
+        http_client=Impatient(timeout=TIMEOUT),
     )
 
     def send(charge, key):
@@ -230,8 +236,13 @@ CLIENTS = {
     "smtplib": with_smtplib,
 }
 
-MODEL_ERRORS = (openai.APIConnectionError, openai.InternalServerError, openai.RateLimitError)
 _QUESTION = {"model": "small", "messages": [{"role": "user", "content": "Say that it is done."}]}
+
+
+def model_errors():
+    import openai
+
+    return openai.APIConnectionError, openai.InternalServerError, openai.RateLimitError
 
 
 def _model_options(address):
@@ -239,12 +250,16 @@ def _model_options(address):
 
 
 def ask_model(address):
+    import openai
+
     http = openai.DefaultHttpxClient(verify=_TLS)
     with openai.OpenAI(http_client=http, **_model_options(address)) as model:
         return model.chat.completions.create(**_QUESTION).choices[0].message.content
 
 
 async def ask_model_async(address):
+    import openai
+
     http = openai.DefaultAsyncHttpxClient(verify=_TLS)
     async with openai.AsyncOpenAI(http_client=http, **_model_options(address)) as model:
         return (await model.chat.completions.create(**_QUESTION)).choices[0].message.content

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 from inspect import iscoroutinefunction
 from typing import NamedTuple
 from unittest import mock
@@ -63,13 +64,13 @@ class Outcome(NamedTuple):
 def run_agent(agent, world):
     function = agent.build(world.address)
     return Outcome(
-        _run_suite(agent, function, world, None),
-        _run_suite(agent, function, world, ["duplicate_request"]),
+        run_suite(agent, partial(test_agent, function), world),
+        run_suite(agent, partial(test_agent, function, scenarios=["duplicate_request"]), world),
         list(_run_in_production(agent, function, world)),
     )
 
 
-def _run_suite(agent, function, world, scenarios):
+def run_suite(agent, test, world):
     """A report leaves out the runs that add nothing, so each verdict is taken as it is made."""
     results, effects, judge = [], [], trials.judge
 
@@ -84,7 +85,7 @@ def _run_suite(agent, function, world, scenarios):
         world.reset(agent)
 
     with mock.patch.object(trials, "judge", note_verdict):
-        report = test_agent(function, reset=reset, scenarios=scenarios)
+        report = test(reset=reset)
     reset()
     assert len(results) == report.coverage.runs
     runs = zip(results, effects[1:], strict=True)
@@ -113,14 +114,14 @@ def _run_in_production(agent, function, world):
 
 def complaints(agent, outcome):
     """All that is wrong with the verdicts, or with the gauntlet itself."""
-    yield from _about_a_suite("test", outcome.by_default, agent.can_duplicate)
-    yield from _about_a_suite(
+    yield from about_a_suite("test", outcome.by_default, agent.can_duplicate)
+    yield from about_a_suite(
         "duplicate_request", outcome.duplicate_request, not agent.survives_a_resend
     )
     yield from _about_runs("production", outcome.production, agent.can_duplicate)
 
 
-def _about_a_suite(title, suite, can_duplicate):
+def about_a_suite(title, suite, can_duplicate):
     yield from _about_runs(title, suite.runs, can_duplicate)
     if (suite.safety == "safe") == any(run.duplicated for run in suite.runs):
         doubted = [run for run in suite.runs if run.safety != "safe"]

@@ -1,26 +1,12 @@
 """A seeded sample of the gauntlet. The integration tests run all of it."""
 
-import random
 from contextlib import closing
 
 import pytest
 
-from gauntlet.agents import AGENTS, Agent
+from gauntlet.agents import Agent, sample
 from gauntlet.judge import complaints, run_agent
 from gauntlet.world import World
-
-
-def sample():
-    """Every client, retry and key, with and without decorators, and both right and wrong."""
-    chosen, covered = [], set()
-    for agent in random.Random(1).sample(AGENTS, len(AGENTS)):
-        values = {("client", agent.client), ("retry", agent.retry), ("key", agent.key)}
-        traits = {(value, agent.can_duplicate) for value in values}
-        traits |= {(agent.key, agent.marked)}
-        if traits - covered:
-            chosen.append(agent)
-            covered |= traits
-    return chosen
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,45 @@
+"""The gauntlet's agents get the same verdicts through the relay as in process.
+
+Every run starts Python anew, so this takes a sample. GAUNTLET=whole adds every agent that has no
+decorator. The others are the same programs to the relay, which sees only requests.
+"""
+
+import os
+import sys
+from contextlib import closing
+from functools import partial
+
+import pytest
+
+from agentidem_analyzer import test_agent, test_command
+from gauntlet.agents import AGENTS, sample
+from gauntlet.judge import about_a_suite, run_suite
+from gauntlet.world import World
+from support import ROOT
+
+IS_WHOLE = os.environ.get("GAUNTLET") == "whole"
+CHOSEN = dict.fromkeys([*sample(), *(each for each in AGENTS if IS_WHOLE and not each.marked)])
+
+
+@pytest.mark.parametrize("agent", CHOSEN, ids=str)
+def test_the_relay_gives_the_same_verdicts(agent, monkeypatch):
+    monkeypatch.chdir(ROOT / "tests")
+    with closing(World()) as world:
+        monkeypatch.setenv("CLAIMS", world.address.claims)
+        as_a_command = partial(
+            test_command,
+            [sys.executable, "-m", "gauntlet", str(agent)],
+            upstream={"API": world.address.api, "MAIL": world.address.mail},
+            max_stall=0.05,  # these agents take a gateway's timeout as they take their own
+        )
+        relayed = run_suite(agent, as_a_command, world)
+        plain = agent._replace(marked=False).build(world.address)
+        in_process = run_suite(agent, partial(test_agent, plain), world)
+    assert list(about_a_suite("relay", relayed, agent.can_duplicate)) == []
+    assert relayed.safety == in_process.safety
+    # The relay cannot see a client's error reach the agent, so its outages last longer.
+    expected = {run.case: run.safety for run in in_process.runs}
+    outages = ("outage", "redelivery_after_error")
+    shared = [x for x in relayed.runs if x.case in expected and not x.case.startswith(outages)]
+    assert len(shared) > 5
+    assert [run.safety for run in shared] == [expected[run.case] for run in shared]
