@@ -26,11 +26,15 @@ def duplicates(findings: list[Finding]) -> set[tuple[str, ...]]:
 
 def database_agrees(suite: SuiteReport, database: Path) -> bool:
     """Every run is unsafe exactly where the service's own rows hold a second refund or order."""
-    query = "SELECT count(*) FROM entries WHERE run = ? GROUP BY kind ORDER BY 1 DESC"
+    query = (
+        "SELECT count(*) FROM entries WHERE run = (SELECT run FROM entries WHERE id = ?) "
+        "GROUP BY kind ORDER BY 1 DESC"
+    )
     with closing(sqlite3.connect(database)) as db:
         for result in (suite.baseline, *suite.results):
-            run = next(each.result["run"] for each in result.operations if each.effect_id)
-            most = db.execute(query, (run,)).fetchone()[0]
+            made = [each.effect_id for each in result.requests if each.effect_id]
+            row = made[0].rpartition("_")[2] if made else None
+            [most] = db.execute(query, (row,)).fetchone() or [0]
             if result.safety != ("unsafe" if most > 1 else "safe"):
                 return False
     return True
