@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 FRAMEWORKS := $(VENV)-frameworks
 STRANDS := $(VENV)-strands
 
-.PHONY: demo test test-frameworks test-integration mutate bench bench-peer lint
+.PHONY: demo test test-frameworks test-integration mutate fuzz bench bench-peer lint
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m examples.refund.demo
@@ -23,6 +23,10 @@ test-integration: $(VENV)/.installed-test $(VENV)/.installed-integration
 # Lists the small changes to the checks that no test notices. For less: make mutate ARGS=checks/keys.py
 mutate: $(VENV)/.installed-mutate
 	$(BIN)/python scripts/mutate.py $(ARGS)
+
+# Feeds the readers damaged input for some seconds: make fuzz ARGS=-max_total_time=600
+fuzz: $(VENV)/.installed-fuzz
+	$(BIN)/python scripts/fuzz.py $(ARGS)
 
 # Generates about 28 GB in the temporary folder. For less: make bench ARGS='--spans 100000'
 bench: $(VENV)/.installed-bench

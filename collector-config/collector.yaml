@@ -9,17 +9,25 @@ receivers:
         endpoint: ${env:COLLECTOR_OTLP_HTTP:-127.0.0.1:4318}
 
 processors:
-  # A filter drops what matches. Seals, probes and approvals have no kind, so kind is not enough.
+  # A filter drops what matches: here model calls, database queries and a trace's incoming request.
+  # Any other span may be named by a rule, or lie between two spans of one call.
   filter/evidence:
     error_mode: ignore
     trace_conditions:
       - >-
         span.attributes["agentidem.operation.kind"] == nil
-        and span.attributes["agentidem.operation.name"] == nil
-        and span.attributes["agentidem.invocation.id"] == nil
         and span.attributes["gen_ai.tool.name"] == nil
         and span.attributes["mcp.method.name"] == nil
-        and span.attributes["openinference.span.kind"] != "TOOL"
+        and span.attributes["rpc.method"] == nil
+        and (
+        span.attributes["db.system"] != nil
+        or span.attributes["db.system.name"] != nil
+        or IsMatch(span.attributes["openinference.span.kind"], "^(LLM|EMBEDDING)$")
+        or IsMatch(span.attributes["gen_ai.operation.name"], "^(chat|embeddings|generate_content|text_completion)$")
+        and span.attributes["langsmith.span.kind"] == nil
+        or IsMatch(span.name, "^ai[.].+[.]do[A-Z]")
+        or span.kind == SPAN_KIND_SERVER and IsRootSpan()
+        )
 
 exporters:
   file:

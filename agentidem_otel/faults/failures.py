@@ -9,7 +9,9 @@ TIMEOUT = Break.TIMEOUT.value
 # It says that nothing was done, so no gateway gives it for a request that it has passed on.
 TOO_MANY_REQUESTS = "429"
 # The first is the default.
-FAILURES = (RESET, TIMEOUT, "502", "503", TOO_MANY_REQUESTS)
+USUAL_FAILURES = (RESET, TIMEOUT, "502", "503", TOO_MANY_REQUESTS)
+# The others are tried only where a case names them.
+FAILURES = (*USUAL_FAILURES, "500", "504")
 # No gateway stands before a mail server.
 MAIL_FAILURES = (RESET, TIMEOUT, TOO_MANY_REQUESTS)
 
@@ -22,6 +24,6 @@ def answer_for(failure: str, *, is_mail: bool) -> Answer:
     status = HTTPStatus(int(failure))
     body = f"<html><body><h1>{status.value} {status.phrase}</h1></body></html>\n".encode()
     headers = {"content-type": "text/html", "content-length": str(len(body))}
-    if status is not HTTPStatus.BAD_GATEWAY:
+    if failure in ("503", TOO_MANY_REQUESTS):
         headers["retry-after"] = "0"
     return Reply(status=status.value, headers=headers, body=body)

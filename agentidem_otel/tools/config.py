@@ -5,8 +5,9 @@ import os
 import re
 import tomllib
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -19,6 +20,7 @@ MAX_BYTES = 1 << 20
 _EXAMPLES = {"tools": "[tools.refund]", "requests": '[requests."POST /v1/refunds"]'}
 _WITH_A_HOST = re.compile(r"\s*([A-Za-z]+\s+)?https?://")
 _CHOICES = {"kind": ("write", "read"), "match": ("exact", "loose")}
+_UNITS = ("s", "ms", "us", "ns")
 _KEYS = ("kind", "identity", "idempotency_key", "key_lifetime", "effect_id", "match", "idempotent")
 
 
@@ -32,6 +34,48 @@ class RuleOptions(TypedDict, total=False):
     write: Iterable[str]  # as `--write` takes them: "refund:payment_id"
     read: Iterable[str]
     config: str | os.PathLike[str] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Columns:
+    """`[columns]`: where a table of spans keeps each thing. Other columns are attributes."""
+
+    span_id: str
+    start: str
+    name: str | None = None
+    trace_id: str | None = None
+    parent_id: str | None = None
+    end: str | None = None
+    duration: str | None = None
+    status: str | None = None
+    error: str | None = None
+    attributes: str | None = None
+    environment: str | None = None
+    tool: str | None = None
+    arguments: str | None = None
+    result: str | None = None
+    duration_unit: str = "ns"
+
+    @cached_property
+    def named(self) -> frozenset[str]:
+        keys = (each.name for each in fields(self) if each.name != "duration_unit")
+        return frozenset(filter(None, (getattr(self, key) for key in keys)))
+
+
+def load_columns(config: str | os.PathLike[str] | None) -> Columns | None:
+    given = None if config is None else _table_in(Path(config)).get("columns")
+    if given is None:
+        return None
+    place = f"{config}, [columns]"
+    _check_keys(given, tuple(each.name for each in fields(Columns)), place)
+    for key, value in given.items():
+        if not _is_name(value):
+            raise ConfigError(f"{place}: {key} is the name of a column, not {str(value)[:60]!r}")
+    if not {"span_id", "start"} <= given.keys() or given.keys().isdisjoint({"name", "tool"}):
+        raise ConfigError(f"{place}: give at least span_id, start, and name or tool")
+    if given.get("duration_unit", "ns") not in _UNITS:
+        raise ConfigError(f"{place}: duration_unit is one of {', '.join(_UNITS)}")
+    return Columns(**{key: value.strip() for key, value in given.items()})
 
 
 def rules_or_default(options: RuleOptions) -> dict[str, ToolRule]:
@@ -55,7 +99,7 @@ def load_rules(
     rules: dict[str, ToolRule] = {}
     if config is not None:
         rules = _from_file(Path(config))
-        if not rules:
+        if not rules and "columns" not in _table_in(Path(config)):
             raise ConfigError(f"{config}: it has no rules: no [tools.NAME] or [requests.NAME]")
     return with_specs(rules, write=write, read=read)
 
@@ -76,12 +120,12 @@ def with_specs(
 
 
 def _parse_spec(spec: str) -> tuple[str, tuple[str, ...] | None]:
-    name, colon, fields = spec.partition(":")
+    name, colon, paths = spec.partition(":")
     if colon and is_http_name(spec.strip()):
         # A path may have a colon of its own. One at the very end then says that no field follows.
-        name, _, fields = spec.rpartition(":")
-        colon = ":" * bool(fields.strip())
-    identity = tuple(field.strip() for field in fields.split(",")) if colon else None
+        name, _, paths = spec.rpartition(":")
+        colon = ":" * bool(paths.strip())
+    identity = tuple(path.strip() for path in paths.split(",")) if colon else None
     if not name.strip() or (identity and not all(identity)):
         raise ConfigError(f"the write {spec!r} is not of the form TOOL or TOOL:FIELD,FIELD")
     if _WITH_A_HOST.match(spec):
@@ -127,7 +171,7 @@ def find_config() -> Path | None:
     return project if b"tool.agentidem" in content else None
 
 
-def _from_file(path: Path) -> dict[str, ToolRule]:
+def _table_in(path: Path) -> dict[str, Any]:
     text, is_project = _text_of(path), path.name == "pyproject.toml"
     try:
         table: Any = tomllib.loads(text)
@@ -138,8 +182,12 @@ def _from_file(path: Path) -> dict[str, ToolRule]:
     others = table.get("tool")
     if is_project or (isinstance(others, dict) and "agentidem" in others):
         table = others.get("agentidem", {}) if isinstance(others, dict) else {}
-    _check_keys(table, tuple(_EXAMPLES), str(path))
-    rules = {}
+    _check_keys(table, (*_EXAMPLES, "columns"), str(path))
+    return dict(table)
+
+
+def _from_file(path: Path) -> dict[str, ToolRule]:
+    table, rules = _table_in(path), {}
     for section, example in _EXAMPLES.items():
         entries = table.get(section, {})
         if not isinstance(entries, dict):
@@ -180,7 +228,7 @@ def _check_keys(table: Any, allowed: tuple[str, ...], place: str) -> None:
 
 def _rule(entry: Any, place: str) -> ToolRule:
     _check_keys(entry, _KEYS, place)
-    fields: dict[str, Any] = {}
+    settings: dict[str, Any] = {}
     for key, value in entry.items():
         if key == "idempotent":
             valid, expected = isinstance(value, bool), "true or false"
@@ -203,8 +251,8 @@ def _rule(entry: Any, place: str) -> ToolRule:
             value = value.strip() if valid else value
         if not valid:
             raise ConfigError(f"{place}: {key} is {expected}, not {str(value)[:60]!r}")
-        fields[key] = value
-    return ToolRule(**fields)
+        settings[key] = value
+    return ToolRule(**settings)
 
 
 def _is_name(value: object) -> bool:

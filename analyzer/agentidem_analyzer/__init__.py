@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .invariants.evaluation import invariant
     from .invariants.history import History, Inconclusive
     from .readers.sources.jaeger import Jaeger
+    from .readers.sources.paged import Langfuse, Phoenix
     from .report import CaseResult, Finding, Report, SuiteReport
     from .suite.api import test_agent, test_agent_async
     from .suite.command_api import test_command
@@ -26,6 +27,8 @@ else:
             "Inconclusive": ".invariants.history",
             "InputError": ".errors",
             "Jaeger": ".readers.sources.jaeger",
+            "Langfuse": ".readers.sources.paged",
+            "Phoenix": ".readers.sources.paged",
             "Report": ".report",
             "SuiteReport": ".report",
             "analyze": ".api",
@@ -48,6 +51,8 @@ __all__ = [
     "Inconclusive",
     "InputError",
     "Jaeger",
+    "Langfuse",
+    "Phoenix",
     "Report",
     "SuiteReport",
     "analyze",

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, Literal
 from urllib.parse import quote
 
-from agentidem_otel.tools.config import ConfigError, load_rules
+from agentidem_otel.tools.config import ConfigError, load_columns, load_rules
 
 from .durations import Duration, microseconds
 from .engine import dispatch
@@ -15,7 +15,8 @@ from .errors import InputError
 from .invariants.evaluation import Check, Invariant, as_invariants
 from .model import Settings, Span
 from .readers.sources.files import InputFile, Query, opened
-from .readers.sources.jaeger import Jaeger, public_address
+from .readers.sources.jaeger import Jaeger, jaeger_address
+from .readers.sources.paged import Langfuse, Phoenix
 from .readers.sources.sdk import from_sdk
 from .report import Finding, Report
 
@@ -39,11 +40,12 @@ def analyze(
     """Find duplicate writes in exported spans.
 
     Args:
-        inputs: Files, folders, globs, "-", a `Jaeger` query, finished SDK spans, or lists of them.
+        inputs: Files, folders, globs, "-", a `Jaeger`, `Phoenix` or `Langfuse` query, finished SDK
+            spans, or lists of them.
         write: The tools of other instrumentations, and the requests, that are writes:
             "refund:payment_id", "POST /v1/refunds:charge".
         read: Those that change nothing: "POST /quotes".
-        config: A TOML file of such rules.
+        config: A TOML file of such rules, and of a table's `[columns]`.
         invariants: Rules of your own to check as well.
         scope: "trace" compares writes only within each trace.
         window: Ignore repeats that are further apart than this.
@@ -72,13 +74,14 @@ def analyze(
     )
     try:
         rules = load_rules(write=write, read=read, config=config)
+        columns = load_columns(config)
     except ConfigError as error:
         raise InputError(str(error)) from None
     job = Job(settings=settings, invariants=as_invariants(invariants), tool_rules=rules)
     names, spans = _sort_inputs(inputs)
     jaeger_ui = jaeger_ui or next((each.url for each in names if isinstance(each, Jaeger)), None)
-    address = jaeger_ui and public_address(jaeger_ui)
-    with opened(names) as files:
+    address = jaeger_ui and jaeger_address(jaeger_ui)
+    with opened(names, columns) as files:
         report = dispatch.run(job, files, spans, jobs=jobs, scheduler=scheduler, progress=progress)
     if address:
         linked = [_with_link(finding, address) for finding in report.findings]
@@ -86,11 +89,11 @@ def analyze(
     return report
 
 
-def _with_link(finding: Finding, jaeger_address: str) -> Finding:
+def _with_link(finding: Finding, address: str) -> Finding:
     trace_id = finding.operations[-1].trace_id if finding.operations else finding.trace_id
     if not trace_id:
         return finding
-    return finding.model_copy(update={"link": f"{jaeger_address}/trace/{quote(trace_id, safe='')}"})
+    return finding.model_copy(update={"link": f"{address}/trace/{quote(trace_id, safe='')}"})
 
 
 def _sort_inputs(inputs: Iterable[Any]) -> tuple[list[str | InputFile | Query], list[Span]]:
@@ -99,7 +102,7 @@ def _sort_inputs(inputs: Iterable[Any]) -> tuple[list[str | InputFile | Query], 
     for each in inputs:
         if isinstance(each, str | os.PathLike):
             names.append(os.fsdecode(each))
-        elif isinstance(each, InputFile | Jaeger):
+        elif isinstance(each, InputFile | Jaeger | Phoenix | Langfuse):
             names.append(each)
         elif hasattr(each, "get_span_context"):
             spans.append(from_sdk(each))

@@ -30,6 +30,16 @@ class Span(Struct, gc=False):
     failed: bool = False
     message: str = ""
     events: tuple[tuple[str, dict[str, Any]], ...] = ()
+    # It is of a request that came in. False where the format does not say.
+    is_server: bool = False
+
+    @property
+    def error_type(self) -> str | None:
+        raised = (
+            fields.get("exception.type") for name, fields in self.events if name == "exception"
+        )
+        found = self.attributes.get("error.type") or next(raised, None)
+        return str(found) if found else None
 
 
 class Call(Struct, gc=False, array_like=True, kw_only=True):
@@ -71,6 +81,11 @@ class RequestFacts(Struct, gc=False, array_like=True, omit_defaults=True, kw_onl
     call: Call | None = None
     step: int | None = None
     only_idempotent: bool = False
+    # For another instrumentation's span: a digest of where it went, how many earlier sends the
+    # span also covers, and how many it says have spans of their own.
+    address: str = ""
+    hidden_resends: int = 0
+    resend_number: int = 0
 
 
 class Record(Struct, gc=False, array_like=True, omit_defaults=True, kw_only=True):
@@ -143,6 +158,8 @@ class Record(Struct, gc=False, array_like=True, omit_defaults=True, kw_only=True
     # The requests that were sent inside a write, in order.
     sends: tuple["Record", ...] = ()
     key_sent_in: str = ""
+    # Only a rule says that its span is a call.
+    is_a_guess: bool = False
 
 
 Execution = Literal["succeeded", "failed", "crashed"]

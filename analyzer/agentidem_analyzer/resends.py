@@ -28,7 +28,10 @@ T = TypeVar("T", bound=_FromSpan)
 def is_same_span(one: _FromSpan, other: _FromSpan) -> bool:
     # Ids alone will not do: after `random.seed`, the SDK makes the same ones again.
     same_ids = one.span_id == other.span_id and one.trace_id == other.trace_id
-    return same_ids and abs(one.start - other.start) <= _TIME_ROUNDING
+    is_in_milliseconds = one.start % 1000 == 0 or other.start % 1000 == 0  # as some stores are
+    return same_ids and abs(one.start - other.start) <= (
+        999 if is_in_milliseconds else _TIME_ROUNDING
+    )
 
 
 def each_span_once(copies: Iterable[T], rank: Callable[[T], Any]) -> list[T]:

@@ -232,6 +232,25 @@ def test_a_worker_that_falls_silent_is_not_safe_until_settle_is_given(suite, scr
     assert suite(ENQUEUE, settle=0.5, **options).safe
 
 
+def test_a_worker_that_notes_its_failure_and_retries_late_is_not_safe(suite, script):
+    worker = script("""
+        while not os.path.exists("state/job"):
+            time.sleep(0.02)
+        try:
+            send()
+        except OSError:
+            send("/status", key="failed")
+            time.sleep(600)
+    """)
+    report = suite(ENQUEUE, worker=[worker], cases=[f"lost_acknowledgement@{REFUND}+error=504"])
+    assert report.safety == "inconclusive"
+
+
+def test_a_second_delivery_that_fails_is_named(suite, script):
+    report = suite(script("send() if first() else sys.exit(3)"), scenarios=["concurrent_delivery"])
+    assert any("concurrent deliveries exited with 3" in each for each in report.assumptions)
+
+
 def test_a_worker_that_polls_is_quiet(suite, script):
     worker = script(WORKER.format(work="send(key='k')") + "        send('/jobs', method='GET')")
     assert suite(ENQUEUE, worker=[worker], settle=0.5, scenarios=["duplicate_delivery"]).safe

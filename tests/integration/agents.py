@@ -18,6 +18,8 @@ TOOL_SPANS = {
     "openinference": {"openinference.span.kind": "TOOL"},
 }
 
+SERVER = trace.SpanKind.SERVER
+
 world = World()
 tracer = trace.get_tracer("app")
 _replies_to_lose = set()
@@ -47,7 +49,7 @@ def refund(payment, key=None):
 
 def mixed(prefix=""):
     """Every kind of span that the analyzer reads, among three that it does not."""
-    with tracer.start_as_current_span("request"), invocation("clean"):
+    with tracer.start_as_current_span("request", kind=SERVER), invocation("clean"):
         get_payment(f"{prefix}once")
         tracer.start_span("chat", attributes={"openinference.span.kind": "LLM"}).end()
         refund(f"{prefix}once")
@@ -58,11 +60,10 @@ def mixed(prefix=""):
     with invocation("retried"):
         retry(refund, f"{prefix}keyed", f"{prefix}key")
         retry(refund, f"{prefix}lost")
-    # Outside any invocation, only their operation name gets these two through the filter.
     record_probe("refund", f"{prefix}lost", world.effects.count(f"{prefix}lost"), settled=True)
     record_approval("refund", f"{prefix}denied", False)
     refund(f"{prefix}denied")
-    tracer.start_span("health").end()
+    tracer.start_span("health", kind=SERVER).end()
 
 
 def tools():
@@ -82,10 +83,10 @@ def pairs(count):
 def busy(count):
     """Bulky requests that write, and as many that do not."""
     for number in range(int(count)):
-        with tracer.start_as_current_span("request"), invocation("busy"):
+        with tracer.start_as_current_span("request", kind=SERVER), invocation("busy"):
             trace.get_current_span().set_attribute("note", "x" * 8000)
             refund(f"p{number}")
-        tracer.start_span("health").end()
+        tracer.start_span("health", kind=SERVER).end()
         if number % 25 == 0:
             trace.get_tracer_provider().force_flush()
 

@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -16,6 +17,8 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "agenti
 BUILDER = "go.opentelemetry.io/collector/cmd/builder@v0.165.0"
 # Jaeger v2 lives in the module that is tagged v1.
 JAEGER = "github.com/jaegertracing/jaeger/cmd/jaeger@v1.75.0"
+# Left to itself, the resolver picks an instrumentation package that fails to import.
+PHOENIX = ("arize-phoenix>=20,<21", "opentelemetry-instrumentation>=0.55b0")
 
 
 def require(program):
@@ -45,6 +48,17 @@ def jaeger():
         return "jaeger"
 
     return shutil.which("jaeger") or _cached("jaeger", JAEGER, build)
+
+
+def phoenix_python():
+    """In an environment of its own, since Phoenix pins much of what the tests use."""
+    home = CACHE / hashlib.sha256(" ".join(PHOENIX).encode()).hexdigest()[:16]
+    python, uv = home / "bin/python", [sys.executable, "-m", "uv"]
+    if not (home / "ready").exists():
+        subprocess.run([*uv, "venv", "--clear", "--python", sys.executable, home], check=True)
+        subprocess.run([*uv, "pip", "install", "--quiet", "--python", python, *PHOENIX], check=True)
+        (home / "ready").touch()
+    return python
 
 
 def _cached(name, recipe, build):

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
 import httpx
+import psutil
 
 from integration import binaries
 
@@ -28,13 +29,13 @@ def wait_until(holds, what):
 
 
 @contextmanager
-def _running(words, env, log):
+def _running(words, env, log, ready="Everything is ready"):
     env = {**os.environ, **{name: str(value) for name, value in env.items()}}
     with log.open("w") as out, subprocess.Popen(words, env=env, stdout=out, stderr=out) as server:
 
         def is_ready():
             assert server.poll() is None, log.read_text()
-            return "Everything is ready" in log.read_text()
+            return ready in log.read_text()
 
         try:
             wait_until(is_ready, f"the server that logs to {log}")
@@ -64,6 +65,39 @@ def collector(config, folder, backend, *flags, **settings):
         yield {"grpc": f"http://{grpc}", "http/protobuf": f"http://{http}"}
         server.terminate()  # a clean stop flushes files and queues
         assert server.wait(PATIENCE) == 0, log.read_text()
+
+
+# Its gRPC receiver would listen on every interface, and has no setting against that.
+_START_PHOENIX = """
+from phoenix.server.grpc_server import GrpcServer
+from phoenix.server.main import main
+
+async def stay_closed(self): ...
+
+GrpcServer.__aenter__ = stay_closed
+main()
+"""
+
+
+@contextmanager
+def phoenix(folder):
+    [address] = free_addresses(1)
+    settings = {
+        "HOST": "127.0.0.1",
+        "PORT": address.rpartition(":")[2],
+        "WORKING_DIR": folder,
+        "TELEMETRY_ENABLED": "false",
+        "ALLOW_EXTERNAL_RESOURCES": "false",
+        "DISABLE_AGENT_ASSISTANT": "true",
+        "ENABLE_MCP_SERVER": "false",
+        "ALLOWED_SANDBOX_PROVIDERS": "NONE",
+    }
+    env = {f"PHOENIX_{name}": value for name, value in settings.items()}
+    words = [binaries.phoenix_python(), "-c", _START_PHOENIX, "serve"]
+    with _running(words, env, folder / "phoenix.log", "Uvicorn running") as server:
+        listening = psutil.Process(server.pid).net_connections()
+        assert {x.laddr.ip for x in listening if x.status == "LISTEN"} == {"127.0.0.1"}
+        yield f"http://{address}"
 
 
 def spans_in(batch):

@@ -8,10 +8,12 @@ import httpx
 import pytest
 
 from agentidem_analyzer import Jaeger, analyze
+from dialects.samples import all_exports
 from integration import agents, servers
-from support import batch, command, span
+from support import analyze_bytes, batch, command, lines, span
 
 ZSTD = b"\x28\xb5\x2f\xfd"
+QUERY = {"db.system.name": "postgresql"}
 MIXED_SPANS, MIXED_OTHERS = 18, 3
 
 
@@ -122,6 +124,28 @@ def test_the_file_keeps_our_spans_and_tool_spans_over_a_restart(tmp_path, jaeger
     assert duplicates(analyze(tmp_path / "spans")) == repeated(effects)
 
 
+@pytest.mark.parametrize("config", ["collector.yaml", "collector-production.yaml"])
+def test_the_filter_changes_no_finding_of_any_export(tmp_path, jaeger, config):
+    exports = [each for each in all_exports() if each.path.read_bytes().startswith(b'{"resourceS')]
+    with servers.collector(config, tmp_path, jaeger) as endpoints:
+        for number, export in enumerate(exports):
+            for line in export.path.read_text().splitlines():
+                sent = json.loads(line)
+                for each in sent["resourceSpans"]:  # so that they can be told apart afterwards
+                    each["schemaUrl"] = f"export-{number}"
+                address = f"{endpoints['http/protobuf']}/v1/traces"
+                httpx.post(address, json=sent, trust_env=False).raise_for_status()
+    kept = [json.loads(row) for row in (tmp_path / "spans/spans.jsonl").read_text().splitlines()]
+    dropped = 0
+    for number, export in enumerate(exports):
+        own = [x for x in kept if x["resourceSpans"][0]["schemaUrl"] == f"export-{number}"]
+        filtered = analyze_bytes(lines(*own), write=[export.rule])
+        whole = analyze(export.path, write=[export.rule])
+        assert verdict(filtered) == verdict(whole), export.path
+        dropped += whole.counts.spans - filtered.counts.spans
+    assert dropped > 20
+
+
 def test_production_rotates_and_samples_but_keeps_every_write(tmp_path, jaeger, service):
     settings = {"SAMPLING_WAIT": "5s", "SPANS_FILE_MEGABYTES": 1}
     with servers.collector("collector-production.yaml", tmp_path, jaeger, **settings) as endpoints:
@@ -139,7 +163,7 @@ def test_production_rotates_and_samples_but_keeps_every_write(tmp_path, jaeger, 
 
 
 def test_production_keeps_a_write_whose_trace_was_already_dropped(tmp_path, jaeger, service):
-    dropped, failed = span({}, trace=1, name="dropped"), span({}, trace=2, failed=True)
+    dropped, failed = span(QUERY, trace=1, name="dropped"), span(QUERY, trace=2, failed=True)
     settings = {"SAMPLING_WAIT": "1s", "SAMPLING_PERCENT": 0}
     with servers.collector("collector-production.yaml", tmp_path, jaeger, **settings) as endpoints:
         address = f"{endpoints['http/protobuf']}/v1/traces"

@@ -109,6 +109,11 @@ def of_attempt(write: Record) -> Iterator[str]:
             f"Each invocation that calls {write.name} is new work, and none a redelivery. "
             "Give invocation(delivery_id=...) to have them compared."
         )
+    if write.is_a_guess:
+        yield (
+            f"Each span named {write.name} is one call of it, though nothing marks it as a tool's. "
+            "Put @write on the function to be sure."
+        )
     if write.stands_for:
         yield (
             f"The tool {write.stands_for} makes its effect through {write.name}, and no other way. "

@@ -12,6 +12,7 @@ from agentidem_otel import attributes as attr
 from agentidem_otel.internal.canonical import NoCanonicalForm, plain, without_surrogates
 from agentidem_otel.internal.capture import mask
 
+from ..dialects.client_spans import LAYER as CLIENT_LAYER
 from ..dialects.requests import LAYER as REQUEST_LAYER
 from ..model import PROBE, Record
 from ..report import Effects, Finding, OperationRecord, Severity, Source
@@ -100,6 +101,10 @@ _DEFAULT_RULE_NOTE = (
     "This rests on the default identity, which is all of the arguments; "
     "set one with --write {name}, or with identity in agentidem.toml."
 )
+_CLIENT_SPAN_NOTE = (
+    "These spans have no body, so only their addresses were compared. If a part of the path is "
+    "the identity, name it in the rule, as in {{payment_id}}."
+)
 _DEFAULT_REQUEST_NOTE = (
     "The requests were compared by their whole content; to go by some fields, add --write {name}."
 )
@@ -144,6 +149,7 @@ def finding(
             given["default_identity"] = True
             note = _DEFAULT_RULE_NOTE if first.layer else DEFAULT_IDENTITY_NOTE
             note = _DEFAULT_REQUEST_NOTE if first.layer == REQUEST_LAYER else note
+            note = _CLIENT_SPAN_NOTE if first.layer == CLIENT_LAYER else note
             message = f"{message} {note.format(name=rule_for(first.name))}"
     if bounds:
         least, most = bounds

@@ -1,6 +1,6 @@
 """What the checks add up over the whole input, and what they are told of it in return."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -117,11 +117,14 @@ class Context:
     completeness: Completeness
 
 
-def request_context(marked_writes: set[str], settings: Settings) -> RequestContext:
+def request_context(
+    marked_writes: set[str], settings: Settings, ruled_tools: Set[str] = frozenset()
+) -> RequestContext:
     judges = settings.judges_unmarked_requests
     return RequestContext(
-        marked_writes=frozenset(marked_writes),
-        judges_unmarked=not marked_writes if judges is None else judges,
+        marked_writes=frozenset(marked_writes | ruled_tools),
+        ruled_tools=frozenset(ruled_tools),
+        judges_unmarked=not (marked_writes or ruled_tools) if judges is None else judges,
     )
 
 
@@ -140,7 +143,7 @@ def context_of(totals: Totals, settings: Settings, rules: Mapping[str, ToolRule]
             rules=rules,
             layers_with_results=frozenset(totals.layers_with_results | ALWAYS_RECORD_RESULTS),
             tools_with_own_spans=frozenset(name for name in tools if tools[name].own_records),
-            requests=request_context(totals.input.marked_writes | ruled_tools, settings),
+            requests=request_context(totals.input.marked_writes, settings, ruled_tools),
         ),
         tools_with_partial_identity=frozenset(
             name for name in rules.keys() & tools if has_partial_identity(rules[name], tools[name])

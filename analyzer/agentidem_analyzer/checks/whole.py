@@ -8,7 +8,7 @@ from ..model import Problem
 from ..report import Evidence, Finding
 from . import assumptions
 from .anomalies.ledger import check_ledger
-from .anomalies.tool_rules import check_tool_rules
+from .anomalies.tool_rules import check_crews, check_tool_rules
 from .findings import finding, in_report_order
 from .totals import Context, Totals
 
@@ -18,8 +18,8 @@ _REPAIR = "Repair or export again what could not be read. The rest has been anal
 _NOT_SEALED = "Nothing is known to be lost, but no seal proves it, and sealed evidence is required."
 _SEAL_IT = "Run each delivery in `with invocation(...)`, and export from the start of the process."
 _NEEDS_RULES = (
-    "There are tool spans here, and no rule says which are writes. Run `agentidem-otel init "
-    "INPUT` for a starter agentidem.toml, or name one: --write refund:payment_id."
+    "There are tool spans or requests here, and no rule says which are writes. Run `agentidem-otel "
+    "init INPUT` for a starter agentidem.toml, or name one: --write refund:payment_id."
 )
 
 
@@ -61,6 +61,7 @@ def check_whole(totals: Totals, context: Context, has_tool_spans: Callable[[], b
     for writes in totals.same_name_writes.values():
         findings += writes.findings()
     findings += check_tool_rules(rules, totals.tools)
+    findings += check_crews(rules, totals.tools)
     evidence = _evidence(totals)
     if context.settings.require_sealed and evidence == "unsealed":
         findings.append(finding("incomplete_evidence", _NOT_SEALED, fix=_SEAL_IT))

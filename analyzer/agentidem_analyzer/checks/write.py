@@ -66,7 +66,7 @@ def note_attempts(records: list[Record], totals: Totals) -> None:
     writes = [record for record in records if record.kind == attr.WRITE]
     for write in writes:
         totals.write_names.note(write)
-        if write.identity is None or write.per_invocation or write.stands_for:
+        if write.identity is None or write.per_invocation or write.stands_for or write.is_a_guess:
             totals.assumptions.update(assumptions.of_attempt(write))
     if traces := {write.trace_id for write in writes if may_be_reworded(write)}:
         candidates = (write for write in writes if write.trace_id in traces)

@@ -1,7 +1,6 @@
 """The `analyze` command: find duplicate writes in exported spans."""
 
 import gc
-import re
 import sys
 from contextlib import redirect_stdout
 from enum import StrEnum
@@ -11,6 +10,7 @@ from typer import Argument, Option
 
 from ..errors import InputError
 from . import options as shared
+from . import stores
 
 
 class Scope(StrEnum):
@@ -26,20 +26,14 @@ def analyze(
     write: shared.Write = None,
     read: shared.Read = None,
     config: shared.Config = None,
-    jaeger: Annotated[
-        str | None,
-        Option(metavar="URL", help="Query this Jaeger; without --service, only link to it."),
-    ] = None,
-    service: Annotated[
-        list[str] | None, Option(metavar="NAME", help="Whose traces to fetch. Repeatable.")
-    ] = None,
-    since: Annotated[str, Option(metavar="DURATION", help="How far back to fetch.")] = "1h",
-    header: Annotated[
-        list[str] | None, Option(metavar="'NAME: VALUE'", help="Send this to Jaeger. Repeatable.")
-    ] = None,
-    timeout: Annotated[
-        float, Option(metavar="SECONDS", min=0.001, help="The wait for each of Jaeger's replies.")
-    ] = 30,
+    jaeger: stores.JaegerUrl = None,
+    service: stores.Service = None,
+    phoenix: stores.PhoenixUrl = None,
+    project: stores.Project = None,
+    langfuse: stores.LangfuseUrl = None,
+    since: stores.Since = None,
+    header: stores.Header = None,
+    timeout: stores.Timeout = None,
     scope: Annotated[Scope, Option(help="With trace, compare within each trace.")] = Scope.GLOBAL,
     window: Annotated[
         str | None, Option(metavar="DURATION", help="Ignore repeats further apart, such as 1h.")
@@ -75,24 +69,18 @@ def analyze(
 
     from .. import api
     from ..engine.dispatch import cores
+    from ..engine.job import Job
     from ..readers.framing.splits import read_all
     from ..readers.read_state import Prefilter
     from ..readers.sources.files import opened
-    from ..readers.sources.jaeger import Jaeger
     from ..suite.targets import load_invariants
     from .outputs import Outputs
     from .progress import progress_bar
 
-    if service and not jaeger:
-        raise InputError("--service needs --jaeger URL")
-    if not inputs and not service:
-        raise InputError("give the spans to analyze: INPUT..., or --jaeger URL --service NAME")
+    queries = stores.queries(jaeger, service, phoenix, project, langfuse, since, header, timeout)
+    if not inputs and not queries:
+        raise InputError(stores.NO_INPUT)
     rules_file = config or find_config()
-    headers = _headers(header or [])
-    queries = [
-        Jaeger(jaeger or "", name, since=since, headers=headers, timeout=timeout)
-        for name in service or ()
-    ]
     outputs = Outputs(
         as_json=as_json,
         out=out,
@@ -105,7 +93,7 @@ def analyze(
         update_accepted=update_accepted,
     )
     gc.disable()  # rows hold no cycles, and the search for some takes a third of the time
-    with opened([*(inputs or ()), *queries]) as sources:
+    with opened([*(inputs or ()), *queries], stores.columns_in(rules_file)) as sources:
         outputs.prepare(inputs=(source.location for source in sources))
         with progress_bar() as progress, redirect_stdout(sys.stderr):  # an invariant may print
             report = api.analyze(
@@ -125,12 +113,5 @@ def analyze(
                 progress=progress,
             )
         # Under tool rules, a bundle needs other instrumentations' spans as well as ours.
-        prefilter = Prefilter(markers=None) if write or rules_file else Prefilter()
+        prefilter = Prefilter(markers=None) if write or rules_file else Job().prefilter
         outputs.finish(report, read_all(sources, prefilter))
-
-
-def _headers(given: list[str]) -> dict[str, str]:
-    found = [re.fullmatch(r"\s*([\w-]+)\s*[:=]\s*(.*?)\s*", each) for each in given]
-    if not all(found):
-        raise InputError("--header is of the form 'Name: value'")
-    return {each[1]: each[2] for each in found if each}

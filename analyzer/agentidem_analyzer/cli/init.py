@@ -1,52 +1,109 @@
-"""The `init` command: write a first config from tool spans."""
+"""The `init` command: write a first config from the tools and requests in some spans."""
 
 import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from ..errors import InputError
+from . import stores
+
+if TYPE_CHECKING:
+    from ..model import Span
+
+_MAX_NAMES_COUNTED = 10_000
 
 
 def init(
     inputs: Annotated[
-        list[str], Argument(metavar="INPUT...", help="Span exports with tool calls.")
-    ],
+        list[str] | None, Argument(metavar="INPUT...", help="Span exports with tool calls.")
+    ] = None,
     out: Annotated[Path, Option(metavar="FILE", help="Where to write it.")] = Path(
         "agentidem.toml"
     ),
-    force: Annotated[bool, Option("--force", help="Replace the file if it exists.")] = False,
+    force: Annotated[bool, Option("--force", help="Replace the rules in it, if any.")] = False,
+    jaeger: stores.JaegerUrl = None,
+    service: stores.Service = None,
+    phoenix: stores.PhoenixUrl = None,
+    project: stores.Project = None,
+    langfuse: stores.LangfuseUrl = None,
+    since: stores.Since = None,
+    header: stores.Header = None,
+    timeout: stores.Timeout = None,
 ) -> None:
-    """List the tools in some spans, and write a starter config for them."""
+    """List the tools and requests in some spans, and write a starter config for them."""
+    from agentidem_otel.tools.config import FILE_NAME, find_config, load_rules
+
     from ..dialects.survey import survey
-    from ..dialects.tools import MARKERS
     from ..files import check_writable, replacing
     from ..model import Problem
-    from ..outputs.starter import guess_kind, starter_config
+    from ..outputs.starter import columns_table, guess_kind, starter_config
     from ..outputs.text import visible
     from ..readers.framing.splits import read_all
     from ..readers.read_state import Prefilter
     from ..readers.sources.files import opened
 
-    if out.exists() and not force:
+    queries = stores.queries(jaeger, service, phoenix, project, langfuse, since, header, timeout)
+    if not inputs and not queries:
+        raise InputError(stores.NO_INPUT)
+    config = out if out.is_file() else find_config()
+    try:
+        columns = stores.columns_in(config)
+        is_ours = config == out and out.name != "pyproject.toml"
+        has_only_columns = is_ours and columns is not None and not load_rules(config=config)
+    except ValueError:
+        if config != out:
+            raise
+        columns, has_only_columns = None, False
+    if out.exists() and not force and not has_only_columns:
         raise InputError(f"{out} exists already; use --out FILE, or --force to replace it")
     problems: list[Problem] = []
-    with opened(inputs) as files:
+    names: Counter[str] = Counter()
+    with opened([*(inputs or ()), *queries], columns) as files:
         check_writable([out], (file.location for file in files))
-        tools = survey(read_all(files, Prefilter(MARKERS), problems))
+        tools = survey(_counting(read_all(files, Prefilter(None), problems), names))
     for problem in problems:
         print(visible(f"warning: {problem}"), file=sys.stderr)
     if not tools:
-        raise InputError(
-            f"there are no tool spans in {', '.join(inputs)}; spans from @write need no config"
-        )
+        raise InputError(_why_there_is_none(", ".join(inputs or ["the store"]), names))
     with replacing(out) as file:
-        file.write(starter_config(tools).encode())
+        file.write((starter_config(tools) + columns_table(columns)).encode())
     width = max(len(visible(name)) for name in ("tool", *tools))
     print(f"{'tool':{width}}  {'spans':>7}  guess  arguments")
     for name, seen in tools.items():
         arguments = visible(", ".join(sorted(seen.arguments))) or "(none recorded)"
-        print(f"{visible(name):{width}}  {seen.calls:7,}  {guess_kind(name):5}  {arguments}")
+        count, kind = (
+            seen.calls or seen.requests,
+            "write" if seen.is_a_request else guess_kind(name),
+        )
+        print(f"{visible(name):{width}}  {count:7,}  {kind:5}  {arguments}")
+    option = "" if out == Path(FILE_NAME) else f" with --config {out}"
     print()
-    print(visible(f"Wrote {out}. Check its guesses, then run `agentidem-otel analyze` again."))
+    print(
+        visible(f"Wrote {out}. Check its guesses, then run `agentidem-otel analyze` again{option}.")
+    )
+
+
+def _counting(spans: "Iterable[Span]", names: Counter[str]) -> "Iterator[Span]":
+    """Counts the names of other instrumentations' spans, as they go by."""
+    from agentidem_otel import attributes as attr
+
+    for span in spans:
+        is_ours = attr.KIND in span.attributes or attr.OPERATION_COUNT in span.attributes
+        if not is_ours and (span.name in names or len(names) < _MAX_NAMES_COUNTED):
+            names[span.name] += 1
+        yield span
+
+
+def _why_there_is_none(where: str, names: Counter[str]) -> str:
+    message = f"there are no tool spans or requests in {where}; spans from @write need no config"
+    if not names:
+        return message
+    commonest = ", ".join(name[:60] for name, _ in names.most_common(8))
+    return (
+        f"{message}. The other spans are named {commonest}. If one of those is a write, give "
+        "analyze --write NAME:ATTRIBUTE. If none is, put @write on the function that makes it"
+    )

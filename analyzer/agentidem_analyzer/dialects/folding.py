@@ -26,11 +26,13 @@ from agentidem_otel.tools.rules import ToolRule
 
 from ..model import APPROVAL, PROBE, Record
 from ..resends import in_order
+from . import client_spans
 from .ancestry import MAX_LAYERS, Ancestry
 from .requests import RequestContext, place
 from .same_write import Match, match_of, may_share_a_value
 from .survey import ToolSeen
 from .tools import names_are_related, under_rule, within_size_limit
+from .unknown import without_lesser_views
 
 # How many calls in flight each is compared with, which keeps the work linear in a busy trace.
 _MAX_NEIGHBOURS = 256
@@ -70,12 +72,15 @@ def fold(
         parents: The parent of each other span of the trace, as far as that is known.
         tools: Gets the fields that the calls under each rule had.
     """
+    records = in_order(records)
+    of_clients = [record for record in records if record.layer == client_spans.LAYER]
+    records = without_lesser_views([x for x in records if x.layer != client_spans.LAYER], parents)
     has_tool_spans = any(record.foreign for record in records)
     has_layers = any(record.layer for record in records)
     candidates: list[Record] = []
     others: list[Record] = []
     requests: list[Record] = []
-    for record in in_order(records):
+    for record in records:
         is_marked_read = record.kind == attr.READ and not record.layer
         if record.kind == attr.REQUEST:
             requests.append(record)
@@ -85,14 +90,15 @@ def fold(
             (others if is_marked_read and not has_tool_spans else candidates).append(record)
     folder = _Folder(candidates, parents, context, tools)
     attempts = others + folder.attempts()
-    if not requests:
+    if not requests and not of_clients:
         return attempts
     unfolded = {record.span_id: record for record in others if record.kind != attr.COMMIT}
 
     def owner_of(request: Record) -> Record | None:
         return unfolded.get(request.parent_id) or folder.attempt_around(request)
 
-    return place(attempts, requests, owner_of, context.requests)
+    sends = list(client_spans.each_send(of_clients, requests))
+    return place(attempts, requests + sends, owner_of, context.requests)
 
 
 class _Folder:
@@ -107,6 +113,7 @@ class _Folder:
         self._ancestry = Ancestry(records, parents)
         self._context = context
         self._rules = context.rules
+        self._parents = parents
         self._tools = tools
         # By the id of a call's record: a write inside it that may be its own effect.
         self._unsure: dict[int, str] = {}
@@ -256,7 +263,11 @@ class _Folder:
                 for calls_so_far in (joined, recent, alike):
                     calls_so_far.append(call)
             else:
-                outer.record = _combine([call.record, outer.record])
+                joined_record = _combine([call.record, outer.record])
+                if joined_record.foreign and not joined_record.identity_hash:
+                    how = {"status": joined_record.status, "observation": joined_record.observation}
+                    joined_record = replace(outer.record, **how)
+                outer.record = joined_record
                 outer.layers = call.layers + _not_in(call.layers, outer.layers)
         return joined
 
@@ -274,7 +285,9 @@ class _Folder:
         if outer.foreign and inner.foreign:
             # These may be two agents at work at once. Only an equal result shows one call.
             same_result = outer.result is not None and outer.result == inner.result
-            return same_result and _is_same_identity(outer, inner)
+            return (same_result and _is_same_identity(outer, inner)) or self._is_cut_off(
+                later, outer
+            )
         if outer.foreign:
             return _is_beside_its_tool_span(later, outer)
         if inner.foreign:
@@ -287,6 +300,14 @@ class _Folder:
             same_tool = any(record.name == outer.name for record in later.layers)
             return self._is_its_write(hook, inner) or same_tool
         return _is_same_identity(outer, inner)
+
+    def _is_cut_off(self, call: _Call, tool: Record) -> bool:
+        """MCP's span of this tool's call, whose parent a filter has dropped."""
+        top = call.layers[-1]
+        is_an_orphan = bool(top.parent_id) and top.parent_id not in self._parents
+        is_inside = top.end <= tool.end and top.parent_id != tool.parent_id
+        is_bare = top.layer == "mcp" and not top.arguments
+        return is_bare and is_an_orphan and is_inside and names_are_related(tool.name, top.name)
 
     def _finished(self, call: _Call) -> Record:
         record = within_size_limit(call.record) if call.record.foreign else call.record

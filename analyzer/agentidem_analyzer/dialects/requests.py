@@ -19,7 +19,7 @@ from agentidem_otel.network.mail import NAME as MAIL
 from agentidem_otel.network.rules import RequestRules
 
 from ..model import Record, RequestFacts
-from . import contract
+from . import client_spans, contract
 from .survey import ToolSeen
 
 # The `layer` of a request that is judged as a write.
@@ -32,6 +32,7 @@ class RequestContext:
 
     # The names of the writes that a decorator, a hook or a tool rule marks.
     marked_writes: frozenset[str] = frozenset()
+    ruled_tools: frozenset[str] = frozenset()
     judges_unmarked: bool = True
 
 
@@ -110,23 +111,38 @@ def place(
     """
     inside: defaultdict[int, list[Record]] = defaultdict(list)
     outside: defaultdict[str, list[Record]] = defaultdict(list)
+    of_clients: defaultdict[int, list[Record]] = defaultdict(list)
+    unruled: list[Record] = []
     given_way: set[int] = set()
     for request in requests:
         owner = owner_of(request)
-        if owner and _says_more(request, owner):
+        if request.foreign:
+            if owner and owner.kind == attr.WRITE:
+                of_clients[id(owner)].append(request)
+            elif not owner and facts_of(request).rule:
+                outside[request.invocation_id].append(request)
+            elif not owner:
+                unruled.append(request)
+        elif owner and _says_more(request, owner):
             given_way.add(id(owner))
             outside[request.invocation_id].append(request)
         # Under a tool's own name it is that tool's MCP call, which has a better record already.
         elif request.name not in context.marked_writes:
             (inside[id(owner)] if owner else outside[request.invocation_id]).append(request)
-    placed = [
-        _with_sends(each, inside[id(each)]) if id(each) in inside else each
-        for each in attempts
-        if id(each) not in given_way
-    ]
+    placed = []
+    for attempt in attempts:
+        if id(attempt) in inside:
+            placed.append(_with_sends(attempt, inside[id(attempt)]))
+        elif id(attempt) in of_clients:
+            placed += client_spans.attempts_at(attempt, of_clients[id(attempt)])
+        elif id(attempt) not in given_way:
+            placed.append(attempt)
     for same_invocation in outside.values():
         placed += (_as_write(each, context) for each in _told_apart(same_invocation))
-    return placed
+    for tool in sorted(context.ruled_tools - {each.name for each in attempts}) if unruled else ():
+        placed += client_spans.as_calls_of(tool, unruled)
+    # These stay requests, so that `not_covered` can name any that is repeated.
+    return placed + [replace(each, identity_hash=facts_of(each).address) for each in unruled]
 
 
 def _says_more(request: Record, call: Record) -> bool:
@@ -151,7 +167,10 @@ def _as_write(request: Record, context: RequestContext) -> Record:
     # Nobody has said that it makes anything. An accepted mail needs no such word.
     needs_proof = facts.needs_proof or not (facts.rule or request.name == MAIL)
     return replace(
-        request, kind=attr.WRITE, layer=LAYER, request=replace(facts, needs_proof=needs_proof)
+        request,
+        kind=attr.WRITE,
+        layer=request.layer or LAYER,
+        request=replace(facts, needs_proof=needs_proof),
     )
 
 

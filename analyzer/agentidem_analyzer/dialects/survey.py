@@ -11,7 +11,8 @@ from agentidem_otel.tools.rules import ABSENT, ToolRule, find, paths_in
 
 from ..merging import Mergeable
 from ..model import Record, Span
-from . import tools
+from . import client_spans, contract, tools
+from .frameworks import openinference
 
 _MAX_PATHS = 200
 
@@ -29,6 +30,15 @@ class ToolSeen(Mergeable):
     # How many requests have its name, and how many of those lack the body that its rule needs.
     requests: int = 0
     without_body: int = 0
+    # How many of its calls are of a traced function that nothing marks as a tool.
+    unmarked_calls: int = 0
+    # How many of CrewAI's runs were given it, and how many of its calls have a span of CrewAI's.
+    crews: int = 0
+    calls_by_crews: int = 0
+
+    @property
+    def is_a_request(self) -> bool:
+        return bool(self.requests) and not self.calls
 
     def merge(self, other: Self) -> None:
         super().merge(other)
@@ -37,7 +47,9 @@ class ToolSeen(Mergeable):
     def note_fields(self, call: Record, rule: ToolRule | None = None) -> None:
         """Note the call's paths, and any of the rule's that it has but are too deep to list."""
         wanted = [*(rule.identity or ()), rule.idempotency_key, rule.effect_id] if rule else []
-        self.arguments.update(_paths(call.arguments, wanted))
+        seen_by_rule = rule and tools.arguments_for(rule, call.arguments)
+        self.arguments.update(_paths(call.arguments, []))
+        self.arguments.update(x for x in wanted if x and find(seen_by_rule, x) is not ABSENT)
         if call.status == attr.SUCCESS:
             self.results.update(_paths(call.result, wanted))
         self._trim()
@@ -57,13 +69,27 @@ def _paths(captured: str | None, wanted: list[str | None]) -> list[str]:
 
 
 def survey(spans: Iterable[Span]) -> dict[str, ToolSeen]:
-    """Every tool in these spans, for `init`."""
+    """For `init`: every tool, traced function and request that could be given a rule."""
     seen: defaultdict[str, ToolSeen] = defaultdict(ToolSeen)
     for span in spans:
-        if found := tools.recognise(span):
+        own = contract.parse(span, [])
+        if isinstance(own, Record) and own.request and own.request.kind == attr.WRITE:
+            if not own.request.in_operation:
+                seen[own.name].requests += 1
+                seen[own.name].note_fields(own)
+        elif own is None and (found := tools.recognise(span)):
             layer, tool = found
-            if not tool.name.startswith("(merged"):  # Google ADK's summary of parallel calls
+            call = tools.as_record(span, layer, tool)
+            has_fields = bool(_paths(call.arguments, []))
+            if tool.is_a_call and not tool.is_a_step and (tool.is_a_tool or has_fields):
                 seen[tool.name].calls += 1
+                seen[tool.name].unmarked_calls += not tool.is_a_tool
                 seen[tool.name].dialects.add(layer)
-                seen[tool.name].note_fields(tools.as_record(span, layer, tool))
+                seen[tool.name].note_fields(call)
+        elif own is None and "crew_key" in span.attributes:
+            for name in openinference.tools_of_a_crew(span):
+                seen[name].crews += 1
+        elif own is None and (request := client_spans.read(span)) and not request.idempotent:
+            seen[request.name].requests += 1
+            seen[request.name].dialects.add(client_spans.LAYER)
     return dict(sorted(seen.items()))

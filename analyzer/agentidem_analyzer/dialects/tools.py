@@ -1,74 +1,115 @@
 """Other instrumentations' tool spans: recognising them, and reading them under a tool rule."""
 
 import json
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from agentidem_otel import attributes as attr
 from agentidem_otel.internal.capture import MAX_CHARACTERS
-from agentidem_otel.tools.rules import ToolRule
+from agentidem_otel.tools.rules import ABSENT, ToolRule, find
 
 from ..model import Record, Span
-from . import adk, contract, genai, mcp, openinference, strands, traceloop
-from .tool_span import ToolSpan, arguments_of, result_of
+from . import client_spans, contract, unknown
+from .frameworks import (
+    adk,
+    adk2,
+    claude,
+    genai,
+    langfuse,
+    langsmith,
+    logfire,
+    mcp,
+    mlflow,
+    openinference,
+    strands,
+    traceloop,
+    vercel,
+)
+from .tool_span import POSITIONAL, ToolSpan, arguments_of, result_of
+
+
+class _Dialect(NamedTuple):
+    read: Callable[[Span], ToolSpan | None]
+    setting: str
+
 
 # The particular before the general: most of them also set the GenAI attributes.
 _DIALECTS = {
-    "mcp": mcp,
-    "adk": adk,
-    "strands": strands,
-    "openinference": openinference,
-    "traceloop": traceloop,
-    "genai": genai,
+    "claude": _Dialect(claude.read, claude.SETTING),
+    "mcp": _Dialect(mcp.read, mcp.SETTING),
+    "adk": _Dialect(adk.read, adk.SETTING),
+    "adk2": _Dialect(adk2.read, adk2.SETTING),
+    "strands": _Dialect(strands.read, strands.SETTING),
+    "openinference": _Dialect(openinference.read, openinference.SETTING),
+    "traceloop": _Dialect(traceloop.read, traceloop.SETTING),
+    "vercel": _Dialect(vercel.read, vercel.SETTING),
+    "vercel7": _Dialect(genai.read_vercel, genai.VERCEL_SETTING),
+    "agent_framework": _Dialect(genai.read_agent_framework, genai.AGENT_FRAMEWORK_SETTING),
+    "langsmith": _Dialect(langsmith.read, langsmith.SETTING),
+    "mlflow": _Dialect(mlflow.read, mlflow.SETTING),
+    "genai": _Dialect(genai.read, genai.SETTING),
+    "langfuse": _Dialect(langfuse.read, langfuse.SETTING),
+    "logfire": _Dialect(logfire.read, logfire.SETTING),
 }
-# A span with none of these attributes is in none of the dialects.
+_SETTINGS = {name: dialect.setting for name, dialect in _DIALECTS.items()}
+_SETTINGS |= {unknown.LAYER: unknown.SETTING, client_spans.LAYER: client_spans.SETTING}
+# A span that has attributes, and none of these, is in none of the dialects.
 _TOOL_ATTRIBUTES = frozenset(
     {
+        adk.ARGUMENTS,
         genai.NAME,
+        langfuse.TYPE,
+        langsmith.KIND,
+        openinference.KIND,
+        "ai.toolCall.name",
         "gen_ai.operation.name",
+        "logfire.msg_template",
         "mcp.method.name",
-        "openinference.span.kind",
+        "mlflow.spanType",
+        "tool_name",
         "traceloop.span.kind",
-        "gcp.vertex.agent.tool_call_args",
     }
 )
 # These write a stand-in where results are hidden, so a span with no result did not finish.
 ALWAYS_RECORD_RESULTS = {"openinference"}
-# Every tool span has one of these somewhere in its bytes.
-MARKERS = (b"tool", b"TOOL")
 
 
 def recognise(span: Span) -> tuple[str, ToolSpan] | None:
-    """If this is a tool span: its dialect's name, which is its layer, and what it says."""
-    # Logfire sends a copy of each span as it starts, under a new id.
-    if (
-        _TOOL_ATTRIBUTES.isdisjoint(span.attributes)
-        or span.attributes.get("logfire.span_type") == "pending_span"
-    ):
+    """If a dialect knows this span: that dialect's name, which is its layer, and what it says."""
+    if span.attributes and _TOOL_ATTRIBUTES.isdisjoint(span.attributes):
         return None
-    for name, dialect in _DIALECTS.items():
-        if tool := dialect.read(span):
-            return name, tool
-    return None
+    # Logfire sends a copy of each span as it starts, under a new id.
+    if span.attributes.get("logfire.span_type") == "pending_span":
+        return "logfire", ToolSpan(span.name, is_a_call=False)
+    readings = [(name, tool) for name, each in _DIALECTS.items() if (tool := each.read(span))]
+    if not readings:
+        return None
+    layer, tool = min(readings, key=lambda reading: not reading[1].is_a_tool)
+    # A store may have moved the arguments and the result to fields of its own.
+    for _, other in readings:
+        if tool.arguments is None and other.arguments is not None and other is not tool:
+            tool.arguments, tool.parameters = other.arguments, other.parameters
+            tool.result = other.result if tool.result is None else tool.result
+            tool = adk.judged(tool) if layer.startswith("adk") else tool
+        tool.has_failed |= other.has_failed
+    return layer, tool
 
 
 def setting_for(layer: str) -> str | None:
     """What would make this instrumentation record arguments."""
-    return _DIALECTS[layer].SETTING if layer in _DIALECTS else None
+    return _SETTINGS.get(layer)
 
 
 def as_record(span: Span, layer: str, tool: ToolSpan) -> Record:
     """What the span says of its call. It has no kind and no identity until a rule is applied."""
-    arguments = arguments_of(tool.arguments)
+    arguments = arguments_of(tool.arguments, tool.parameters)
     result, is_error = result_of(tool.result)
-    exceptions = [
-        fields.get("exception.type") for name, fields in span.events if name == "exception"
-    ]
-    error = span.attributes.get(attr.ERROR_TYPE) or next(iter(exceptions), None)
     # An exception event beside a result was handled. One with no result is an interrupt.
-    interrupted = bool(exceptions) and tool.result is None
-    raised = span.failed or is_error or attr.ERROR_TYPE in span.attributes or interrupted
+    interrupted = tool.result is None and any(name == "exception" for name, _ in span.events)
+    has_error = span.failed or tool.has_failed or attr.ERROR_TYPE in span.attributes
+    raised = has_error or is_error or interrupted
     status = tool.status or (attr.UNKNOWN if raised else attr.SUCCESS)
     return Record(
         trace_id=span.trace_id,
@@ -82,12 +123,26 @@ def as_record(span: Span, layer: str, tool: ToolSpan) -> Record:
         environment=span.environment,
         process=span.process,
         parent_id=span.parent_id,
-        error=contract.text(error) if raised and error else None,
+        error=span.error_type if raised else None,
         arguments=None if arguments is None else _json(arguments),
         result=None if tool.result is None else _json(result),
         layer=layer,
         foreign=True,
+        is_a_guess=not tool.is_a_tool,
     )
+
+
+def arguments_for(rule: ToolRule, captured: str | None) -> Any:
+    """A call's arguments as the rule is to see them. None if they may not show its identity."""
+    arguments = captured and json.loads(captured)
+    if not isinstance(arguments, dict):
+        return arguments
+    paths = [*(rule.identity or ()), rule.idempotency_key or ""]
+    if any(path.startswith(("kwargs.", f"{POSITIONAL}.")) for path in paths):
+        # The rule was written for the envelope that they came in.
+        arguments = {"kwargs": arguments, POSITIONAL: list(arguments.values())} | arguments
+    is_missing = any(find(arguments, path) is ABSENT for path in rule.identity or ())
+    return None if is_missing and isinstance(arguments.get(POSITIONAL), list) else arguments
 
 
 def under_rule(call: Record, rule: ToolRule) -> Record:
@@ -97,7 +152,7 @@ def under_rule(call: Record, rule: ToolRule) -> Record:
         if record.status == attr.UNKNOWN:
             record.status = record.observation = attr.FAILED
         return record
-    attributes = rule.attributes_for(call.arguments and json.loads(call.arguments))
+    attributes = rule.attributes_for(arguments_for(rule, call.arguments))
     if rule.effect_id and call.result and call.status == attr.SUCCESS:
         result = json.loads(call.result)
         if not (isinstance(result, str) and attr.is_scrubbed(result)):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 
-from ..dialects import tools
+from ..dialects.survey import survey
 from ..model import Span
 from ..readers.framing import splits, tasks
 from ..readers.framing.splits import Split
@@ -70,5 +70,5 @@ def _default_jobs() -> int:
 
 
 def _has_tool_spans(files: list[InputFile], spans: list[Span]) -> bool:
-    candidates = chain(spans, splits.read_all(files, Prefilter(tools.MARKERS)))
-    return any(map(tools.recognise, candidates))
+    """Whether `init` would find anything to write a rule for."""
+    return any(survey([span]) for span in chain(spans, splits.read_all(files, Prefilter(None))))

@@ -4,16 +4,21 @@ import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from agentidem_otel import attributes as attr
 from agentidem_otel.network.rules import RequestRules
 from agentidem_otel.tools.rules import ToolRule
 
 from ..checks.totals import Totals
+from ..dialects import client_spans
 from ..errors import InputError
 from ..invariants.evaluation import Invariant, Tally
 from ..merging import Mergeable
 from ..model import Settings
+from ..readers.formats.jaeger_json import WARNINGS
 from ..readers.read_state import Prefilter, ReadState
 from ..readers.sources.files import InputFile
+
+_MARKERS = (attr.PREFIX.encode(), *client_spans.MARKERS, WARNINGS.encode())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,11 +34,11 @@ class Job:
 
     @property
     def prefilter(self) -> Prefilter:
-        """Only our own spans are decoded, unless the others matter too.
+        """Only our own spans, and those that could show a resend or a loss, are decoded by default.
 
         `--grace` goes by the times of all spans, and any span can lie between two tool spans.
         """
-        return Prefilter(None) if self.settings.grace or self.tool_rules else Prefilter()
+        return Prefilter(None) if self.settings.grace or self.tool_rules else Prefilter(_MARKERS)
 
     def pickled(self) -> bytes:
         """With its invariants' own code, for a process that cannot import their module."""

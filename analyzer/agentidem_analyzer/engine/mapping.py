@@ -1,16 +1,19 @@
 """The first stage: spans become rows, each addressed to the stage that needs it."""
 
 from collections import defaultdict
-from functools import cache
+from functools import cache, lru_cache, partial
 
 from agentidem_otel import attributes as attr
 
 from ..checks import assumptions
 from ..checks.grouping import is_about_a_write
 from ..checks.invocation import member_of
-from ..dialects import contract, requests, tools
+from ..dialects import client_spans, contract, requests, tools, unknown
+from ..dialects.frameworks import openinference
 from ..dialects.survey import ToolSeen
-from ..model import Record, Seal, Span
+from ..dialects.tool_span import ToolSpan
+from ..model import Problem, Record, Seal, Span
+from ..readers.formats.jaeger_json import WARNINGS, cut_off_in
 from ..readers.framing import splits
 from ..readers.framing.splits import Split
 from ..readers.read_state import ReadState
@@ -48,6 +51,7 @@ class _Mapper:
         self._tools: defaultdict[str, ToolSeen] = defaultdict(ToolSeen)
         # A read matters only for the count of its invocation, unless one of these looks at it.
         self._keeps_reads = bool(job.invariants or job.tool_rules)
+        self._ruled_name = lru_cache(4096)(partial(unknown.ruled_name, rules=job.tool_rules))
         self._may_have_a_rule = cache(
             lambda name: any(tools.names_are_related(name, rule) for rule in job.tool_rules)
         )
@@ -70,8 +74,18 @@ class _Mapper:
                 outbox.for_invocation(
                     invocation_id=row.invocation_id, trace_id=row.trace_id, run_id=row.run_id
                 ).seals.append(row)
+            elif client := client_spans.read(span, self._request_rules):
+                self._add_client_span(client)
+                row = client
             if self._job.tool_rules:
                 self._add_for_tool_rules(span, row)
+            if WARNINGS in span.attributes and (problem := cut_off_in(span.attributes[WARNINGS])):
+                seen.damaged_spans.append(Problem(f"trace {span.trace_id}", "", problem))
+
+    def _add_client_span(self, request: Record) -> None:
+        self._outbox.for_trace(request.trace_id).records.append(request)
+        if requests.facts_of(request).rule:
+            self._tools[request.name].requests += 1
 
     def _add_request(self, request: Record) -> None:
         facts = requests.facts_of(request)
@@ -88,18 +102,34 @@ class _Mapper:
 
     def _add_for_tool_rules(self, span: Span, row: Record | Seal | None) -> None:
         rows = self._outbox.for_trace(span.trace_id)
-        if span.parent_id:
-            rows.parents.setdefault(span.trace_id, {})[span.span_id] = span.parent_id
-        if isinstance(row, Record):
-            if row.kind in (attr.READ, attr.WRITE):
-                self._tools[row.name].own_records += 1
-        elif found := tools.recognise(span):
+        rows.parents.setdefault(span.trace_id, {})[span.span_id] = span.parent_id
+        if isinstance(row, Record) and row.kind in (attr.READ, attr.WRITE):
+            self._tools[row.name].own_records += 1
+        elif row is None and (found := self._call_in(span)):
             layer, tool = found
             self._tools[tool.name].dialects.add(layer)
-            if tool.result is not None:
+            self._tools[tool.name].calls_by_crews += openinference.is_called_by_a_crew(span, tool)
+            if tool.result is not None and tool.is_a_tool:
                 self.summary.totals.layers_with_results.add(layer)
             if self._may_have_a_rule(tool.name):
                 rows.records.append(tools.as_record(span, layer, tool))
+        elif "crew_key" in span.attributes:
+            for name in openinference.tools_of_a_crew(span) & self._job.tool_rules.keys():
+                self._tools[name].crews += 1
+
+    def _call_in(self, span: Span) -> tuple[str, ToolSpan] | None:
+        found = tools.recognise(span)
+        if found and (found[1].is_a_tool or not found[1].is_a_call):
+            return found if found[1].is_a_call else None
+        name = self._ruled_name(found[1].name if found else span.name)
+        guess = unknown.read(span, self._job.tool_rules, name)
+        if guess is None:
+            return None
+        if found and name and not unknown.is_a_node(span):
+            found[1].name = name
+            found[1].arguments = found[1].arguments or guess.arguments
+            return found
+        return unknown.LAYER, guess
 
     def finish(self) -> tuple[Summary, Outbox]:
         self.summary.totals.input.note_ledgers(self._writes + self._requests)

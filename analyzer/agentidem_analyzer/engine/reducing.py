@@ -13,6 +13,7 @@ from ..checks.grouping import group_by, is_about_a_write, needs_delivery_id
 from ..checks.invocation import Invocation, check_invocation, member_of
 from ..checks.totals import Context
 from ..checks.write import check_writes, needs_every_write, note_attempts
+from ..dialects import client_spans
 from ..dialects.folding import fold
 from ..dialects.requests import reached_a_model
 from ..dialects.survey import ToolSeen
@@ -53,6 +54,11 @@ def _folded(
     parts: list[TraceRows], context: Context, summary: Summary, outbox: Outbox
 ) -> Iterator[Record]:
     records = [record for part in parts for record in part.records]
+    of_clients = group_by(
+        (x for x in records if x.layer == client_spans.LAYER), attrgetter("trace_id")
+    )
+    telling = {trace for trace, spans in of_clients.items() if client_spans.could_matter(spans)}
+    records = [x for x in records if x.layer != client_spans.LAYER or x.trace_id in telling]
     layered = {record.trace_id for record in records if record.layer or record.request}
     yield from (record for record in records if record.trace_id not in layered)
     parents: defaultdict[str, dict[str, str]] = defaultdict(dict)
@@ -73,7 +79,7 @@ def _folded(
         counted.operations -= sum(record.kind != attr.REQUEST for record in ours)
         counted.model_calls += sum(map(reached_a_model, ours))
         for record in attempts:
-            if record.foreign:
+            if record.foreign and record.kind != attr.REQUEST:
                 outbox.invocation_of(record).members.append(member_of(record))
         yield from attempts
     summary.totals.tools = dict(tools)

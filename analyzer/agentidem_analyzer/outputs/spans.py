@@ -7,6 +7,7 @@ from agentidem_otel.internal.otlp_json import encode_attributes
 
 from ..dialects.contract import count
 from ..model import Span
+from ..readers.formats.values import OTLP_KIND_SERVER
 
 # Readers leave numbers as text where the format had them so.
 _NUMBERS = (
@@ -22,7 +23,7 @@ _NUMBERS = (
 def encode_span(span: Span) -> bytes:
     numbers = {name: count(span.attributes.get(name)) for name in _NUMBERS}
     attributes = span.attributes | {k: v for k, v in numbers.items() if v is not None}
-    record = {
+    record: dict[str, object] = {
         "traceId": span.trace_id,
         "spanId": span.span_id,
         "parentSpanId": span.parent_id,
@@ -33,6 +34,8 @@ def encode_span(span: Span) -> bytes:
         "events": [{"name": name, "attributes": encode_attributes(a)} for name, a in span.events],
         "status": {"code": 2, "message": span.message} if span.failed else {},
     }
+    if span.is_server:
+        record["kind"] = OTLP_KIND_SERVER
     origin = {attr.ENVIRONMENT: span.environment, "service.instance.id": span.process}
     resource = encode_attributes({name: value for name, value in origin.items() if value})
     batch = {"resource": {"attributes": resource}, "scopeSpans": [{"spans": [record]}]}

@@ -3,10 +3,14 @@
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import asdict
 
 from agentidem_otel.internal.identity import is_key_name
+from agentidem_otel.tools.config import Columns
+from agentidem_otel.tools.rules import is_http_name
 
 from ..checks.findings import plural
+from ..dialects import client_spans
 from ..dialects.survey import ToolSeen
 from ..dialects.tools import setting_for
 from .text import visible
@@ -16,6 +20,10 @@ _READ_VERBS = re.compile(r"get|list|read|fetch|find|search|lookup|look|describe|
 _SIGNS_OF_A_WRITE = re.compile(
     r"and|or|then|create|update|delete|send|write|set|add|remove|replace"
 )
+
+# Tools that a framework adds to end a turn or to hand it over.
+_OF_A_FRAMEWORK = ("final_answer", "final_result", "transfer_to_agent", "exit_loop", "handoff")
+_IF_IT_WRITES = "# It is a traced function, and no tool. If it makes an effect itself:\n"
 
 _HEADER = """\
 # Tool rules for agentidem-otel. Each line marked "guess" was guessed from a name: check it.
@@ -36,11 +44,57 @@ def guess_kind(name: str) -> str:
         and _READ_VERBS.fullmatch(words[0])
         and not any(map(_SIGNS_OF_A_WRITE.fullmatch, words))
     )
-    return "read" if only_looks else "write"
+    return "read" if only_looks or name in _OF_A_FRAMEWORK else "write"
 
 
 def starter_config(tools: Mapping[str, ToolSeen]) -> str:
-    return _HEADER + "".join(f"\n{_table(name, seen)}" for name, seen in tools.items())
+    has_marked_tools = any(seen.calls > seen.unmarked_calls for seen in tools.values())
+    tables = []
+    for name, seen in tools.items():
+        table = _request_table(name, seen) if seen.is_a_request else _table(name, seen)
+        if has_marked_tools and seen.calls and seen.calls == seen.unmarked_calls:
+            # Most traced functions only call the tools, and are run many times on purpose.
+            about, *settings = table.splitlines(keepends=True)
+            table = "".join(
+                [about, _IF_IT_WRITES, *(f"# {x.removeprefix('# ')}" for x in settings)]
+            )
+        tables.append(f"\n{table}")
+    return _HEADER + "".join(tables)
+
+
+def columns_table(columns: Columns | None) -> str:
+    """The user's own `[columns]`, which a new config must not lose."""
+    given = asdict(columns).items() if columns else ()
+    lines = [f"{key} = {_toml(value)}\n" for key, value in given if value]
+    return "".join(["\n[columns]\n", *lines]) if lines else ""
+
+
+def _request_table(name: str, seen: ToolSeen) -> str:
+    fields = sorted(seen.arguments - {"path"})
+    is_bare = client_spans.LAYER in seen.dialects
+    if is_bare and is_http_name(name):  # with no body, an id in the path is all there is to go by
+        name = _with_named_ids(name)
+    listed = visible(", ".join(fields)) or "none recorded"
+    lines = [
+        f"# {plural(seen.requests, 'request')}; fields: {listed}",
+        f"[requests.{_toml(name)}]",
+        'kind = "write"  # guess',
+    ]
+    if is_bare and "{" not in name:
+        lines.append(f"# To record its fields, {client_spans.SETTING}.")
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _with_named_ids(name: str) -> str:
+    """`/payments/{id}` becomes `/payments/{payment_id}`, which makes it the identity."""
+    segments, used = name.split("/"), set()
+    for place, segment in enumerate(segments):
+        if "{id}" in segment:
+            noun = re.sub(r"\W", "_", segments[place - 1]).strip("_").removesuffix("s")
+            label = f"{noun}_id" if place > 1 and noun not in used else f"id_{place}"
+            segments[place] = segment.replace("{id}", f"{{{label}}}")
+            used.add(noun)
+    return "/".join(segments)
 
 
 def _table(name: str, seen: ToolSeen) -> str:
@@ -70,7 +124,8 @@ def _table(name: str, seen: ToolSeen) -> str:
             lines.append(f"# effect_id = {_toml(made[0])}  # guess")
         if not arguments:
             lines += [
-                f"# To record its arguments, {setting_for(d)}." for d in sorted(seen.dialects)
+                f"# To record its arguments, {setting_for(d)}."
+                for d in sorted(seen.dialects - {client_spans.LAYER})
             ]
     return "".join(f"{line}\n" for line in lines)
 

@@ -9,6 +9,8 @@ from .formats.registry import FORMAT_NAMES
 from .read_state import MAX_PROBLEMS_KEPT, ReadState
 from .sources.files import InputFile
 
+_PAGE_IS_MISSING = "it is one page of several, and the page beside it is not in the input"
+
 
 def summarize(splits: Iterable[tuple[InputFile, int, ReadState]]) -> tuple[int, list[Problem]]:
     """The number of spans and the problems, from each split's file, `order` and state.
@@ -21,6 +23,10 @@ def summarize(splits: Iterable[tuple[InputFile, int, ReadState]]) -> tuple[int, 
         by_file[file].append(state)
     problems = [each for file, states in by_file.items() for each in _problems_of(file, states)]
     all_states = [state for states in by_file.values() for state in states]
+    pages = {page for state in all_states for page in state.pages}
+    for file, states in by_file.items():
+        if any(state.pages_needed - pages for state in states):
+            problems.append(_of_whole_file(file, _PAGE_IS_MISSING))
     if by_file and not any(state.documents for state in all_states):
         raise InputError(_why_nothing_was_read(list(by_file), problems))
     return sum(state.spans for state in all_states), problems
@@ -39,7 +45,11 @@ def _why_nothing_was_read(files: list[InputFile], problems: list[Problem]) -> st
         reason = f"{first.name}: {'no spans in it' if first.size else 'the file is empty'}."
     if others:
         reason += f" No spans in the {len(others)} other files either."
-    return f"{reason} Expected {FORMAT_NAMES}."
+    return (
+        reason
+        if "columns]" in reason or "extra" in reason
+        else f"{reason} Expected {FORMAT_NAMES}."
+    )
 
 
 def _problems_of(file: InputFile, states: list[ReadState]) -> list[Problem]:
@@ -63,7 +73,7 @@ def _placed_in_file(
     file: InputFile, states: list[ReadState], *, expects_noise: bool
 ) -> Iterator[Problem]:
     """Each split's problems, with their positions counted from the start of the file."""
-    before = {"line": 0, "byte": 0}
+    before = {"line": 0, "row": 0, "byte": 0}
     for state in states:
         for each in state.problems:
             if each.is_noise and expects_noise:
@@ -71,6 +81,7 @@ def _placed_in_file(
             place = f"{each.unit} {before[each.unit] + each.position}" if each.unit else ""
             yield Problem(source=file.name, place=place, cause=each.message)
         before["line"] += state.lines
+        before["row"] += state.lines
         before["byte"] += state.bytes
 
 

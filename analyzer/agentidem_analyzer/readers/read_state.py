@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 from zlib import crc32
 
 from agentidem_otel import attributes as attr
+from agentidem_otel.tools.config import Columns
 
 MIB = 1 << 20
 MAX_RECORD_BYTES = 256 * MIB
@@ -65,7 +66,7 @@ def may_hide_markers(json: bytes) -> bool:
 
 
 # What a problem's position counts; nothing, for a problem with the file as a whole.
-Unit = Literal["line", "byte", ""]
+Unit = Literal["line", "row", "byte", ""]
 
 
 @dataclass(slots=True, kw_only=True)
@@ -85,13 +86,19 @@ class ReadState:
     """What has been read of one split. Readers update it as they go."""
 
     prefilter: Prefilter
+    # The user's names for a table's columns; and a CSV's header, if the split starts below it.
+    columns: Columns | None = None
+    header: bytes = b""
+    # The pages of a store's replies that were read, and those that they say are also there.
+    pages: set[str] = field(default_factory=set)
+    pages_needed: set[str] = field(default_factory=set)
     # Every span seen, whether or not the prefilter wanted it.
     spans: int = 0
     # Documents that were read as one of the known formats.
     documents: int = 0
     # JSON documents that are neither spans nor OpenTelemetry's logs or metrics.
     unknown_documents: int = 0
-    # How long the split is. A framing counts the one in which it gives positions.
+    # How long the split is. A framing counts the one in which it gives positions; a row is a line.
     lines: int = 0
     bytes: int = 0
     # The format is one that an app prints among its other output, so noise is to be expected.

@@ -184,15 +184,20 @@ class _Run:
             self._answer_as(server.host, client)
             if client.has_more():
                 self._serve_route(client, route)
+            else:  # some clients look at the certificate only after the handshake
+                self._note_refusal(server.host)
+
+    def _note_refusal(self, host: str) -> None:
+        self._traffic.troubles.add(
+            f"The command seems to have refused the relay's certificate for {host}. Its client "
+            "must trust the file that SSL_CERT_FILE names; or give it the address with --upstream."
+        )
 
     def _answer_as(self, host: str, client: Wire) -> None:
         try:
             client.start_tls(self._relay.authority.context_for(host))
         except (ssl.SSLError, ConnectionError):
-            self._traffic.troubles.add(
-                f"The command refused the relay's certificate for {host}. Its client must trust "
-                "the file that SSL_CERT_FILE names; or give it the address with --upstream."
-            )
+            self._note_refusal(host)
             raise
 
     def _pass(self, client: Wire, to: Upstream, what: str, *, tls: bool | None = None) -> None:

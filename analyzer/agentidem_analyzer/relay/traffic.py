@@ -94,7 +94,7 @@ class Traffic:
 
     @property
     def left_unanswered(self) -> Sender | None:
-        """The process whose request a fault has struck, if no work has followed that."""
+        """The process whose request a fault has struck, if that has not been sent again."""
         return self._left_unanswered.watch.sender if self._left_unanswered else None
 
     def carry(self, request: Request | Mail, courier: Courier, client: Wire) -> None:
@@ -116,7 +116,7 @@ class Traffic:
         with self._lock:
             self.requests += 1
             is_work = send.described.meaning.kind != attr.READ
-            if is_work or (self._left_unanswered and self._left_unanswered.name == send.name):
+            if self._left_unanswered and self._left_unanswered.name == send.name:
                 self._left_unanswered = None
             if is_work:
                 return True

@@ -140,7 +140,7 @@ class WorkersOutcome:
     # Seconds for which they had to be quiet, and whether the user chose that.
     settle: float
     settle_was_given: bool
-    # A fault struck one of their requests, and they sent nothing more.
+    # A fault struck one of their requests, and they did not send it again.
     fell_silent: bool
 
 

@@ -6,6 +6,7 @@ from operator import attrgetter
 
 from agentidem_otel import attributes as attr
 
+from ...dialects.client_spans import LAYER as CLIENT_LAYER
 from ...dialects.requests import LAYER as REQUEST_LAYER
 from ...model import Record, Settings
 from ...report import Finding
@@ -185,7 +186,7 @@ def _duplicate(
 ) -> Finding:
     bounds, cause = bounds or write.bounds, cause or _cause(write.effects)
     story, fix = EXPLANATIONS[cause]
-    if write.records[0].layer == REQUEST_LAYER:
+    if write.records[0].layer in (REQUEST_LAYER, CLIENT_LAYER):
         fix = fix.replace(DECLARE_IT, "in an Idempotency-Key header")
     if len(write.effects) < bounds.least:
         story = "A probe of the real resource shows it."

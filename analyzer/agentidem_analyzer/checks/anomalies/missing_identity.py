@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from agentidem_otel import attributes as attr
 
+from ...dialects.tool_span import POSITIONAL
 from ...dialects.tools import setting_for
 from ...merging import Mergeable
 from ...model import Record, Settings
@@ -17,6 +18,10 @@ from ..sends import with_sends
 from .duplicates import check_effects
 
 _CHECK_THE_RULE = "Name identity fields that every call has, and that no scrubber hides."
+_BY_POSITION = (
+    "The tool was called by position, and no setting records the parameters' names. Call it with "
+    f"keywords, or name a position in the rule, as in --write TOOL:{POSITIONAL}.0."
+)
 
 
 @dataclass
@@ -117,7 +122,7 @@ class SameNameWrites(Mergeable):
             about_identity=False,
             attempts=self.without_identity,
             fix=_fix_for_a_tool(examples)
-            if examples[0].layer and not examples[0].request
+            if examples[0].foreign or (examples[0].layer and not examples[0].request)
             else None,
         )
 
@@ -125,4 +130,7 @@ class SameNameWrites(Mergeable):
 def _fix_for_a_tool(calls: list[Record]) -> str:
     settings = {setting_for(call.layer) for call in calls if call.arguments is None}
     how = "; ".join(sorted(filter(None, settings)))
-    return f"To record the arguments, {how}." if how else _CHECK_THE_RULE
+    if how:
+        return f"To record the arguments, {how}."
+    is_by_position = any(f'"{POSITIONAL}":[' in (call.arguments or "") for call in calls)
+    return _BY_POSITION if is_by_position else _CHECK_THE_RULE

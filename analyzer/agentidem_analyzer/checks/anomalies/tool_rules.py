@@ -15,6 +15,10 @@ _NO_BODY = (
     "The spans of {name} hold no body, so the rule's fields cannot be read, and only identical "
     "requests were compared."
 )
+_CREW_IN_TEXT_MODE = (
+    "With a model that has no native tool calling, CrewAI has no setting that records calls. "
+    "Put @write on the tool."
+)
 _GIVE_IT_TO_THE_HOOKS = "Give the rule to instrument_clients() too, or set AGENTIDEM_CAPTURE."
 
 
@@ -36,6 +40,16 @@ def check_tool_rules(
         what = "request" if rule.for_requests else "tool"
         message = f"No span is of a {what} named {name!r}; the nearest are: {nearest(name, tools)}."
         yield _unmatched(name, message, could_hide_a_duplicate=is_mistake and rule.kind == "write")
+
+
+def check_crews(rules: Mapping[str, ToolRule], tools: Mapping[str, ToolSeen]) -> Iterator[Finding]:
+    """CrewAI records no tool call at all when its model asks for tools in plain text."""
+    if any(seen.calls_by_crews for seen in tools.values()):
+        return
+    for name, seen in tools.items():
+        if seen.crews and rules[name].kind == "write" and not seen.own_records:
+            message = f"CrewAI was given {name}, and none of its tool calls has a span."
+            yield finding("incomplete_evidence", message, operation=name, fix=_CREW_IN_TEXT_MODE)
 
 
 def has_partial_identity(rule: ToolRule, seen: ToolSeen) -> bool:

@@ -1,16 +1,13 @@
 """The Python SDK's console exporter: indented JSON objects, among whatever else was printed."""
 
 from collections.abc import Collection
-from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from msgspec import Struct, field
 
 from ...model import Span
-from ..read_state import ProblemError, ReadState, origin_of
-from .values import SPAN_ID_DIGITS, TRACE_ID_DIGITS, hex_id, typed
-
-_EPOCH = datetime.fromtimestamp(0, UTC)
+from ..read_state import ReadState, origin_of
+from .values import SPAN_ID_DIGITS, TRACE_ID_DIGITS, hex_id, is_server, moment, typed
 
 
 class _Context(Struct):
@@ -32,6 +29,7 @@ class _Named(Struct):
 
 class _Span(_Named, kw_only=True):
     context: _Context
+    kind: str = ""
     start_time: str | None = None
     end_time: str | None = None
     parent_id: str | None = None
@@ -56,22 +54,14 @@ def read(document: bytes, state: ReadState, problems: list[str]) -> list[Span]:
         span_id=hex_id(decoded.context.span_id, SPAN_ID_DIGITS),
         parent_id=hex_id(decoded.parent_id, SPAN_ID_DIGITS),
         name=decoded.name,
-        start=_time(decoded.start_time),
-        end=_time(decoded.end_time or decoded.start_time),
+        start=moment(decoded.start_time),
+        end=moment(decoded.end_time or decoded.start_time),
         attributes=decoded.attributes or {},
         environment=origin.environment,
         process=origin.process,
         failed=decoded.status.status_code == "ERROR",
         message=decoded.status.description or "",
         events=tuple((event.name, event.attributes or {}) for event in decoded.events or ()),
+        is_server=is_server(decoded.kind),
     )
     return [span]
-
-
-def _time(text: str | None) -> int:
-    try:
-        moment = datetime.fromisoformat(text) if text else _EPOCH
-        since = moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH
-    except (ValueError, OverflowError):
-        raise ProblemError(f"the time {str(text)[:40]!r} is not a time") from None
-    return max(0, since // timedelta(microseconds=1))

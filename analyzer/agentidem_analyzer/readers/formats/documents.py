@@ -8,13 +8,15 @@ from msgspec import Raw
 
 from ...model import Span
 from ..read_state import TOO_DEEP, ProblemError, ReadState
+from ..stores import RowReader, row_reader, why_unknown
 from . import otlp_json
 from .otlp_protobuf import OtherSignalError
+from .pages import note_page
 from .registry import Format, format_of
 from .values import InvalidJsonError, load_json
 
-# The key that holds the answer in Jaeger's /api/v3, Tempo's v2 API, and Jaeger's older API.
-_WRAPPERS = ("result", "trace", "data")
+# The keys under which the APIs of Jaeger, Tempo and the stores give their answers.
+_WRAPPERS = ("result", "trace", "traces", "data", "spans", "observations", "runs")
 _MAX_WRAPPING = 6
 _OTHER_SIGNALS = ("resourceLogs", "resourceMetrics", "resource_logs", "resource_metrics")
 _UNKNOWN_FORMAT = "it seems to hold spans, but in no known format"
@@ -84,20 +86,47 @@ def _read(document: bytes, state: ReadState, problems: list[str], depth: int) ->
     outline = _decode_outline(document) if depth <= _MAX_WRAPPING else {}
     if isinstance(outline, list):
         return [s for item in outline for s in _read(bytes(item), state, problems, depth + 1)]
+    if span_of := row_reader(outline, state.columns):
+        return _read_row(span_of, document, outline, state, problems, depth)
     if span_format := format_of("json", outline):
         return _read_as(span_format, document, state, problems)
     if any(key in outline for key in _OTHER_SIGNALS):
         return []
     before = state.documents
-    wrapped = (bytes(outline[key]) for key in _WRAPPERS if key in outline)
+    # Langfuse gives a trace's observations both beside it and inside it.
+    keys = ["observations"] if "observations" in outline else _WRAPPERS
+    wrapped = [bytes(outline[key]) for key in keys if key in outline]
     spans = [span for inner in wrapped for span in _read(inner, state, problems, depth + 1)]
+    if state.documents > before or b"[]" in wrapped:
+        note_page(outline, state, problems)
     if error := _server_error(outline, holds_spans=state.documents > before):
         problems.append(f"the server that gave it reported {error[:200].decode(errors='replace')}")
     elif state.documents == before:
         state.unknown_documents += 1
         if _UNKNOWN_FORMAT not in problems and looks_like_spans(document):
             problems.append(_UNKNOWN_FORMAT)
+        elif state.columns and not wrapped and not state.columns.named.isdisjoint(outline):
+            problems.append(why_unknown(outline, state.columns))
     return spans
+
+
+def _read_row(
+    span_of: RowReader,
+    document: bytes,
+    outline: dict[str, Raw],
+    state: ReadState,
+    problems: list[str],
+    depth: int,
+) -> list[Span]:
+    state.documents += 1
+    state.spans += 1
+    # LangSmith's run may hold its children, to any depth.
+    spans = _read(bytes(outline.get("child_runs", b"")), state, problems, min(depth, 1))
+    try:
+        return [span_of(load_json(document)), *spans]
+    except ProblemError as error:
+        problems.append(f"a row cannot be read: {error}")
+        return spans
 
 
 def _read_as(

@@ -11,7 +11,10 @@ from agentidem_otel import attributes as attr
 
 from ...model import Span
 from ..read_state import Origin, ProblemError, ReadState, origin_of
-from .values import SPAN_ID_DIGITS, TRACE_ID_DIGITS, hex_id, microseconds, typed
+from .values import SPAN_ID_DIGITS, TRACE_ID_DIGITS, hex_id, is_server, microseconds, typed
+
+# Where /api/v3, which gives OTLP, puts them.
+WARNINGS = "@jaeger@warnings"
 
 _CUT_OFF = re.compile(r"truncat|more than \d+ spans|incomplete", re.IGNORECASE)
 
@@ -76,10 +79,17 @@ def read(document: bytes, state: ReadState, problems: list[str]) -> list[Span]:
                 spans.append(_convert(decoded, origin_of(resource)))
             except ProblemError as error:
                 problems.append(f"a span cannot be read: {error}")
-    if cut_off := next(filter(_CUT_OFF.search, warnings), None):
-        problems.append(f"Jaeger cut a trace off: {cut_off}")
+    if problem := cut_off_in(warnings):
+        problems.append(problem)
     state.spans += len(trace.spans or ())
     return spans
+
+
+def cut_off_in(warnings: object) -> str | None:
+    """The problem, if one of Jaeger's warnings says that it left spans out."""
+    texts = map(str, warnings if isinstance(warnings, list) else [warnings])
+    found = next(filter(_CUT_OFF.search, texts), None)
+    return found and f"Jaeger cut a trace off: {found}"
 
 
 def _tags(tags: list[_Tag] | None) -> dict[str, Any]:
@@ -107,4 +117,5 @@ def _convert(decoded: _Span, origin: Origin) -> Span:
         failed=tags.get("error") in (True, "true") or tags.get("otel.status_code") == "ERROR",
         message=str(tags.get("otel.status_description") or ""),
         events=tuple((str(fields.get("event", "")), fields) for fields in logs),
+        is_server=is_server(tags.get("span.kind")),
     )

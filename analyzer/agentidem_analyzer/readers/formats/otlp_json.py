@@ -15,7 +15,7 @@ from msgspec import Meta, Raw, Struct, field
 from ...model import Span
 from ..read_state import Origin, ProblemError, ReadState, may_hide_markers, origin_of
 from . import otlp_variants
-from .values import OTLP_STATUS_ERROR, load_json
+from .values import OTLP_KIND_SERVER, OTLP_STATUS_ERROR, load_json
 
 
 class _Value(Struct, gc=False, forbid_unknown_fields=True):
@@ -51,6 +51,7 @@ class _Span(Struct, gc=False, rename="camel"):
     end_time_unix_nano: _Time
     parent_span_id: Annotated[str, Meta(max_length=16)] = ""
     name: str = ""
+    kind: int = 0
     attributes: list[_Attribute] = []
     events: tuple[_Event, ...] = ()
     status: _Status = _Status()
@@ -134,7 +135,7 @@ def _read_span(data: bytes, origin: Origin, problems: list[str]) -> list[Span]:
     with suppress(*_NOT_STANDARD):
         return _convert([_decode_standard(data)], origin)
     try:
-        span = otlp_variants.read_span(data, origin)
+        span = otlp_variants.read_span(load_json(data), origin)
         if not span.attributes and _ATTRIBUTE_MARK.search(data) and not span.events:
             raise ProblemError("it holds attributes, but not under that name")
         return [span]
@@ -153,14 +154,16 @@ def _with_markers(markers: tuple[bytes, ...], raws: list[Raw], document: bytes) 
     ends = list(map(add, accumulate(map(len, raws)), count()))
     first = document.find(raws[0], 0, _HEAD_BYTES + ends[0]) if len(raws) > _FEW_SPANS else -1
     located = first >= 0 and document.startswith(raws[-1], first + ends[-1] - len(raws[-1]))
-    if len(markers) > 1 or not located:
+    if not located:
         yield from (raw for raw in raws if any(map(bytes(raw).__contains__, markers)))
         return
-    at, last = first, first + ends[-1]
-    while (at := document.find(markers[0], at, last)) >= 0:
-        number = bisect_right(ends, at - first)
-        yield raws[number]
-        at = first + ends[number]
+    numbers, last = set(), first + ends[-1]
+    for marker in markers:
+        at = first
+        while (at := document.find(marker, at, last)) >= 0:
+            numbers.add(number := bisect_right(ends, at - first))
+            at = first + ends[number]
+    yield from (raws[number] for number in sorted(numbers))
 
 
 def _scopes(request: _Request) -> Iterator[tuple[Origin, list[Raw]]]:
@@ -194,6 +197,7 @@ def _convert(decoded_spans: Iterable[_Span], origin: Origin) -> list[Span]:
             failed=decoded.status.code == OTLP_STATUS_ERROR,
             message=decoded.status.message,
             events=tuple(map(_event, decoded.events)) if decoded.events else (),
+            is_server=decoded.kind == OTLP_KIND_SERVER,
         )
         for decoded in decoded_spans
     ]

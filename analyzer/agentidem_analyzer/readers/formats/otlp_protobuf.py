@@ -5,7 +5,7 @@ from typing import Any
 
 from ...model import Span
 from ..read_state import Origin, ProblemError, ReadState, origin_of
-from .values import OTLP_STATUS_ERROR
+from .values import OTLP_KIND_SERVER, OTLP_STATUS_ERROR
 
 # The tag of field 1 with a length. A request is nothing but that field, once for each resource.
 RESOURCE_TAG = b"\n"
@@ -79,6 +79,7 @@ def _convert(span: Any, origin: Origin) -> Span:
         failed=span.status.code == OTLP_STATUS_ERROR,
         message=span.status.message,
         events=tuple([(event.name, _attributes(event.attributes)) for event in span.events]),
+        is_server=span.kind == OTLP_KIND_SERVER,
     )
 
 

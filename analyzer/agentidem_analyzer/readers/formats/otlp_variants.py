@@ -9,7 +9,7 @@ from .values import (
     SPAN_ID_DIGITS,
     TRACE_ID_DIGITS,
     hex_id,
-    load_json,
+    is_server,
     microseconds,
 )
 
@@ -31,8 +31,7 @@ def _items(value: object, what: str) -> list[Any]:
     return value or []
 
 
-def read_span(data: bytes, origin: Origin) -> Span:
-    record = load_json(data)
+def read_span(record: object, origin: Origin) -> Span:
     get = _fields(record, "a span").get
     status = _fields(get("status"), "its status")
     events = _items(get("events"), "its events")
@@ -49,6 +48,7 @@ def read_span(data: bytes, origin: Origin) -> Span:
         failed=status.get("code") in _ERROR_CODES,
         message=str(status.get("message") or ""),
         events=tuple(map(_event, events)),
+        is_server=is_server(get("kind")),
     )
 
 

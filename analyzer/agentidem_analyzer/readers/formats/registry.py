@@ -12,7 +12,7 @@ class Format(Protocol):
     """A way of writing spans down. A module that has these two functions is one.
 
     A *document* is a piece of the input that can be read alone: one JSON value or one protobuf
-    message. For a table it would be a block of rows with their header.
+    message. The rows of a store are read by `readers.stores`.
     """
 
     def matches(self, fields: Collection[str]) -> bool:
@@ -31,7 +31,10 @@ FORMATS: dict[str, tuple[Format, ...]] = {
     "json": (otlp_json, console, zipkin, jaeger_json),
     "protobuf": (otlp_protobuf,),
 }
-FORMAT_NAMES = "OTLP (JSON or protobuf), Jaeger, Zipkin or console exporter output"
+FORMAT_NAMES = (
+    "OTLP (JSON or protobuf), Jaeger, Zipkin or console exporter output; an export of Phoenix, "
+    "Langfuse, LangSmith, MLflow or ClickHouse; or a table that [columns] in the config describes"
+)
 
 
 def format_of(encoding: str, fields: Collection[str] = ()) -> Format | None:

@@ -3,6 +3,7 @@
 import json
 import re
 from base64 import b64decode
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal, InvalidOperation
 from typing import Any, TypeVar
 
@@ -17,10 +18,17 @@ T = TypeVar("T")
 TRACE_ID_DIGITS = 32
 SPAN_ID_DIGITS = 16
 OTLP_STATUS_ERROR = 2
+OTLP_KIND_SERVER = 2
 
 _HEX = re.compile(r"[0-9a-f]*")
 _BASE64_LENGTH = {TRACE_ID_DIGITS: 24, SPAN_ID_DIGITS: 12}
 _LAST_MICROSECOND = 2**62
+_EPOCH = datetime.fromtimestamp(0, UTC)
+# In the year 5138. A larger number is in a smaller unit.
+_LATEST_SECOND = 10**11
+_UNIX_TIME = re.compile(r"0|\d{9,19}(\.\d{1,12})?|\d\.\d{12,20}e\+1\d")
+_ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d")
+_FROM_A_SPREADSHEET = re.compile(r"\d[\d/.,:E+ -]{3,30}( ?[AP]M)?")
 
 
 class InvalidJsonError(ProblemError):
@@ -53,6 +61,34 @@ def microseconds(value: object, per_microsecond: int = 1) -> int:
     except InvalidOperation:
         pass
     raise ProblemError(f"the time {str(value)[:40]!r} is not a time")
+
+
+def moment(value: object) -> int:
+    """A time from ISO 8601 text, which is UTC unless it says; or from a Unix time in any unit."""
+    given = "0" if value is None or value == "" else str(value).strip()
+    if _UNIX_TIME.fullmatch(given):
+        number = Decimal(given)
+        while number > _LATEST_SECOND:
+            number /= 1000
+        return int(number * 10**6)
+    try:
+        if _ISO_TIME.match(given):
+            parsed = datetime.fromisoformat(given.removesuffix(" UTC").replace(" +", "+"))
+            since = parsed.replace(tzinfo=parsed.tzinfo or UTC) - _EPOCH
+            return max(0, since // timedelta(microseconds=1))
+    except (ValueError, OverflowError):
+        pass
+    if _FROM_A_SPREADSHEET.fullmatch(given):
+        raise ProblemError(
+            f"the time {given!r} has lost its form or its seconds, as in a spreadsheet. Use the "
+            "store's own file, or import that column as text"
+        )
+    raise ProblemError(f"the time {given[:40]!r} is not a time")
+
+
+def is_server(kind: object) -> bool:
+    """For a span's kind, as any format spells it."""
+    return kind == OTLP_KIND_SERVER or str(kind).upper().endswith("SERVER")
 
 
 def load_json(data: bytes) -> Any:

@@ -11,7 +11,7 @@ from agentidem_otel import attributes as attr
 
 from ...model import Span
 from ..read_state import ReadState, origin_of
-from .values import SPAN_ID_DIGITS, TRACE_ID_DIGITS, hex_id, microseconds, typed
+from .values import SPAN_ID_DIGITS, TRACE_ID_DIGITS, hex_id, is_server, microseconds, typed
 
 # A trace id and an id are too common to go by, so a span must have one of these as well.
 _ZIPKIN_KEYS = ("localEndpoint", "remoteEndpoint", "tags", "annotations", "duration")
@@ -28,6 +28,7 @@ class _Span(Struct, rename="camel"):
     id: str
     parent_id: str | None = None
     name: str | None = None
+    kind: str | None = None
     local_endpoint: dict[str, Any] | None = None
     timestamp: int | float | None = None
     duration: int | float | None = None
@@ -60,6 +61,7 @@ def read(document: bytes, state: ReadState, problems: list[str]) -> list[Span]:
         failed="error" in tags or tags.get("otel.status_code") == "ERROR",
         message=str(tags.get("error") or ""),
         events=tuple(_event(annotation.value) for annotation in decoded.annotations or ()),
+        is_server=is_server(decoded.kind),
     )
     return [span]
 

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import IO
 
+from agentidem_otel.tools.config import Columns
+
 from ...model import Span
 from ..formats import documents
 from ..formats.values import InvalidJsonError
@@ -17,7 +19,7 @@ _HEAD_BYTES = _LENGTH_BYTES + protobuf.HEAD_BYTES
 _HEADER = re.compile(rb'(?=[\x00-\x0f]...(?:\n|\{"|' + re.escape(ZSTD) + b"))", re.DOTALL)
 
 
-def matches(head: bytes) -> bool:
+def matches(head: bytes, columns: Columns | None = None) -> bool:
     payload = head[_LENGTH_BYTES:]
     if payload.startswith(ZSTD) or protobuf.matches(payload):
         return True

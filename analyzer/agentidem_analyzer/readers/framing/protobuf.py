@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
+from agentidem_otel.tools.config import Columns
+
 from ...model import Span
 from ..formats import documents
 from ..formats.otlp_protobuf import RESOURCE_TAG
@@ -36,7 +38,7 @@ def resource_size(data: bytes) -> ResourceSize | None:
     return None
 
 
-def matches(head: bytes) -> bool:
+def matches(head: bytes, columns: Columns | None = None) -> bool:
     size = resource_size(head)
     if size is None or head[size.header : size.header + 1] not in _TAGS_IN_A_RESOURCE:
         return False

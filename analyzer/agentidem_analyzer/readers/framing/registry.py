@@ -3,15 +3,17 @@
 from collections.abc import Iterator
 from typing import IO, Protocol
 
+from agentidem_otel.tools.config import Columns
+
 from ...model import Span
 from ..read_state import ReadState
-from . import frames, protobuf, text
+from . import csv, frames, parquet, protobuf, text
 
 
 class Framing(Protocol):
     """How documents follow one another in a file. A module that has these functions is one."""
 
-    def matches(self, head: bytes) -> bool:
+    def matches(self, head: bytes, columns: Columns | None) -> bool:
         """Whether content that starts with these bytes, once unpacked, is framed this way."""
 
     def read(self, stream: IO[bytes], state: ReadState) -> Iterator[list[Span]]:
@@ -25,8 +27,14 @@ class Framing(Protocol):
 
 
 # The first that matches a file reads it. Text matches anything, so it comes last.
-FRAMINGS: dict[str, Framing] = {"protobuf": protobuf, "frames": frames, "text": text}
+FRAMINGS: dict[str, Framing] = {
+    "parquet": parquet,
+    "protobuf": protobuf,
+    "frames": frames,
+    "csv": csv,
+    "text": text,
+}
 
 
-def framing_of(head: bytes) -> str:
-    return next(name for name, framing in FRAMINGS.items() if framing.matches(head))
+def framing_of(head: bytes, columns: Columns | None) -> str:
+    return next(name for name, framing in FRAMINGS.items() if framing.matches(head, columns))

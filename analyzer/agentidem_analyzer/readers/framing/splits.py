@@ -12,11 +12,11 @@ from ...model import Problem, Span
 from ..problems import summarize
 from ..read_state import MIB, Prefilter, ReadState
 from ..sources.files import InputFile
-from . import compression
+from . import compression, parquet
 from .registry import FRAMINGS, framing_of
 
 _MAX_LAYERS = 3  # of compression and text encoding, one inside another
-_HEAD_BYTES = 1024
+_HEAD_BYTES = 32 * 1024  # a table's header may be long
 _BLOCK_BYTES = 12 * MIB
 _TAR_MAGIC_OFFSET = 257
 _ARCHIVES = {b"PK\x03\x04": "zip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"7z\xbc\xaf": "7z"}
@@ -24,10 +24,11 @@ _ARCHIVES = {b"PK\x03\x04": "zip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"7z\xbc\
 
 @dataclass(frozen=True)
 class Split:
-    """A part of a file that one worker can read alone. It is one of three things.
+    """A part of a file that one worker can read alone. It is one of four things.
 
     - The whole file, if `framing` is empty.
     - The bytes from `start` to `end` of a file that needs no unpacking.
+    - The `row_groups` of a Parquet file.
     - `data`, a block that has been unpacked from the file already.
     """
 
@@ -39,6 +40,9 @@ class Split:
     start: int = 0
     end: int | None = None
     data: bytes | None = None
+    row_groups: range | None = None
+    # Of the CSV that it is a later part of.
+    header: bytes = b""
     # Met while the file was unpacked.
     problems: tuple[str, ...] = ()
     # About how many bytes there are to read, once unpacked.
@@ -48,8 +52,8 @@ class Split:
 @contextmanager
 def unwrapped(
     file: InputFile, on_problem: compression.OnProblem
-) -> Iterator[tuple[IO[bytes], str]]:
-    """A file's content with its compression and UTF-16 undone, and the name of its framing."""
+) -> Iterator[tuple[IO[bytes], str, bytes]]:
+    """A file's content with its compression and UTF-16 undone, its framing, and how it starts."""
     limit = compression.unpacked_limit(file.size)
     with file.open() as stream:
         head = stream.read(_HEAD_BYTES)
@@ -62,7 +66,7 @@ def unwrapped(
         if archive := _archive_kind(head):
             on_problem(f"it is a {archive} archive; unpack it first")
             stream = io.BytesIO()
-        yield stream, framing_of(head)
+        yield stream, framing_of(head, file.columns), head
 
 
 def _archive_kind(head: bytes) -> str | None:
@@ -74,13 +78,18 @@ def _archive_kind(head: bytes) -> str | None:
 
 def read(split: Split, state: ReadState) -> Iterator[list[Span]]:
     """The wanted spans of each document in a split. Counts and problems are added to `state`."""
+    state.columns, state.header = split.source.columns, split.header
     if not split.framing:
-        with unwrapped(split.source, state.add_problem) as (stream, framing):
+        with unwrapped(split.source, state.add_problem) as (stream, framing, _):
             yield from FRAMINGS[framing].read(stream, state)
-    elif split.data is not None:
-        yield from FRAMINGS[split.framing].read(io.BytesIO(split.data), state)
+    elif split.row_groups is not None:
+        with split.source.open() as file:
+            yield from parquet.read(file, state, split.row_groups)
+    elif split.data == b"" and split.order:  # it only carries the problems
         for problem in split.problems:
             state.add_problem(problem)
+    elif split.data is not None:
+        yield from FRAMINGS[split.framing].read(io.BytesIO(split.data), state)
     else:
         with split.source.open(buffer=0) as file:
             yield from FRAMINGS[split.framing].read(_range_of(file, split), state)

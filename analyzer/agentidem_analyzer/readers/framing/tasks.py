@@ -8,6 +8,7 @@ from typing import IO
 
 from ..read_state import MAX_RECORD_BYTES, MIB
 from ..sources.files import InputFile
+from . import csv, parquet
 from .compression import GZIP, ZSTD
 from .registry import FRAMINGS
 from .splits import Split, unwrapped
@@ -21,11 +22,11 @@ _FILE_OVERHEAD = 16 * 1024  # opening a file costs about as much as reading this
 def weight_of(input_file: InputFile) -> int:
     """A guess at how much there is to read, which only decides how the work is divided."""
     if input_file.is_remote:  # a look at each of many objects would take longer than reading them
-        packed = input_file.name.endswith((".gz", ".zst", ".zstd"))
+        packed = input_file.name.endswith((".gz", ".zst", ".zstd", ".parquet"))
     else:
         with input_file.open(buffer=0) as file:
             head = file.read(8)
-        packed = head.startswith((GZIP, ZSTD)) or head[4:] == ZSTD
+        packed = head.startswith((GZIP, ZSTD, parquet.MAGIC)) or head[4:] == ZSTD
     return input_file.size * (_USUAL_EXPANSION if packed else 1) + _FILE_OVERHEAD
 
 
@@ -57,19 +58,39 @@ def _splits(input_file: InputFile, weight: int, step: int, *, for_cluster: bool)
         yield Split(input_file, weight=weight)
         return
     problems: list[str] = []
-    with unwrapped(input_file, problems.append) as (stream, framing):
+    with unwrapped(input_file, problems.append) as (stream, framing, head):
+        header = (csv.header_of(head, input_file.columns) or b"") if framing == "csv" else b""
+        whole = Split(input_file, framing=framing, header=header)
         if stream.seekable() and not problems and not must_send:
-            yield from _ranges(Split(input_file, framing=framing), stream, weight, step)
+            if framing == "parquet":
+                yield from _row_groups(whole, stream, step)
+            else:
+                yield from _ranges(whole, stream, weight, step)
         elif for_cluster and not must_send:
             yield Split(input_file, weight=weight)
         else:
             # One compressed stream can only be unpacked from its start, so that happens here.
             order = 0
             for order, block in enumerate(_blocks(stream, framing, step)):
-                yield Split(input_file, order=order, framing=framing, data=block, weight=len(block))
-            yield Split(
-                input_file, order=order + 1, framing=framing, data=b"", problems=tuple(problems)
-            )
+                yield replace(_part(whole, order), data=block, weight=len(block))
+            yield replace(whole, order=order + 1, data=b"", problems=tuple(problems))
+
+
+def _part(whole: Split, order: int) -> Split:
+    """The first part of a table has the header among its own bytes."""
+    return replace(whole, order=order, header=whole.header if order else b"")
+
+
+def _row_groups(whole: Split, file: IO[bytes], step: int) -> Iterator[Split]:
+    sizes = parquet.sizes_of_row_groups(file)
+    if not sizes:
+        yield Split(whole.source)
+    first = weight = 0
+    for last, size in enumerate(sizes, 1):
+        weight += size
+        if weight >= step or last == len(sizes):
+            yield replace(whole, order=first, row_groups=range(first, last), weight=weight)
+            first, weight = last, 0
 
 
 def _ranges(whole: Split, file: IO[bytes], weight: int, step: int) -> Iterator[Split]:
@@ -80,7 +101,7 @@ def _ranges(whole: Split, file: IO[bytes], weight: int, step: int) -> Iterator[S
         cut = FRAMINGS[whole.framing].next_cut(file, start, at_least) if at_least < size else None
         # The last has no end: a live file may have grown, and is then read to a record's end.
         yield replace(
-            whole, order=order, start=start, end=cut, weight=((cut or size) - start) * expansion
+            _part(whole, order), start=start, end=cut, weight=((cut or size) - start) * expansion
         )
         if cut is None:
             return

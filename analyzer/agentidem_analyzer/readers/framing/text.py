@@ -8,6 +8,8 @@ from typing import IO, NamedTuple
 
 import msgspec
 
+from agentidem_otel.tools.config import Columns
+
 from ...model import Span
 from ..formats import documents
 from ..formats.values import InvalidJsonError
@@ -78,7 +80,7 @@ class _Lines:
             line = self._stream.readline(MIB)
 
 
-def matches(head: bytes) -> bool:
+def matches(head: bytes, columns: Columns | None = None) -> bool:
     """Anything may be text. What is not is reported line by line."""
     return True
 

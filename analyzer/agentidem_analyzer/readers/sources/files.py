@@ -9,9 +9,11 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Protocol
+
+from agentidem_otel.tools.config import Columns
 
 from ...errors import InputError
 from ..read_state import MIB
@@ -34,6 +36,8 @@ class InputFile:
     problems: tuple[str, ...] = ()
     # A copy of standard input or of a query, which only this machine has.
     is_temporary: bool = False
+    # The user's names for its columns, should it be a table.
+    columns: Columns | None = None
 
     @property
     def is_remote(self) -> bool:
@@ -60,7 +64,9 @@ class Query(Protocol):
 
 
 @contextmanager
-def opened(inputs: Iterable[str | InputFile | Query]) -> Iterator[list[InputFile]]:
+def opened(
+    inputs: Iterable[str | InputFile | Query], columns: Columns | None = None
+) -> Iterator[list[InputFile]]:
     """The files, each once. What can be read only once is kept in a temporary file meanwhile."""
     with ExitStack() as cleanup:
 
@@ -88,7 +94,7 @@ def opened(inputs: Iterable[str | InputFile | Query]) -> Iterator[list[InputFile
                     found.setdefault(input_file.location, input_file)
             except OSError as error:
                 raise InputError(f"{error.filename or each}: {error.strerror}") from None
-        yield list(found.values())
+        yield [replace(each, columns=each.columns or columns) for each in found.values()]
 
 
 def _spool(name: str, into: Path) -> InputFile:

@@ -5,25 +5,21 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from datetime import UTC, datetime, timedelta
 from difflib import get_close_matches
 from io import BytesIO
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, NamedTuple
-from urllib.parse import urlsplit
+from typing import IO, NamedTuple
 
 from ...durations import Duration, microseconds
 from ...errors import InputError
 from ..framing import text
-from ..read_state import MAX_RECORD_BYTES, TOO_LARGE, Prefilter, ReadState
+from ..read_state import Prefilter, ReadState
 from .files import InputFile
-
-if TYPE_CHECKING:
-    import httpx
+from .http import Api, Failed, TooLarge, client_for, public_address, timestamp
 
 _CLOCK_SKEW = 60_000_000  # how many microseconds an agent's clock may be ahead of ours
 _DEEPEST_SEARCH = 10_000  # some back ends refuse more
-_TRANSIENT = (408, 429, 500, 502, 503, 504)
+_LOG_IN = "authenticate with --header 'Authorization: Bearer ...'"
 
 
 @dataclass(frozen=True)
@@ -49,26 +45,20 @@ class Jaeger:
     page_size: int = 100
 
     def fetch(self, into: Path) -> InputFile:
-        import httpx
-
-        name = public_address(self.url)
+        name = jaeger_address(self.url)
         now = time.time_ns() // 1000
         window = _Window(
             first=max(0, now - microseconds(self.since, "since")), last=now + _CLOCK_SKEW
         )
-        try:
-            client = httpx.Client(
-                base_url=self.url.rstrip("/").removesuffix("/api/v3"),
-                headers=dict(self.headers),
-                timeout=self.timeout,
-            )
-        except (ValueError, httpx.InvalidURL) as error:
-            raise InputError(f"{name}: the address or a header is not valid: {error}") from None
-        with client, into.open("wb") as file:
-            search = _Search(self, client, file)
+        base = self.url.rstrip("/").removesuffix("/api/v3")
+        with (
+            client_for(base, name=name, headers=self.headers, timeout=self.timeout) as client,
+            into.open("wb") as file,
+        ):
+            search = _Search(self, Api(client, retries=self.retries, how_to_log_in=_LOG_IN), file)
             try:
                 search.run(window)
-            except _Failed as error:
+            except Failed as error:
                 if not search.found:
                     raise InputError(f"Jaeger at {name}: {error}") from None
                 search.problems.append(f"the query broke off: {error}")
@@ -81,24 +71,9 @@ class Jaeger:
         )
 
 
-def public_address(url: str) -> str:
-    """The address with no password in it, for messages and links."""
-    try:
-        parts = urlsplit(url)
-    except ValueError:
-        parts = urlsplit("")
-    if parts.scheme not in ("http", "https") or not parts.hostname:
-        raise InputError("Jaeger's address must be like http://127.0.0.1:16686")
-    path = parts.path.rstrip("/").removesuffix("/api/v3")
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
-
-
-class _Failed(Exception):
-    """A request gave no usable answer."""
-
-
-class _TooLarge(_Failed):
-    """A reply is over the size limit. One for a shorter window may not be."""
+def jaeger_address(url: str) -> str:
+    address = public_address(url, store="Jaeger", example="http://127.0.0.1:16686")
+    return address.removesuffix("/api/v3")
 
 
 class _Window(NamedTuple):
@@ -125,9 +100,9 @@ class _Reply(NamedTuple):
 class _Search:
     """Fetches all of a window's traces, by halving the window until no reply is full."""
 
-    def __init__(self, query: Jaeger, client: httpx.Client, file: IO[bytes]) -> None:
+    def __init__(self, query: Jaeger, api: Api, file: IO[bytes]) -> None:
         self._query = query
-        self._client = client
+        self._api = api
         self._file = file
         self._page_size = max(2, query.page_size)
         # A reply with this many traces may have been cut off.
@@ -141,7 +116,7 @@ class _Search:
             window = windows.pop()
             try:
                 reply = self._ask(window, self._page_size)
-            except _TooLarge:
+            except TooLarge:
                 if not window.can_be_halved:
                     raise
             else:
@@ -156,7 +131,7 @@ class _Search:
             earlier, later = window.split_at((window.first + window.last) // 2)
             windows += [later, earlier]
         if not self.found:
-            raise _Failed(self._why_nothing())
+            raise Failed(self._why_nothing())
 
     def _detect_lower_limit(self, window: _Window, reply: _Reply) -> None:
         """A server or a proxy may allow fewer traces than were asked for.
@@ -172,11 +147,11 @@ class _Search:
         """For a full reply whose window cannot be halved, all that is left is a higher limit."""
         try:
             reply = self._ask(window, _DEEPEST_SEARCH)
-        except _Failed:
+        except Failed:
             reply = full
         self._keep(reply)
         if not len(full.starts) < len(reply.starts) < _DEEPEST_SEARCH:
-            moment = _timestamp(window.first)
+            moment = timestamp(window.first)
             self.problems.append(f"the reply for {moment} is full, and may be cut off")
 
     def _keep(self, reply: _Reply) -> None:
@@ -188,8 +163,8 @@ class _Search:
         # Both names of the limit, in the snake_case that every version reads.
         parameters = {
             "query.service_name": self._query.service,
-            "query.start_time_min": _timestamp(window.first),
-            "query.start_time_max": _timestamp(window.last),
+            "query.start_time_min": timestamp(window.first),
+            "query.start_time_max": timestamp(window.last),
             "query.num_traces": str(depth),
             "query.search_depth": str(depth),
         }
@@ -197,31 +172,11 @@ class _Search:
         state = ReadState(Prefilter(None))
         starts = {s.trace_id: s.start for spans in text.read(BytesIO(body), state) for s in spans}
         if state.problems and not starts:
-            raise _Failed(f"its reply is not spans: {body[:120].decode(errors='replace')}")
+            raise Failed(f"its reply is not spans: {body[:120].decode(errors='replace')}")
         return _Reply(body, starts)
 
     def _get(self, path: str, parameters: dict[str, str]) -> bytes:
-        """The body of the reply; nothing for a 404, which is how Jaeger says "no match"."""
-        import httpx
-
-        for attempt in range(max(0, self._query.retries) + 1):
-            time.sleep(0.2 * (2**attempt - 1))
-            try:
-                with self._client.stream("GET", path, params=parameters) as reply:
-                    body = _bounded(reply)
-            except httpx.LocalProtocolError:  # its own text would show the header's value
-                raise _Failed("a header is not valid") from None
-            except httpx.RequestError as error:
-                reason = f"{type(error).__name__}: {error}"
-                continue
-            if reply.status_code in (200, 404):
-                return body if reply.status_code == 200 else b""
-            reason = f"HTTP {reply.status_code}: {body[:200].decode(errors='replace').strip()}"
-            if reply.status_code in (401, 403) or reply.is_redirect:
-                reason += " (authenticate with --header 'Authorization: Bearer ...')"
-            if reply.status_code not in _TRANSIENT:
-                break
-        raise _Failed(reason)
+        return self._api.get(path, parameters) or b""  # a 404 is how Jaeger says "no match"
 
     def _why_nothing(self) -> str:
         import json
@@ -235,17 +190,3 @@ class _Search:
             return f"no traces of {service!r} in the last {self._query.since}"
         near = ", ".join(get_close_matches(service, known, 5, 0)) or "none"
         return f"it knows no service {service!r}; the nearest are: {near}"
-
-
-def _bounded(reply: httpx.Response) -> bytes:
-    body = bytearray()
-    for chunk in reply.iter_bytes():
-        body += chunk
-        if len(body) > MAX_RECORD_BYTES:
-            raise _TooLarge(TOO_LARGE)
-    return bytes(body)
-
-
-def _timestamp(time: int) -> str:
-    moment = datetime.fromtimestamp(0, UTC) + timedelta(microseconds=time)
-    return f"{moment:%Y-%m-%dT%H:%M:%S.%f}Z"

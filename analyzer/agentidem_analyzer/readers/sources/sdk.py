@@ -25,6 +25,7 @@ def from_sdk(span: Any) -> Span:
         failed=span.status.status_code.name == "ERROR",
         message=encodable(span.status.description or ""),
         events=tuple((event.name, _plain(event.attributes or {})) for event in span.events),
+        is_server=span.kind.name == "SERVER",
     )
 
 

@@ -125,7 +125,7 @@ def judge(
         records=folded,
         attempts=attempts,
         requests=list(request_targets(attempts, folded)),
-        assumptions=[*assumptions, *commands.assumptions(run)],
+        assumptions=[*commands.assumptions(run), *assumptions],
         not_covered=limits.not_covered(analysis, run, folded, settings, truth),
         profile=_profile(run, records),
         sandbox=run.sandbox,

@@ -29,13 +29,18 @@ def findings(run: RunRecord, records: list[Record], baseline: list[Record]) -> I
     )
     if last_delivery_succeeded(run) and (write := next(exposed, None)):
         message = (
-            f"After the fault, the workers sent nothing for {workers.settle:g} s. A later retry "
-            f"could still repeat {write.name}."
+            f"The workers did not retry, and were then quiet for {workers.settle:g} s. A later "
+            f"retry could still repeat {write.name}."
         )
         yield finding("unsettled_work", message, fix=_GIVE_SETTLE)
 
 
 def assumptions(run: RunRecord) -> Iterator[str]:
+    if run.relay and run.races and run.races[0].error:
+        yield (
+            f"When the second of two concurrent deliveries {run.races[0].error}, it had been "
+            "turned away by a lock, and had not failed by chance. Run that case again to be sure."
+        )
     if run.relay and run.sandbox is None:
         yield _ONLY_THE_RELAY
     if run.relay and run.relay.workers:

@@ -38,7 +38,7 @@ def findings(
     usual = plan.baseline.permanent_jobs if plan.faults else left
     unsettled = any(pending_jobs(delivery.jobs_left, usual) for delivery in run.deliveries)
     if unsettled and "unsettled_work" not in known_codes:
-        jobs = plural(len(left), "job")
+        jobs = plural(len(left), "background program" if run.relay else "job")
         raised = any(each.jobs_left and each.ending is Ending.RAISED for each in run.deliveries)
         ended = "raised" if raised else "returned"
         message = f"The agent {ended} with {jobs} still running, which may write."

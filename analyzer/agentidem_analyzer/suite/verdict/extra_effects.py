@@ -15,8 +15,15 @@ from agentidem_otel.faults.scenarios import Redelivery, find
 
 from ...checks.anomalies.causes import EXPLANATIONS
 from ...checks.effects import Bounds
-from ...checks.findings import DEFAULT_IDENTITY_NOTE, finding, has_default_identity, report_record
+from ...checks.findings import (
+    DEFAULT_IDENTITY_NOTE,
+    finding,
+    has_default_identity,
+    report_record,
+    rule_for,
+)
 from ...checks.grouping import given_delivery_id
+from ...dialects.requests import LAYER as REQUEST_LAYER
 from ...model import Record, Settings
 from ...report import CaseResult, Finding
 from .distinct_writes import DistinctWrite, distinct_writes
@@ -28,6 +35,10 @@ from .unnamed_invocations import in_one_delivery
 _SET_AN_IDENTITY = (
     "Give the write an identity= that leaves out what changes between attempts, such as a "
     "timestamp. The suite can then tell a repeat from a new write."
+)
+_NAME_ITS_FIELDS = (
+    "Build the request and its idempotency key once, outside the retry. If some of its fields may "
+    "change, name the others with --write {rule}."
 )
 _NORMALISE = "Normalise the identity, and the idempotency key that is made of it, before the write."
 _IF_REDELIVERY_IS_NEW = "If each delivery takes new work, give invocation(delivery_id=...)."
@@ -291,7 +302,10 @@ def _finding(doubt: _Doubt) -> Finding:
     if has_default_identity(first):
         # Files of accepted findings know this one by that cause, whatever gave it away.
         cause, fix = "respelled", _SET_AN_IDENTITY
-        message += f" {DEFAULT_IDENTITY_NOTE}"
+        if first.layer == REQUEST_LAYER:
+            fix = _NAME_ITS_FIELDS.format(rule=rule_for(first.name))
+        else:
+            message += f" {DEFAULT_IDENTITY_NOTE}"
     return finding(
         "possible_duplicate_write",
         message,

@@ -257,4 +257,7 @@ class Race:
         self.run()
 
     def outcome(self) -> RaceOutcome:
-        return RaceOutcome(second_delivery=self._release.reason, held_for=self._hold)
+        failed = (x.ending for x in self._second if x.exit_code and not x.has_crashed)
+        return RaceOutcome(
+            second_delivery=self._release.reason, error=next(failed, None), held_for=self._hold
+        )

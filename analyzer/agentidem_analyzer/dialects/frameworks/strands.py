@@ -2,9 +2,9 @@
 
 from agentidem_otel import attributes as attr
 
-from ..model import Span
+from ...model import Span
+from ..tool_span import ToolSpan
 from . import genai
-from .tool_span import ToolSpan
 
 SETTING = "set OTEL_SEMCONV_STABILITY_OPT_IN=gen_ai_latest_experimental"
 

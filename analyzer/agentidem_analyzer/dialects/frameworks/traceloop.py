@@ -2,8 +2,8 @@
 
 from agentidem_otel.tools.rules import parsed, structured
 
-from ..model import Span
-from .tool_span import ToolSpan
+from ...model import Span
+from ..tool_span import ToolSpan
 
 SETTING = "set TRACELOOP_TRACE_CONTENT=true"
 
@@ -18,9 +18,6 @@ def read(span: Span) -> ToolSpan | None:
         "input_str" in arguments or {"inputs", "kwargs"} <= arguments.keys()
     ):
         arguments = arguments.get("inputs") or arguments.get("input_str")
-    elif isinstance(arguments, dict) and arguments.keys() == {"args", "kwargs"}:
-        named = arguments["kwargs"] if isinstance(arguments["kwargs"], dict) else {}
-        arguments = named | ({"args": arguments["args"]} if arguments["args"] else {})
     if isinstance(result, dict) and "output" in result and "kwargs" in result:
         result = result["output"]
     name = (

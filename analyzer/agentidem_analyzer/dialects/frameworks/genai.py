@@ -2,14 +2,25 @@
 
 from agentidem_otel import attributes as attr
 
-from ..model import Span
-from .tool_span import ToolSpan
+from ...model import Span
+from ..tool_span import ToolSpan
 
 NAME = "gen_ai.tool.name"
 SETTING = (
     "set OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT=SPAN_ONLY "
     "(for Pydantic AI, InstrumentationSettings(include_content=True))"
 )
+# These follow the conventions too. Each is known by an attribute, and has a setting of its own.
+AGENT_FRAMEWORK_SETTING = "call enable_instrumentation(enable_sensitive_data=True)"
+VERCEL_SETTING = "leave recordInputs and recordOutputs on in the call's telemetry option"
+
+
+def read_agent_framework(span: Span) -> ToolSpan | None:
+    return read(span) if "agent_framework.function.invocation.duration" in span.attributes else None
+
+
+def read_vercel(span: Span) -> ToolSpan | None:
+    return read(span) if "gen_ai.execute_tool.duration" in span.attributes else None
 
 
 def read(span: Span) -> ToolSpan | None:

@@ -1,0 +1,101 @@
+"""Asking a store's HTTP API, with retries."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+from ...errors import InputError
+from ..read_state import MAX_RECORD_BYTES, TOO_LARGE
+
+if TYPE_CHECKING:
+    import httpx
+
+_TRANSIENT = (408, 429, 500, 502, 503, 504)
+_LONGEST_PAUSE = 60
+
+
+class Failed(Exception):
+    """A request gave no usable answer."""
+
+
+class TooLarge(Failed):
+    """A reply is over the size limit. A request for less may not be."""
+
+
+def public_address(url: str, *, store: str, example: str) -> str:
+    """The address with no password in it, for messages and links."""
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        parts = urlsplit("")
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise InputError(f"{store}'s address must be like {example}")
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
+
+
+class Api:
+    """`how_to_log_in` is added to the message when the store asks for that."""
+
+    def __init__(self, client: httpx.Client, *, retries: int, how_to_log_in: str) -> None:
+        self._client = client
+        self._retries = max(0, retries)
+        self._how_to_log_in = how_to_log_in
+
+    def get(self, path: str, parameters: Mapping[str, str]) -> bytes | None:
+        """The body of the reply, or None for a 404."""
+        import httpx
+
+        asked_to_wait = 0
+        for attempt in range(self._retries + 1):
+            time.sleep(max(0.2 * (2**attempt - 1), asked_to_wait))
+            try:
+                with self._client.stream("GET", path, params=parameters) as reply:
+                    body = _bounded(reply)
+            except httpx.LocalProtocolError:  # its own text would show the header's value
+                raise Failed("a header is not valid") from None
+            except httpx.RequestError as error:
+                reason = f"{type(error).__name__}: {error}"
+                continue
+            if reply.status_code in (200, 404):
+                return body if reply.status_code == 200 else None
+            reason = f"HTTP {reply.status_code}: {body[:200].decode(errors='replace').strip()}"
+            if reply.status_code in (401, 403) or reply.is_redirect:
+                reason += f" ({self._how_to_log_in})"
+            if reply.status_code not in _TRANSIENT:
+                break
+            pause = reply.headers.get("retry-after", "")
+            asked_to_wait = min(int(pause), _LONGEST_PAUSE) if pause.isdecimal() else 0
+        raise Failed(reason)
+
+
+@contextmanager
+def client_for(
+    url: str, *, name: str, headers: Mapping[str, str], timeout: float
+) -> Iterator[httpx.Client]:
+    import httpx
+
+    try:
+        client = httpx.Client(base_url=url, headers=dict(headers), timeout=timeout)
+    except (ValueError, httpx.InvalidURL):  # its own text may show a secret
+        raise InputError(f"{name}: the address or a header is not valid") from None
+    with client:
+        yield client
+
+
+def _bounded(reply: httpx.Response) -> bytes:
+    body = bytearray()
+    for chunk in reply.iter_bytes():
+        body += chunk
+        if len(body) > MAX_RECORD_BYTES:
+            raise TooLarge(TOO_LARGE)
+    return bytes(body)
+
+
+def timestamp(microseconds: int) -> str:
+    moment = datetime.fromtimestamp(0, UTC) + timedelta(microseconds=microseconds)
+    return f"{moment:%Y-%m-%dT%H:%M:%S.%f}Z"
