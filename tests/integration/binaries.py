@@ -17,8 +17,12 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "agenti
 BUILDER = "go.opentelemetry.io/collector/cmd/builder@v0.165.0"
 # Jaeger v2 lives in the module that is tagged v1.
 JAEGER = "github.com/jaegertracing/jaeger/cmd/jaeger@v1.75.0"
-# Left to itself, the resolver picks an instrumentation package that fails to import.
-PHOENIX = ("arize-phoenix>=20,<21", "opentelemetry-instrumentation>=0.55b0")
+# Left to itself, the resolver picks OpenTelemetry packages with which it fails to import.
+PHOENIX = (
+    "arize-phoenix>=20,<21",
+    "opentelemetry-instrumentation>=0.55b0",
+    "opentelemetry-sdk<1.46",
+)
 
 
 def require(program):
