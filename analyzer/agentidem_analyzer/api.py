@@ -1,13 +1,14 @@
 """`analyze`."""
 
 import os
+import shlex
 from collections.abc import Iterable
 from typing import Any, Literal
 from urllib.parse import quote
 
 from agentidem_otel.tools.config import ConfigError, load_columns, load_rules
 
-from .durations import Duration, microseconds
+from .durations import Duration, microseconds, spell
 from .engine import dispatch
 from .engine.job import Job
 from .engine.progress import Progress
@@ -19,6 +20,8 @@ from .readers.sources.jaeger import Jaeger, jaeger_address
 from .readers.sources.paged import Langfuse, Phoenix
 from .readers.sources.sdk import from_sdk
 from .report import Finding, Report
+
+_MAX_INPUTS_NAMED = 100
 
 
 def analyze(
@@ -32,6 +35,7 @@ def analyze(
     key_lifetime: Duration = "24h",
     require_sealed: bool = False,
     grace: Duration = 0,
+    attributes: Iterable[str] = (),
     jaeger_ui: str | None = None,
     jobs: int | None = None,
     scheduler: str | None = None,
@@ -52,6 +56,7 @@ def analyze(
         key_lifetime: How long services honour an idempotency key, from its first use.
         require_sealed: Evidence that is merely unsealed is inconclusive.
         grace: Invocations this near to the edges of a live export are unsealed, not incomplete.
+        attributes: Span attributes for findings to carry, besides `user.id` and `session.id`.
         jaeger_ui: The address that findings link to; by default that of a `Jaeger` input.
         jobs: The most processes to use for large input. By default one for each core, but only
             this one if it has other threads, since forking is then unsafe.
@@ -72,28 +77,54 @@ def analyze(
         require_sealed=require_sealed,
         grace=microseconds(grace, "grace"),
     )
+    write, read, attributes = (_listed(each) for each in (write, read, attributes))
     try:
         rules = load_rules(write=write, read=read, config=config)
         columns = load_columns(config)
     except ConfigError as error:
         raise InputError(str(error)) from None
-    job = Job(settings=settings, invariants=as_invariants(invariants), tool_rules=rules)
+    job = Job(
+        settings=settings,
+        invariants=as_invariants(invariants),
+        tool_rules=rules,
+        attributes=tuple(attributes),
+    )
     names, spans = _sort_inputs(inputs)
     jaeger_ui = jaeger_ui or next((each.url for each in names if isinstance(each, Jaeger)), None)
     address = jaeger_ui and jaeger_address(jaeger_ui)
     with opened(names, columns) as files:
         report = dispatch.run(job, files, spans, jobs=jobs, scheduler=scheduler, progress=progress)
+    options: dict[str, list[str]] = {
+        "write": list(write),
+        "read": list(read),
+        "config": [] if config is None else [os.fsdecode(config)],
+        "invariants": [each.name for each in job.invariants],
+        "scope": [scope] * settings.per_trace,
+        "window": [spell(settings.window)] if settings.window is not None else [],
+        "key-lifetime": [spell(settings.key_lifetime)],
+        "require-sealed": [""] * require_sealed,
+        "grace": [spell(settings.grace)] if settings.grace else [],
+        "attribute": list(attributes),
+    }
+    about = {
+        "inputs": [file.name for file in files[:_MAX_INPUTS_NAMED]],
+        "input_count": len(files),
+        "options": [f"--{k} {v and shlex.quote(v)}".strip() for k in options for v in options[k]],
+    }
+    changes: dict[str, Any] = {"about": report.about and report.about.model_copy(update=about)}
     if address:
-        linked = [_with_link(finding, address) for finding in report.findings]
-        return report.model_copy(update={"findings": linked})
-    return report
+        changes["findings"] = [_with_links(finding, address) for finding in report.findings]
+    return report.model_copy(update=changes)
 
 
-def _with_link(finding: Finding, address: str) -> Finding:
-    trace_id = finding.operations[-1].trace_id if finding.operations else finding.trace_id
-    if not trace_id:
-        return finding
-    return finding.model_copy(update={"link": f"{address}/trace/{quote(trace_id, safe='')}"})
+def _listed(given: Iterable[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
+
+
+def _with_links(finding: Finding, address: str) -> Finding:
+    links = {each: f"{address}/trace/{quote(each, safe='')}" for each in finding.all_trace_ids}
+    last = finding.operations[-1].trace_id if finding.operations else finding.trace_id
+    return finding.model_copy(update={"link": links.get(last or ""), "links": list(links.values())})
 
 
 def _sort_inputs(inputs: Iterable[Any]) -> tuple[list[str | InputFile | Query], list[Span]]:

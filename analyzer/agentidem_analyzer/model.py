@@ -27,6 +27,8 @@ class Span(Struct, gc=False):
     environment: str
     # Equal for the spans of one process, as far as their resource tells.
     process: str = ""
+    service: str = ""
+    version: str = ""
     failed: bool = False
     message: str = ""
     events: tuple[tuple[str, dict[str, Any]], ...] = ()
@@ -117,6 +119,10 @@ class Record(Struct, gc=False, array_like=True, omit_defaults=True, kw_only=True
     file: str | None = None
     line: int | None = None
     delivery_id: str = ""
+    service: str = ""
+    version: str = ""
+    # `user.id` and the like: see `dialects.context`.
+    context: dict[str, str] | None = None
     key: str | None = None
     key_hash: str = ""
     effect_id: str | None = None

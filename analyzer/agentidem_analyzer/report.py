@@ -2,6 +2,7 @@
 
 import re
 from abc import abstractmethod
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -17,6 +18,7 @@ Evidence = Literal["complete", "unsealed", "incomplete"]
 Outcome = Literal["passed", "inconclusive", "failed"]
 
 _WORST_FIRST: tuple[Safety, ...] = ("unsafe", "inconclusive", "safe")
+_SEVERITIES: tuple[Severity, ...] = ("ERROR", "WARNING", "INFO")
 
 
 class _Model(BaseModel):
@@ -60,6 +62,8 @@ class OperationRecord(_Model):
     request: str | None = None
     request_kind: str | None = None
     http_status: int | None = None
+    # What an attempt at a write made: the first effect, one more, perhaps one, or nothing new.
+    effect: Literal["first", "again", "possible", "none"] | None = None
 
 
 class Source(_Model):
@@ -92,6 +96,27 @@ class Finding(_Model):
     ledger_id: str | None = None
     environment: str | None = None
     accepted: bool = False
+    service: str | None = None
+    version: str | None = None
+    # `user.id`, `session.id` and those of `--attribute`.
+    attributes: dict[str, str] = {}
+    # Of all its attempts, whether or not `operations` lists them; and each one's `link`.
+    trace_ids: list[str] = []
+    links: list[str] = []
+
+    @property
+    def all_trace_ids(self) -> list[str]:
+        """Also for a finding about an invocation, or from a report that has no `trace_ids`."""
+        listed = [each.trace_id for each in self.operations] or [self.trace_id or ""]
+        return self.trace_ids or list(dict.fromkeys(filter(None, listed)))
+
+    @property
+    def first_us(self) -> int | None:
+        return min((each.start_us for each in self.operations), default=None)
+
+    @property
+    def last_us(self) -> int | None:
+        return max((each.end_us for each in self.operations), default=None)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -101,7 +126,40 @@ class Finding(_Model):
         if self.run_id:  # a test run makes its ids afresh
             subject = without_volatile(self.identity) if self.identity else subject
             subject = subject if self.operation else re.sub("[0-9a-f]{16,}", "", self.message)
-        return fingerprint_of(self.code, self.operation, subject, self.cause, self.environment)
+        # Files of accepted findings know this cause by the other name.
+        cause = "repeated_call" if self.cause == "unseen_repeat" else self.cause
+        return fingerprint_of(self.code, self.operation, subject, cause, self.environment)
+
+
+class Group(_Model):
+    """One bug: the findings that have one code, operation and service."""
+
+    code: str
+    severity: Severity
+    operation: str | None
+    service: str | None
+    count: int
+    accepted: int
+    # How many have each cause, the commonest first.
+    causes: dict[str, int]
+    first_us: int | None
+    last_us: int | None
+    source: Source | None
+    fix: str | None
+    # Under `test`: the `--case` argument of the simplest case that shows it, and its `command`.
+    case: str | None = None
+    command: str | None = None
+
+
+class About(_Model):
+    """What was analyzed. The times are of the first and last span that means something to us."""
+
+    # At most 100 are named.
+    inputs: list[str] = []
+    input_count: int = 0
+    first_us: int | None = None
+    last_us: int | None = None
+    options: list[str] = []
 
 
 class InvariantResult(_Model):
@@ -161,6 +219,12 @@ class Report(_Verdict, _WholeReport):
     findings: list[Finding]
     invariants: list[InvariantResult]
     notes: list[str] = []
+    about: About | None = None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def groups(self) -> list[Group]:
+        return _groups((finding, None) for finding in self.findings)
 
     def _judge(self, *, count_accepted: bool) -> Safety:
         return safety_of(self.findings, self.invariants, count_accepted)
@@ -199,6 +263,8 @@ class CaseResult(_Verdict):
     notes: list[str] = []
     # The `--case` argument with the fewest faults that still show what is wrong.
     rerun: str | None = None
+    # The shell command that runs this case again. None if no command line can give its options.
+    command: str | None = None
     strayed: bool = False
     second_delivery: Literal["finished", "blocked"] | None = None
 
@@ -241,6 +307,12 @@ class SuiteReport(_Verdict, _WholeReport):
     def runs(self) -> list[CaseResult]:
         return [self.baseline, *self.results]
 
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def groups(self) -> list[Group]:
+        simplest_first = sorted(self.runs, key=lambda x: (len(x.case.faults), bool(x.case.error)))
+        return _groups((finding, run) for run in simplest_first for finding in run.findings)
+
     def _judge(self, *, count_accepted: bool) -> Safety:
         found = worst(run._judge(count_accepted=count_accepted) for run in self.runs)
         untested = self.notes or not self.results
@@ -253,6 +325,43 @@ class SuiteReport(_Verdict, _WholeReport):
     @property
     def invariants(self) -> list[InvariantResult]:
         return [each for run in self.runs for each in run.invariants]
+
+
+def group_key(finding: Finding) -> tuple[str, str | None, str | None]:
+    return finding.code, finding.operation, finding.service
+
+
+def _groups(found: Iterable[tuple[Finding, CaseResult | None]]) -> list[Group]:
+    """The worst and the largest first."""
+    members = defaultdict(list)
+    for finding, run in found:
+        members[group_key(finding)].append((finding, run))
+    groups = [_group(each) for each in members.values()]
+    return sorted(groups, key=lambda group: (_SEVERITIES.index(group.severity), -group.count))
+
+
+def _group(members: list[tuple[Finding, CaseResult | None]]) -> Group:
+    findings = [finding for finding, _ in members]
+    causes = dict(Counter(each.cause for each in findings if each.cause).most_common())
+    example, run = min(members, key=lambda member: member[0].accepted)
+    if run is None and causes:
+        example = next(each for each in findings if each.cause == next(iter(causes)))
+    operations = [attempt for each in findings for attempt in each.operations]
+    return Group(
+        code=example.code,
+        severity=min((each.severity for each in findings), key=_SEVERITIES.index),
+        operation=example.operation,
+        service=example.service,
+        count=len(findings),
+        accepted=sum(each.accepted for each in findings),
+        causes=causes,
+        first_us=min((each.start_us for each in operations), default=None),
+        last_us=max((each.end_us for each in operations), default=None),
+        source=example.source or next((each.source for each in findings if each.source), None),
+        fix=example.fix,
+        case=run.case.spec if run else None,
+        command=run.command if run else None,
+    )
 
 
 def worst(verdicts: Iterable[Safety]) -> Safety:

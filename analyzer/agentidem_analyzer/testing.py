@@ -1,5 +1,6 @@
 """What the pytest fixtures give a test."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar, Unpack
@@ -19,6 +20,7 @@ from .outputs.terminal import as_text
 from .readers.sources.sdk import from_sdk
 from .report import Report, SuiteReport
 from .suite.api import Options, test_agent, test_agent_async
+from .suite.rerun import Rerun
 from .suite.runners.agent import request_rules
 from .suite.runners.background import started_work
 from .suite.runners.span_capture import SpanCapture
@@ -30,7 +32,7 @@ R = TypeVar("R", Report, SuiteReport)
 
 def _require_safe(report: R) -> R:
     if not report.safe:
-        pytest.fail(as_text(report, case_option="--fault-case"), pytrace=False)
+        pytest.fail(as_text(report), pytrace=False)
     return report
 
 
@@ -87,9 +89,20 @@ class FaultSuite:
     def __call__(
         self, agent: Callable[..., object], args: Iterable[Any] = (), **options: Unpack[Options]
     ) -> SuiteReport:
-        return _require_safe(test_agent(agent, args, **(options | self._only)))
+        return _require_safe(_rerun_by_pytest(test_agent(agent, args, **(options | self._only))))
 
     async def run_async(
         self, agent: Callable[..., object], args: Iterable[Any] = (), **options: Unpack[Options]
     ) -> SuiteReport:
-        return _require_safe(await test_agent_async(agent, args, **(options | self._only)))
+        report = await test_agent_async(agent, args, **(options | self._only))
+        return _require_safe(_rerun_by_pytest(report))
+
+
+def _rerun_by_pytest(report: SuiteReport) -> SuiteReport:
+    """The test itself has the whole setting of a case, its fixtures included."""
+    test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0]
+    rerun = Rerun(["pytest", *filter(None, [test])], option="--fault-case")
+    baseline, *results = (
+        run.model_copy(update={"command": rerun.command(run.case.spec)}) for run in report.runs
+    )
+    return report.model_copy(update={"baseline": baseline, "results": results})

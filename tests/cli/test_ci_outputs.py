@@ -71,7 +71,7 @@ def test_only_new_findings_fail(tmp_path):
     assert "(accepted)" in same.stdout
     report = json.loads((tmp_path / "r.json").read_text())
     assert (report["safety"], report["accepted"], len(report["findings"])) == ("unsafe", 1, 1)
-    assert "suppressions" in (tmp_path / "r.sarif").read_text()
+    assert json.loads((tmp_path / "r.sarif").read_text())["runs"][0]["results"] == []
     assert analyze("ab").returncode == 1
     analyze("ab", "--update-accepted")
     assert "ticket 12" in (tmp_path / "known.json").read_text()

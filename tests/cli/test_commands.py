@@ -19,8 +19,8 @@ def test_the_suite_and_its_span_file_agree(project):
 
 def test_each_case_gets_a_fresh_process(project):
     done = command("test", "shop.py:claims_first", "--scenario", "core", cwd=project)
-    lines = [x for x in done.stdout.splitlines() if not x.startswith(("Assumed:", "Not covered:"))]
-    assert (done.returncode, lines[-1]) == (0, "SAFE 3 cases: 3 safe.")
+    lines = [x for x in done.stdout.splitlines() if x.startswith("SAFE")]
+    assert (done.returncode, lines) == (0, ["SAFE 3 cases: 3 safe."])
 
 
 def test_inconclusive_exits_3_unless_only_unsafe_fails(project):
@@ -57,7 +57,7 @@ def test_the_terminal_shows_attempts_cause_and_fix_as_text(tmp_path):
     (tmp_path / "s").write_bytes(
         lines(batch([op(identity=name, observation="LOST"), op(identity=name)]))
     )
-    shown = command("analyze", "s", cwd=tmp_path).stdout
+    shown = command("analyze", "s", "--verbose", cwd=tmp_path).stdout
     assert "[red]x[/red]\\x1b[2J\\u202e" in shown
     assert shown.index("LOST") < shown.index("RECEIVED") < shown.index("cause") < shown.index("fix")
 

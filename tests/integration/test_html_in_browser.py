@@ -1,11 +1,20 @@
 """The HTML report in Chromium, opened from a file as users open it."""
 
+import csv
 import os
+import re
+import subprocess
+import sysconfig
 from contextlib import ExitStack
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from render.test_html import (
+
+from agentidem_analyzer import SuiteReport, analyze
+from agentidem_analyzer.outputs.html import render
+from integration.binaries import require
+from outputs.incident import incident
+from outputs.test_html import (
     HOSTILE,
     SPELLED,
     analysis,
@@ -15,10 +24,9 @@ from render.test_html import (
     run,
     suite,
 )
+from support import command, judge, op
 
-from agentidem_analyzer.outputs.html import render
-from integration.binaries import require
-
+CLIPBOARD = ["clipboard-read", "clipboard-write"]
 QUIET = [
     "--disable-background-networking",
     "--disable-breakpad",
@@ -48,8 +56,13 @@ def show(browser, tmp_path):
 
     def show(report, **options):
         path.write_text(render(report), encoding="utf-8")
-        page = pages.enter_context(browser.new_page(**options))
-        page.on("request", lambda each: each.url == path.as_uri() or surprises.append(each.url))
+        page = pages.enter_context(browser.new_page(permissions=CLIPBOARD, **options))
+        page.on(
+            "request",
+            lambda each: (
+                each.url.startswith((path.as_uri(), "blob:")) or surprises.append(each.url)
+            ),
+        )
         for event in ("console", "pageerror", "dialog"):
             page.on(event, lambda each: surprises.append(each))
         page.goto(path.as_uri())
@@ -60,19 +73,223 @@ def show(browser, tmp_path):
     assert surprises == []
 
 
+@pytest.fixture(params=[1200, 360], ids=["desktop", "phone"])
+def opened(request, show):
+    """At this width. Every job is done by keyboard alone."""
+    return lambda report: show(report, viewport={"width": request.param, "height": 760})
+
+
+@pytest.fixture(scope="module")
+def production(tmp_path_factory):
+    path = incident(tmp_path_factory.mktemp("incident") / "spans.jsonl")
+    return analyze(path, jaeger_ui="http://127.0.0.1:16686", window="1d")
+
+
+SHOP = """
+from pathlib import Path
+from agentidem_otel import read, write
+
+def reset():
+    Path("refunds").write_text("")
+
+@read
+def refunds():
+    return len(Path("refunds").read_text())
+
+@write(identity=lambda payment: payment)
+def refund(payment):
+    Path("refunds").write_text(Path("refunds").read_text() + "x")
+
+def agent(payment=None, api_key=None):
+    if payment and not refunds():
+        refund(payment)
+"""
+
+
+@pytest.fixture(scope="module")
+def shop(tmp_path_factory):
+    """An agent whose bug shows only with its --args and its --reset."""
+    folder = tmp_path_factory.mktemp("shop")
+    (folder / "shop.py").write_text(SHOP)
+    given = """{"payment": "it's 42", "api_key": "hunter2"}"""
+    done = command(
+        "test", "shop:agent", "--args", given, "--reset", "shop:reset", "--json", cwd=folder
+    )
+    return folder, SuiteReport.model_validate_json(done.stdout)
+
+
+def tab_to(page, target, backwards=False):
+    element = target.element_handle()
+    for _ in range(200):
+        if element.evaluate("it => it === document.activeElement"):
+            expect(target).to_be_in_viewport()
+            return
+        page.keyboard.press("Shift+Tab" if backwards else "Tab")
+    raise AssertionError(f"Tab does not reach {target}")
+
+
+def press(page, target, **how):
+    tab_to(page, target, **how)
+    page.keyboard.press("Enter")
+
+
+def is_within_the_page(locator):
+    edges = "all => all.every(x => x.getBoundingClientRect().right <= innerWidth)"
+    return locator.count() > 0 and locator.evaluate_all(edges)
+
+
+def test_count_the_bugs(opened, production):
+    page = opened(production)
+    expect(page.get_by_role("heading", name="Found 3 bugs")).to_be_in_viewport()
+    expect(page.locator(".bug h3")).to_have_text(
+        [
+            "refund took effect more than once, in billing",
+            "send_email took effect more than once, in mailer",
+            "refund took effect more than once, in support",
+        ]
+    )
+    press(page, page.get_by_role("link", name="in billing"))
+    first = page.locator(".bug").first
+    for words in (
+        "lost_acknowledgement (400), redelivery (200)",
+        "billing.py:7",
+        "idempotency key",
+    ):
+        expect(first).to_contain_text(words)
+    press(page, first.get_by_role("link", name="See all 600 findings"))
+    expect(page.get_by_role("status")).to_contain_text("of 600 findings")
+
+
+def test_handle_an_incident(opened, production):
+    page = opened(production)
+    status = page.get_by_role("status")
+    expect(page.get_by_label("By operation").locator("li")).to_have_text(
+        ["refund 700", "send_email 300"]
+    )
+    press(page, page.get_by_label("By service").get_by_role("link", name="mailer"))
+    expect(status).to_contain_text("of 300 findings")
+    press(page, page.get_by_label("Over time").get_by_role("link").first)
+    expect(status).to_contain_text("of 13 findings")
+    press(page, page.get_by_role("button", name="Clear the filters"))
+    tab_to(page, page.get_by_label("Exact identity or user"), backwards=True)
+    page.keyboard.type("pay_1")  # and not pay_10 or pay_100
+    expect(page.locator(".entry .title")).to_have_text([re.compile(r"refund\(pay_1\)")])
+    page.get_by_label("Exact identity or user").fill("user_3")
+    expect(status).to_contain_text("of 100 findings")
+    with page.expect_download() as download:
+        press(page, page.get_by_role("button", name="Download as CSV"))
+    with download.value.path().open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert {row["user.id"] for row in rows} == {"user_3"}
+    assert {row["identity"] for row in rows} == {f"pay_{n}" for n in range(3, 1000, 10)}
+
+
+def test_see_what_happened(opened, shop):
+    page = opened(shop[1])
+    press(page, page.get_by_role("link", name="concurrent_delivery at refund: unsafe"))
+    steps = page.locator(".entry[open] .step")
+    expect(steps).to_have_text(
+        [
+            re.compile(r"Delivery 1 · read.*returned 0", re.S),
+            re.compile(r"Delivery 2 · read.*returned 0", re.S),
+            re.compile(r"Delivery 2 · write.*took effect\s*$", re.S),
+            re.compile(r"Delivery 1 · write.*took effect again", re.S),
+        ]
+    )
+    expect(steps.last).to_be_in_viewport()
+    assert is_within_the_page(steps)
+
+
+def test_run_it_again(opened, shop):
+    folder, report = shop
+    page = opened(report)
+    press(page, page.locator(".bug").get_by_role("button", name="Copy the command"))
+    expect(page.locator(".bug").get_by_role("button")).to_have_text("Copied")
+    copied = page.evaluate("navigator.clipboard.readText()")
+    assert "hunter2" not in copied + page.content()
+    path = {"PATH": f"{sysconfig.get_path('scripts')}{os.pathsep}{os.environ['PATH']}"}
+    done = subprocess.run(
+        copied, shell=True, cwd=folder, env=os.environ | path, capture_output=True, text=True
+    )
+    assert (done.returncode, "refund(it's 42) took effect 2 times" in done.stdout) == (1, True)
+
+
+def test_know_what_the_verdict_means(opened, production, tmp_path):
+    page = opened(judge(op("UNKNOWN"), op()))
+    why = page.locator("#why li")
+    expect(why).to_be_in_viewport()
+    expect(why).to_contain_text(re.compile("may have taken effect.*To settle it: Send an idem"))
+    press(page, why.get_by_role("link"))
+    expect(page.locator(".bug")).to_be_focused()
+
+    (tmp_path / "keyed.py").write_text(
+        SHOP.replace("@write(", "@write(idempotency_key=lambda: 'k', ")
+    )
+    words = ("keyed:agent", "--args", '["p"]', "--reset", "keyed:reset", "--scenario", "core")
+    done = command("test", *words, "--json", cwd=tmp_path)
+    page = opened(SuiteReport.model_validate_json(done.stdout))
+    expect(page.locator("h1")).to_have_text("Safe")
+    expect(page.locator("#assumptions, #not-covered").first).to_be_in_viewport()
+    expect(page.locator("#not-covered")).to_contain_text("did not run: concurrent_delivery")
+
+    about = opened(production).locator("#about")
+    expect(about).to_contain_text(re.compile(r"spans\.jsonl, from 20\d\d-.* to .* --window 24h"))
+
+
+def test_share_and_navigate(opened, production, shop):
+    page = opened(production)
+    status, cause = page.get_by_role("status"), page.get_by_label("Cause", exact=True)
+    tab_to(page, cause)
+    page.keyboard.type("race")
+    expect(status).to_contain_text("of 100 findings")
+    press(page, page.get_by_role("button", name="Next"))
+    page.reload()
+    expect(status).to_have_text("26\u201350 of 100 findings")
+    expect(cause).to_have_value("race")
+    press(page, page.locator(".entry summary").first)
+    entry = page.locator(".entry[open]")
+    assert entry.locator('a[href^="http://127.0.0.1:16686/trace/"]').count() == 2
+    message = entry.locator(".title").inner_text()
+    press(page, entry.get_by_role("link", name="Link to this finding"))
+    expect(cause).to_have_value("")
+    link = page.url
+    page.go_back()
+    expect(cause).to_have_value("race")
+
+    later = production.model_copy(update={"findings": production.findings[:0:-1]})
+    page = opened(later)
+    page.goto(link)
+    expect(page.locator(".entry[open] .title")).to_have_text(message)
+    expect(page.locator(".entry[open] summary")).to_be_in_viewport()
+
+    page = opened(shop[1])
+    for cell in page.locator("#grid a").all():
+        tab_to(page, cell)
+    assert page.locator("#grid a").count() == len(shop[1].runs)
+
+
+def test_no_cell_of_a_wide_grid_is_off_its_edge(opened):
+    cases = [run("late_commit", at=f"a_rather_long_step_{n}") for n in range(40)]
+    page = opened(suite(*cases, run("late_commit", at="last", findings=[finding()])))
+    assert is_within_the_page(page.locator("#grid a"))
+    for _ in range(2):  # the second time, the address is already the case's
+        page.get_by_role("link", name="step_39: safe").click()
+        expect(page.locator(".entry[open]")).to_contain_text("step_39")
+        expect(page.locator(".entry[open]")).to_be_in_viewport()
+
+
 def test_filters_narrow_the_findings_together(show):
     unknown = finding("email(a)", code="unknown_outcome", severity="WARNING")
     page = show(analysis(finding("pay(a)"), finding("pay(b)", accepted=True), unknown, accepted=1))
-    messages = page.locator("h3")
+    messages = page.locator(".title")
     page.get_by_label("Filter by text").fill("(A)")
     expect(messages).to_have_text(["pay(a)", "email(a)"])
     page.get_by_label("Level").select_option("WARNING")
     expect(messages).to_have_text(["email(a)"])
     page.get_by_label("Kind of finding").select_option("duplicate_write")
     expect(page.get_by_role("status")).to_have_text("No findings match.")
-    page.get_by_label("Level").select_option("")
-    page.get_by_label("Filter by text").fill("")
-    page.get_by_label("New or accepted").select_option("true")
+    page.get_by_role("button", name="Clear the filters").click()
+    page.get_by_label("New or accepted").select_option("yes")
     expect(messages).to_have_text(["pay(b)"])
 
 
@@ -92,9 +309,9 @@ def test_the_policy_forbids_loading_anything(browser):
 def test_users_text_stays_text_when_the_script_draws_it(show, report):
     page = show(report)
     page.get_by_label("Filter by text").fill("absent")
-    expect(page.locator("h3")).to_have_count(0)
+    expect(page.locator(".entry")).to_have_count(0)
     page.get_by_label("Filter by text").fill("</script> \\x1b")
-    expect(page.locator("h3")).to_have_text(SPELLED)
+    expect(page.locator(".entry")).to_contain_text(SPELLED)
     assert page.locator("img, [onerror]").count() == 0
 
 
@@ -118,27 +335,15 @@ def test_the_colours_follow_the_readers_scheme(show, scheme):
 def test_the_verdict_and_first_findings_need_no_script(show):
     page = show(analysis(*[finding()] * 30), java_script_enabled=False)
     assert page.locator("h1").inner_text() == "Unsafe"
-    assert page.get_by_text("ack lost").first.is_visible()
+    assert page.get_by_text("its reply was lost").first.is_visible()
     assert "The first 25 of 30 findings" in page.get_by_role("status").inner_text()
     assert page.locator("form").is_hidden()
-
-
-def test_the_grid_opens_a_case_that_is_filtered_out_and_on_another_page(show):
-    singles = [run("late_commit", at=f"step{n}") for n in range(30)]
-    page = show(suite(*singles, run("late_commit", "crash_after_write", at="step0")))
-    page.get_by_text("with more faults").click()
-    for _ in range(2):  # the second time, the address is already the case's
-        page.get_by_label("Filter by text").fill("absent")
-        expect(page.locator(".entry")).to_have_count(0)
-        page.get_by_role("link", name="crash_after_write").click()
-        rerun = page.get_by_text("--case late_commit@step0+crash_after_write@step0")
-        expect(rerun).to_be_in_viewport()
 
 
 def test_ten_thousand_findings_are_drawn_by_the_page_and_all_reachable(show):
     page = show(analysis(*(finding(f"refund(p{n})") for n in range(10_000))))
     page.get_by_role("button", name="Next").click()
     expect(page.get_by_role("status")).to_contain_text("50 of 10,000 findings")
-    expect(page.locator("h3")).to_have_text([f"refund(p{n})" for n in range(25, 50)])
+    expect(page.locator(".title")).to_have_text([f"refund(p{n})" for n in range(25, 50)])
     page.get_by_label("Filter by text").fill("p9999)")
-    expect(page.locator("h3")).to_have_text(["refund(p9999)"])
+    expect(page.locator(".title")).to_have_text(["refund(p9999)"])

@@ -8,12 +8,14 @@ from html import unescape
 
 import pytest
 
+from agentidem_analyzer import test_agent as run_suite
 from agentidem_analyzer.outputs.html import render
 from agentidem_analyzer.report import (
     Case,
     CaseResult,
     Counts,
     Coverage,
+    Effects,
     Fault,
     Finding,
     InvariantResult,
@@ -22,6 +24,8 @@ from agentidem_analyzer.report import (
     Source,
     SuiteReport,
 )
+from agentidem_otel import read, write
+from support import judge, op
 
 HOSTILE = "</script><img src=x onerror=alert(1)>\"'\x1b[31m\u202e\x00"
 SPELLED = "</script><img src=x onerror=alert(1)>\"'\\x1b[31m\\u202e\\x00"
@@ -76,12 +80,13 @@ def suite(*results, target="shop:agent", **coverage):
 def hostile_reports(words):
     """An analysis and a suite that hold `words` wherever a user's text can be."""
     said = dict.fromkeys(["name", "idempotency_key", "effect_id", "error", "trace_id"], words)
-    about = dict.fromkeys(["identity", "cause", "fix", "link", "environment"], words)
+    about = dict.fromkeys(["identity", "cause", "fix", "link", "environment", "service"], words)
+    about["attributes"] = {words: words}
     found = finding(
         words, operations=[attempt(arguments=[words], **said)], source=Source(file=words), **about
     )
     invariant = InvariantResult(name=words, outcome="failed", message=words, trace_ids=[words])
-    case = run("late_commit", at=words, findings=[found], error=words, notes=[words], rerun=words)
+    case = run("late_commit", at=words, findings=[found], error=words, notes=[words], command=words)
     return [
         analysis(found, invariants=[invariant], notes=[words]),
         suite(case, target=words, operations=[words], left_out_cases=[words]),
@@ -95,18 +100,22 @@ def words_of(page):
 
 def packed_entries(page):
     packs = re.findall(r'id="pack-\d+">([^<]*)<', page)
-    return [each for pack in packs for each in json.loads(gzip.decompress(base64.b64decode(pack)))]
+    return [x for pack in packs for x, _ in json.loads(gzip.decompress(base64.b64decode(pack)))]
 
 
-def places(*operations):
-    page = render(analysis(finding(operations=operations)))
-    found = re.findall(r"--row:(\d+);--start:(\d+);--end:(\d+)", page)
-    return [tuple(map(int, place)) for place in found]
+def outcomes(report):
+    """Of the first timeline, in its order."""
+    first = re.search(r"(?s)<figure>.*?</figure>", render(report))[0]
+    return re.findall(r'class="outcome">(.*?)<', first)
 
 
 def test_the_verdict_comes_first_and_the_story_follows_in_order():
     found = finding(cause="race", fix="Send a key.", source=Source(file="shop.py", line=7))
-    story = r"✕ Unsafe .*write landed ack lost .*write landed ack .*race .*Send a key\. .*shop.py:7"
+    found.effects, found.operation = Effects(least=2, most=2), "refund"
+    story = (
+        r"✕ Unsafe .*Found 1 bug .*refund took effect more than once Cause race Source shop.py:7 "
+        r".*Send a key\. .*took effect ✕ its reply was lost .*took effect again"
+    )
     assert re.match(story, words_of(render(analysis(found))))
 
 
@@ -117,37 +126,65 @@ def test_a_safe_report_shows_its_invariants_and_notes_and_needs_no_script():
     assert "<script" not in page
 
 
+ONCE, AGAIN, NOTHING_NEW = "took effect", "took effect again", "made no new effect"
+
+
 @pytest.mark.parametrize(
-    ("fields", "shown"),
+    ("attempts", "drawn"),
     [
-        ({"status": "FAILED", "observation": "FAILED"}, "no effect error"),
-        ({"status": "UNKNOWN", "observation": "LOST"}, "outcome unknown no answer"),
-        ({"kind": "PROBE", "status": "", "count": 2, "settled": True}, "probe found 2, settled"),
-        ({"kind": "APPROVAL", "status": "DENIED"}, "denied"),
-        ({"kind": "APPROVAL", "status": "APPROVED"}, "approved"),
-        ({"kind": "READ"}, "read ack"),
+        ([{"idempotency_key": "k"}] * 2, [ONCE, NOTHING_NEW]),
+        ([{"idempotency_key": "k", "at": 0}, {"idempotency_key": "k", "at": 99999}], [ONCE, AGAIN]),
+        ([{"idempotency_key": "k", "effect_id": each} for each in "ab"], [ONCE, AGAIN]),
+        ([{"idempotent": True}] * 2, [ONCE, NOTHING_NEW]),
+        ([{"status": "UNKNOWN"}, {}], ["may have taken effect", ONCE]),
+        ([{"status": "FAILED"}, {}, {}], ["failed, with no effect", ONCE, AGAIN]),
     ],
+    ids=["key", "expired key", "ignored key", "upsert", "unknown", "failed"],
 )
-def test_only_a_successful_write_is_drawn_as_landed(fields, shown):
-    words = words_of(render(analysis(finding(operations=[attempt(**fields)]))))
-    assert shown in words
-    assert "landed" not in words
+def test_the_timeline_says_what_the_finding_does(attempts, drawn):
+    report = judge(*(op(**each) for each in attempts))
+    assert outcomes(report) == drawn
+    [found] = report.findings
+    assert drawn.count(ONCE) + drawn.count(AGAIN) == found.effects.least
+    # A stored report has no `effect`. It may say less, and never the opposite.
+    for each in found.operations:
+        each.effect = None
+    assert all(
+        a in (b, "succeeded", "outcome unknown")
+        for a, b in zip(outcomes(report), drawn, strict=True)
+    )
 
 
-@pytest.mark.parametrize(("effects", "landed"), [((None, None), 1), ("aa", 1), ("ab", 2)])
-def test_a_repeated_key_lands_again_only_if_it_made_another_effect(effects, landed):
-    operations = [attempt(idempotency_key="k", effect_id=effect) for effect in effects]
-    assert render(analysis(finding(operations=operations))).count("write landed") == landed
+def test_the_attempts_that_matter_are_not_cut_off():
+    failures = [op("FAILED") for _ in range(60)]
+    spans = [*failures[:30], op(at=None), *failures[30:], op(), *(op("FAILED") for _ in range(30))]
+    drawn = outcomes(judge(*spans))
+    assert (len(drawn), [each for each in drawn if "failed" not in each]) == (20, [ONCE, AGAIN])
 
 
-def test_a_retry_follows_in_its_lane_and_a_redelivery_has_its_own():
-    steps = places(attempt(0, 1), attempt(1, 2), attempt(10**30, 10**30, trace_id="t2"))
-    assert steps == [(1, 2, 4), (1, 4, 6), (2, 6, 8)]
+def test_a_race_shows_both_checks_and_then_the_writes_as_they_landed(world):
+    made = read(name="made")(lambda: len(world.effects))
+    refund = write(name="refund", identity=lambda: "p1", effect_id=str)(lambda: world.make("p1"))
+    report = run_suite(
+        lambda: made() or refund(), reset=world.reset, scenarios=["concurrent_delivery"]
+    )
+    story = (
+        r"Delivery 1 · read .*?returned 0 Delivery 2 · read .*?returned 0 Delivery 2 · write .*?"
+        r"took effect made effect_1 Delivery 1 · write .*?took effect again made effect_2"
+    )
+    assert re.search(story, words_of(render(report)))
 
 
-@pytest.mark.parametrize("trace", ["t1", "t2"])
-def test_attempts_in_flight_at_once_overlap_without_hiding_each_other(trace):
-    assert places(attempt(0, 9), attempt(3, 4, trace_id=trace)) == [(1, 2, 6), (2, 3, 5)]
+def test_a_long_case_folds_only_what_went_well(world):
+    look = read(name="look")(lambda: None)
+    refund = write(name="refund", identity=lambda: "p1")(lambda: None)
+    report = run_suite(
+        lambda: ([look() for _ in range(50)], refund()), scenarios=["duplicate_delivery"]
+    )
+    first = re.search(r"(?s)<figure>.*?</figure>", render(report))[0]
+    hidden = r"(?s)<ol class=.timeline.>.*?</ol>|<figcaption>.*?</figcaption>"
+    unfolded = words_of(re.sub(hidden, "", first))
+    assert (unfolded.count("46 steps that went well"), unfolded.count(ONCE)) == (2, 2)
 
 
 def test_attempts_that_are_not_drawn_are_counted():
@@ -156,19 +193,21 @@ def test_attempts_that_are_not_drawn_are_counted():
 
 @pytest.mark.parametrize(
     ("link", "linked"),
-    [("http://127.0.0.1:16686/trace/1", True), ("javascript:alert(1)", False), ("//x/", False)],
+    [
+        ("http://127.0.0.1:16686/trace/t1", True),
+        ("javascript:alert('t1')", False),
+        ("//x/t1", False),
+    ],
 )
 def test_only_a_web_address_becomes_a_link(link, linked):
     page = render(analysis(finding(link=link)))
-    assert link in words_of(page)
-    assert re.findall('href="(.*?)"', page) == [link] * linked
+    assert re.findall('href="([^#].*?)"', page) == [link] * linked
 
 
 def test_accepted_findings_are_marked_and_come_after_new_ones():
     report = analysis(finding("Old.", accepted=True), finding("New."), accepted=1)
     new, old = map(words_of, packed_entries(render(report)))
-    assert "duplicate_write New." in new
-    assert "duplicate_write accepted Old." in old
+    assert ("New." in new, "accepted" in new, "Old. accepted" in old) == (True, False, True)
 
 
 @pytest.mark.parametrize("report", hostile_reports(HOSTILE), ids=["analyze", "test"])
@@ -188,8 +227,10 @@ def test_the_first_findings_are_markup_and_every_one_is_packed():
 
 
 def test_the_grid_leads_to_every_case():
-    double = run("late_commit", "lost_acknowledgement", findings=[finding()], rerun="a b")
+    double = run("late_commit", "lost_acknowledgement", findings=[finding()], command="a 'b c'")
     page = render(suite(run("late_commit"), run("late_commit", at="email"), double))
-    assert sorted(re.findall('href="#(.*?)"', page)) == re.findall(r'id="(entry-\d+)"', page)
-    for words in ("refund email Whole run", "1 of 1 unsafe", "--case 'a b'", "depth 2, in 4 runs"):
+    cells = re.findall('<li><a href="#(case-.*?)"', page)
+    assert sorted(cells) == sorted(re.findall(r'id="(case-\w+)"', page))
+    assert len(set(cells)) == 4
+    for words in ("safe email", "a 'b c' Copy the command", "depth 2, in 4 runs"):
         assert words in words_of(page)

@@ -14,13 +14,15 @@ This is the only definition of an attempt that repeats an effect.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
 from agentidem_otel import attributes as attr
 
 from ..model import Record
+
+Role = Literal["first", "again", "possible", "none"]
 
 BY_KEY = "the service honouring its idempotency key"
 BY_IDEMPOTENCE = "the write being marked idempotent"
@@ -111,6 +113,23 @@ def _gravity(effects: list[Effect]) -> tuple[bool, int, int, int]:
 
 def bounds_of(effects: list[Effect]) -> Bounds:
     return Bounds(least=sum(effect.confirmed for effect in effects), most=len(effects))
+
+
+def roles_of(effects: list[Effect]) -> dict[str, Role]:
+    """What each attempt made, by its span id. An attempt has taken effect by the time it ends."""
+    roles: dict[str, Role] = {}
+    makers = []
+    for effect in effects:
+        attempts = sorted(effect.attempts, key=lambda each: each.end)
+        successes = [each for each in attempts if each.status == attr.SUCCESS and effect.confirmed]
+        maker = min(successes, key=lambda each: each.replayed, default=None)
+        for attempt in attempts:
+            is_open = maker is None or (attempt.status != attr.SUCCESS and attempt.end < maker.end)
+            roles[attempt.span_id] = "possible" if is_open else "none"
+        makers += [maker] if maker else []
+    for number, maker in enumerate(sorted(makers, key=lambda each: each.end)):
+        roles[maker.span_id] = "again" if number else "first"
+    return roles
 
 
 def _turn(attempt: Record) -> int:

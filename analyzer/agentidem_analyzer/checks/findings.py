@@ -16,11 +16,12 @@ from ..dialects.client_spans import LAYER as CLIENT_LAYER
 from ..dialects.requests import LAYER as REQUEST_LAYER
 from ..model import PROBE, Record
 from ..report import Effects, Finding, OperationRecord, Severity, Source
-from .effects import Bounds
+from .effects import Bounds, Effect, Role, is_live, roles_of
 
 M = TypeVar("M", bound=BaseModel)
 
 MAX_ATTEMPTS_LISTED = 20
+_MAX_TRACES_LISTED = 1000
 
 
 class _Code(NamedTuple):
@@ -116,6 +117,7 @@ def finding(
     records: Sequence[Record] = (),
     *,
     bounds: Bounds | None = None,
+    effects: list[Effect] | None = None,
     about_identity: bool = True,
     fix: str | None = None,
     **fields: Any,
@@ -124,6 +126,7 @@ def finding(
 
     Args:
         records: What it is about, in order. The first write among them names the operation.
+        effects: Those that the records made, where they are of one logical write.
         about_identity: False if the records do not share an identity.
         fix: In place of the code's usual fix.
         fields: Any other fields of the `Finding`.
@@ -136,9 +139,18 @@ def finding(
     }
     if records:
         first = next((each for each in records if each.kind == attr.WRITE), records[0])
+        roles = roles_of(effects) if effects else {}
+        if bounds and code != "duplicate_write":  # it has reasons of its own to doubt the repeats
+            roles = {span: "possible" if role == "again" else role for span, role in roles.items()}
         given |= {
             "operation": first.name,
-            "operations": [report_record(each) for each in records[:MAX_ATTEMPTS_LISTED]],
+            "operations": [report_record(x, roles.get(x.span_id)) for x in _listed(records, roles)],
+            "trace_ids": list(dict.fromkeys(each.trace_id for each in records))[
+                :_MAX_TRACES_LISTED
+            ],
+            "service": first.service or None,
+            "version": next((x.version for x in reversed(records) if x.version), None),
+            "attributes": {k: v for x in reversed(records) for k, v in (x.context or {}).items()},
             "source": Source(file=first.file, line=first.line) if first.file else None,
             "run_id": first.run_id or None,
             "environment": first.environment or None,
@@ -155,6 +167,23 @@ def finding(
         least, most = bounds
         given["effects"] = _compact(Effects(least=least, most=most))
     return _compact(Finding(code=code, message=message, **(given | fields)))
+
+
+def _listed(records: Sequence[Record], roles: dict[str, Role]) -> Sequence[Record]:
+    """Of too many, those that tell the story: the two ends, and each that made a difference."""
+    if len(records) <= MAX_ATTEMPTS_LISTED:
+        return records
+
+    def rank(place: int) -> tuple[int, int]:
+        each = records[place]
+        role = roles.get(each.span_id)
+        if place in (0, len(records) - 1) or role == "first" or each.status == attr.DENIED:
+            return 0, place
+        is_telling = role == "again" or each.kind != attr.WRITE
+        return 1 if is_telling else 2 if role == "possible" else 3 if is_live(each) else 4, place
+
+    kept = sorted(range(len(records)), key=rank)[:MAX_ATTEMPTS_LISTED]
+    return [records[place] for place in sorted(kept)]
 
 
 def _compact(model: M) -> M:
@@ -177,7 +206,7 @@ def has_default_identity(record: Record) -> bool:
     return record.identity is None and bool(record.identity_hash)
 
 
-def report_record(record: Record) -> OperationRecord:
+def report_record(record: Record, effect: Role | None = None) -> OperationRecord:
     """A record as reports show it."""
     made = OperationRecord(
         trace_id=record.trace_id,
@@ -199,6 +228,7 @@ def report_record(record: Record) -> OperationRecord:
         result=_shown(record.result),
         layer=record.layer or None,
         wraps_writes=record.wraps_writes,
+        effect=effect,
         count=record.count if record.kind == PROBE else None,
         settled=record.settled if record.kind == PROBE else None,
     )

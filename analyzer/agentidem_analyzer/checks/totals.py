@@ -57,10 +57,17 @@ class InputTotals(Mergeable):
     marked_writes: set[str] = field(default_factory=set)
     # When the first and the last span ended. Only `--grace` needs it.
     end_times: list[int] = field(default_factory=list)
+    # When the first of the spans that mean something began, and when the last ended.
+    period: list[int] = field(default_factory=list)
 
     def merge(self, other: Self) -> None:
         super().merge(other)
         self.note_end_times([])
+        self.note_period([])
+
+    def note_period(self, times: list[int]) -> None:
+        if times := self.period + list(filter(None, times)):
+            self.period = [min(times), max(times)]
 
     def note_end_times(self, times: list[int]) -> None:
         if times := self.end_times + times:

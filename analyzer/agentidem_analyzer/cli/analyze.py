@@ -52,6 +52,10 @@ def analyze(
     scheduler: Annotated[
         str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")
     ] = None,
+    attribute: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Findings carry this span attribute too. Repeatable."),
+    ] = None,
     key_lifetime: shared.KeyLifetime = "24h",
     invariants: shared.Invariants = None,
     as_json: shared.Json = False,
@@ -59,6 +63,8 @@ def analyze(
     html: shared.Html = None,
     junit: shared.Junit = None,
     sarif: shared.Sarif = None,
+    csv: shared.Csv = None,
+    verbose: shared.Verbose = False,
     bundle: shared.Bundle = None,
     accept: shared.Accept = None,
     update_accepted: shared.UpdateAccepted = False,
@@ -87,6 +93,8 @@ def analyze(
         html=html,
         junit=junit,
         sarif=sarif,
+        csv=csv,
+        verbose=verbose,
         fail_on=fail_on,
         bundle=bundle,
         accept=accept,
@@ -107,11 +115,12 @@ def analyze(
                 key_lifetime=key_lifetime,
                 require_sealed=require_sealed,
                 grace=grace,
+                attributes=attribute or (),
                 jaeger_ui=jaeger,
                 jobs=jobs or cores(),
                 scheduler=scheduler,
                 progress=progress,
             )
         # Under tool rules, a bundle needs other instrumentations' spans as well as ours.
-        prefilter = Prefilter(markers=None) if write or rules_file else Job().prefilter
+        prefilter = Prefilter(markers=None) if write or rules_file or attribute else Job().prefilter
         outputs.finish(report, read_all(sources, prefilter))

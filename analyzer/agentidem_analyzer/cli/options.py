@@ -49,6 +49,12 @@ Out = Annotated[Path | None, Option(metavar="FILE", help="Write the report as JS
 Html = Annotated[Path | None, Option(metavar="FILE", help="Write the report as one HTML file.")]
 Junit = Annotated[Path | None, Option(metavar="FILE", help="Write the report as JUnit XML.")]
 Sarif = Annotated[Path | None, Option(metavar="FILE", help="Write the report as SARIF 2.1.0.")]
+Csv = Annotated[
+    Path | None, Option(metavar="FILE", help="Write a row for each ERROR or WARNING finding.")
+]
+Verbose = Annotated[
+    bool, Option("--verbose", "-v", help="Print each case and finding, and not only the bugs.")
+]
 Accept = Annotated[Path | None, Option(metavar="FILE", help="Known findings: fail only on others.")]
 UpdateAccepted = Annotated[
     bool, Option("--update-accepted", help="Rewrite the --accept file with what is found now.")

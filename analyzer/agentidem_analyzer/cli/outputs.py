@@ -17,6 +17,11 @@ from ..outputs import bundle as bundles
 from ..report import Report, SuiteReport
 from .options import Threshold
 
+_HAS_NO_COUNTS = (
+    "does not say how many effects were accepted, so a further one would pass. "
+    "--update-accepted adds that."
+)
+
 
 @dataclass(kw_only=True)
 class Outputs:
@@ -27,6 +32,8 @@ class Outputs:
     html: Path | None
     junit: Path | None
     sarif: Path | None
+    csv: Path | None
+    verbose: bool
     fail_on: Threshold
     bundle: Path | None = None
     accept: Path | None = None
@@ -35,7 +42,7 @@ class Outputs:
 
     def prepare(self, *more: Path | None, inputs: Iterable[str] = ()) -> None:
         """Check that every output, and `more`, can be written without replacing an input."""
-        paths = [self.out, self.html, self.junit, self.sarif, *more]
+        paths = [self.out, self.html, self.junit, self.sarif, self.csv, *more]
         if self.bundle:
             bundles.check_destination(self.bundle)
             paths += [self.bundle / name for name in (bundles.REPORT, bundles.SPANS)]
@@ -56,6 +63,8 @@ class Outputs:
             self._accepted = entries
         if self.accept:
             report = accepted.mark_accepted(report, self._accepted)
+            if accepted.lacks_counts(report, self._accepted):
+                print(f"warning: {self.accept} {_HAS_NO_COUNTS}", file=sys.stderr)
         if self.bundle:
             bundles.write_bundle(self.bundle, report, spans)
         for path, pieces in self._files(report):
@@ -98,6 +107,10 @@ class Outputs:
 
             inconclusive_fails = self.fail_on is Threshold.INCONCLUSIVE
             yield self.junit, [junit.render(report, inconclusive_fails=inconclusive_fails)]
+        if self.csv:
+            from ..outputs import csv
+
+            yield self.csv, csv.render(report)
         if self.sarif:
             from ..outputs import sarif
 
@@ -112,4 +125,8 @@ class Outputs:
         from ..outputs.terminal import as_text
 
         wide = not sys.stdout.isatty() and "COLUMNS" not in os.environ
-        sys.stdout.write(as_text(report, Console(highlight=False, width=110 if wide else None)))
+        sys.stdout.write(
+            as_text(
+                report, Console(highlight=False, width=110 if wide else None), verbose=self.verbose
+            )
+        )

@@ -15,6 +15,8 @@ def report(
     html: shared.Html = None,
     junit: shared.Junit = None,
     sarif: shared.Sarif = None,
+    csv: shared.Csv = None,
+    verbose: shared.Verbose = False,
     fail_on: shared.FailOn = shared.Threshold.INCONCLUSIVE,
 ) -> None:
     """Verify a bundle, and render its report again."""
@@ -22,7 +24,14 @@ def report(
     from .outputs import Outputs
 
     outputs = Outputs(
-        as_json=as_json, out=out, html=html, junit=junit, sarif=sarif, fail_on=fail_on
+        as_json=as_json,
+        out=out,
+        html=html,
+        junit=junit,
+        sarif=sarif,
+        csv=csv,
+        verbose=verbose,
+        fail_on=fail_on,
     )
     outputs.prepare(inputs=map(str, (bundle / name for name in (MANIFEST, REPORT, SPANS))))
     outputs.finish(read_bundle(bundle))

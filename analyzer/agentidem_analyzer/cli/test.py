@@ -103,6 +103,8 @@ def test(
     html: shared.Html = None,
     junit: shared.Junit = None,
     sarif: shared.Sarif = None,
+    csv: shared.Csv = None,
+    verbose: shared.Verbose = False,
     bundle: shared.Bundle = None,
     accept: shared.Accept = None,
     update_accepted: shared.UpdateAccepted = False,
@@ -123,7 +125,8 @@ def test(
     from ..files import replacing
     from ..model import Settings
     from ..readers.framing.text import spans_in
-    from ..suite.runners.agent import NamedAgent, in_seconds, request_rules
+    from ..suite.rerun import of_the_command
+    from ..suite.runners.agent import DEFAULT_TIMEOUT, NamedAgent, in_seconds, request_rules
     from ..suite.runners.fresh_process import run_in_fresh_process
     from ..suite.search import Search
     from ..suite.trials import Runner
@@ -136,6 +139,8 @@ def test(
         html=html,
         junit=junit,
         sarif=sarif,
+        csv=csv,
+        verbose=verbose,
         fail_on=fail_on,
         bundle=bundle,
         accept=accept,
@@ -165,6 +170,32 @@ def test(
             key_lifetime=microseconds(key_lifetime, "--key-lifetime"), exactly_once=exactly_once
         ),
     )
+    # All that can change a case's result.
+    given = {
+        "args": args,
+        "reset": reset,
+        "effects": effects,
+        "upstream": upstream,
+        "proxy": proxy,
+        "worker": worker,
+        "settle": settle,
+        "max-stall": max_stall,
+        "reset-command": reset_command,
+        "effects-command": effects_command,
+        "exactly-once": exactly_once,
+        "hold": hold,
+        "error": error,
+        "write": write,
+        "read": read,
+        "config": config,
+        "no-clients": no_clients,
+        "replay-model": replay_model,
+        "timeout": None if timeout == DEFAULT_TIMEOUT else f"{timeout:g}",
+        "key-lifetime": None
+        if agent.settings.key_lifetime == Settings().key_lifetime
+        else key_lifetime,
+        "invariants": invariants,
+    }
     spans = BytesIO()
     with progress_bar() as progress, ExitStack() as cleanup:
         runner: Runner
@@ -201,6 +232,7 @@ def test(
             progress=progress,
             rules=agent.request_rules,
             replay_model=replay_model,
+            rerun=of_the_command(target, given, is_argv=bool(upstream or proxy)),
         ).run(name, dry=dry_run)
     if spans_out:
         with replacing(spans_out) as file:

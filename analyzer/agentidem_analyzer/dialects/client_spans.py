@@ -77,6 +77,8 @@ def read(span: Span, rules: RequestRules | None = None) -> Record | None:
         observation=attr.USUAL_OBSERVATION[status],
         environment=span.environment,
         process=span.process,
+        service=span.service,
+        version=span.version,
         error=span.error_type if status != attr.SUCCESS else None,
         idempotent=rule.rule.idempotent if rule else is_idempotent or is_an_upload,
         layer=LAYER,

@@ -203,6 +203,8 @@ def _record(
         run_id=given.run_id,
         environment=span.environment,
         process=span.process,
+        service=span.service,
+        version=span.version,
         parent_id=span.parent_id,
         ledger_id=given.ledger_id,
         sequence=given.sequence,

@@ -122,6 +122,8 @@ def as_record(span: Span, layer: str, tool: ToolSpan) -> Record:
         observation=attr.USUAL_OBSERVATION[status],
         environment=span.environment,
         process=span.process,
+        service=span.service,
+        version=span.version,
         parent_id=span.parent_id,
         error=span.error_type if raised else None,
         arguments=None if arguments is None else _json(arguments),

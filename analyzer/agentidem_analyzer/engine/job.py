@@ -9,7 +9,7 @@ from agentidem_otel.network.rules import RequestRules
 from agentidem_otel.tools.rules import ToolRule
 
 from ..checks.totals import Totals
-from ..dialects import client_spans
+from ..dialects import client_spans, context
 from ..errors import InputError
 from ..invariants.evaluation import Invariant, Tally
 from ..merging import Mergeable
@@ -18,7 +18,7 @@ from ..readers.formats.jaeger_json import WARNINGS
 from ..readers.read_state import Prefilter, ReadState
 from ..readers.sources.files import InputFile
 
-_MARKERS = (attr.PREFIX.encode(), *client_spans.MARKERS, WARNINGS.encode())
+_MARKERS = (attr.PREFIX.encode(), *client_spans.MARKERS, *context.MARKERS, WARNINGS.encode())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +26,8 @@ class Job:
     settings: Settings = field(default_factory=Settings)
     invariants: tuple[Invariant, ...] = ()
     tool_rules: Mapping[str, ToolRule] = field(default_factory=dict)
+    # Those of `--attribute`, which findings are to carry.
+    attributes: tuple[str, ...] = ()
     partitions: int = 1
 
     @property
@@ -34,11 +36,12 @@ class Job:
 
     @property
     def prefilter(self) -> Prefilter:
-        """Only our own spans, and those that could show a resend or a loss, are decoded by default.
+        """By default: our own spans, and those that could show a resend, a user or a loss.
 
         `--grace` goes by the times of all spans, and any span can lie between two tool spans.
         """
-        return Prefilter(None) if self.settings.grace or self.tool_rules else Prefilter(_MARKERS)
+        needs_all = self.settings.grace or self.tool_rules or self.attributes
+        return Prefilter(None if needs_all else _MARKERS)
 
     def pickled(self) -> bytes:
         """With its invariants' own code, for a process that cannot import their module."""

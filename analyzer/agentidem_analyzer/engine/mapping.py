@@ -8,7 +8,7 @@ from agentidem_otel import attributes as attr
 from ..checks import assumptions
 from ..checks.grouping import is_about_a_write
 from ..checks.invocation import member_of
-from ..dialects import client_spans, contract, requests, tools, unknown
+from ..dialects import client_spans, context, contract, requests, tools, unknown
 from ..dialects.frameworks import openinference
 from ..dialects.survey import ToolSeen
 from ..dialects.tool_span import ToolSpan
@@ -51,6 +51,8 @@ class _Mapper:
         self._tools: defaultdict[str, ToolSeen] = defaultdict(ToolSeen)
         # A read matters only for the count of its invocation, unless one of these looks at it.
         self._keeps_reads = bool(job.invariants or job.tool_rules)
+        self._keeps_parents = bool(job.tool_rules or job.attributes)
+        self._context_names = context.names_of(job.attributes)
         self._ruled_name = lru_cache(4096)(partial(unknown.ruled_name, rules=job.tool_rules))
         self._may_have_a_rule = cache(
             lambda name: any(tools.names_are_related(name, rule) for rule in job.tool_rules)
@@ -60,6 +62,7 @@ class _Mapper:
         outbox, seen = self._outbox, self.summary.totals.input
         if self._job.settings.grace:
             seen.note_end_times([span.end for span in spans if span.end])
+        times: list[int] = []
         for span in spans:
             row = contract.parse(span, seen.damaged_spans)
             if isinstance(row, Record) and row.request:
@@ -77,10 +80,20 @@ class _Mapper:
             elif client := client_spans.read(span, self._request_rules):
                 self._add_client_span(client)
                 row = client
+            if labelled := context.labelled(span, self._context_names):
+                outbox.for_trace(span.trace_id).labelled.setdefault(span.trace_id, []).append(
+                    labelled
+                )
+            if labelled or self._keeps_parents or isinstance(row, Seal):
+                parents = outbox.for_trace(span.trace_id).parents
+                parents.setdefault(span.trace_id, {})[span.span_id] = span.parent_id
             if self._job.tool_rules:
-                self._add_for_tool_rules(span, row)
+                row = self._add_for_tool_rules(span, row)
+            if row is not None:
+                times += row.start, row.end
             if WARNINGS in span.attributes and (problem := cut_off_in(span.attributes[WARNINGS])):
                 seen.damaged_spans.append(Problem(f"trace {span.trace_id}", "", problem))
+        seen.note_period(times)
 
     def _add_client_span(self, request: Record) -> None:
         self._outbox.for_trace(request.trace_id).records.append(request)
@@ -100,9 +113,7 @@ class _Mapper:
         if facts.kind != attr.READ or facts.in_operation:
             self._outbox.for_trace(request.trace_id).records.append(request)
 
-    def _add_for_tool_rules(self, span: Span, row: Record | Seal | None) -> None:
-        rows = self._outbox.for_trace(span.trace_id)
-        rows.parents.setdefault(span.trace_id, {})[span.span_id] = span.parent_id
+    def _add_for_tool_rules(self, span: Span, row: Record | Seal | None) -> Record | Seal | None:
         if isinstance(row, Record) and row.kind in (attr.READ, attr.WRITE):
             self._tools[row.name].own_records += 1
         elif row is None and (found := self._call_in(span)):
@@ -112,10 +123,12 @@ class _Mapper:
             if tool.result is not None and tool.is_a_tool:
                 self.summary.totals.layers_with_results.add(layer)
             if self._may_have_a_rule(tool.name):
-                rows.records.append(tools.as_record(span, layer, tool))
+                row = tools.as_record(span, layer, tool)
+                self._outbox.for_trace(span.trace_id).records.append(row)
         elif "crew_key" in span.attributes:
             for name in openinference.tools_of_a_crew(span) & self._job.tool_rules.keys():
                 self._tools[name].crews += 1
+        return row
 
     def _call_in(self, span: Span) -> tuple[str, ToolSpan] | None:
         found = tools.recognise(span)

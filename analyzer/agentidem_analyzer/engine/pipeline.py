@@ -18,7 +18,7 @@ from ..invariants.evaluation import Tally
 from ..model import Span
 from ..readers.framing.splits import Split
 from ..readers.problems import summarize
-from ..report import Counts, Report
+from ..report import About, Counts, Report
 from .job import Job, Summary
 from .mapping import map_spans
 from .rows import Outbox, Stage
@@ -64,7 +64,9 @@ def run(
             summary.merge(part)
 
     conclusion, counted = check_whole(totals, context(), has_tool_spans), totals.counted
+    first, last = totals.input.period or (None, None)
     return Report(
+        about=About(first_us=first, last_us=last),
         evidence=conclusion.evidence,
         counts=Counts(spans=counted.spans, operations=counted.operations, writes=counted.writes),
         model_calls=counted.model_calls,

@@ -14,6 +14,7 @@ from ..checks.invocation import Invocation, check_invocation, member_of
 from ..checks.totals import Context
 from ..checks.write import check_writes, needs_every_write, note_attempts
 from ..dialects import client_spans
+from ..dialects.context import Labelled, with_context
 from ..dialects.folding import fold
 from ..dialects.requests import reached_a_model
 from ..dialects.survey import ToolSeen
@@ -59,12 +60,10 @@ def _folded(
     )
     telling = {trace for trace, spans in of_clients.items() if client_spans.could_matter(spans)}
     records = [x for x in records if x.layer != client_spans.LAYER or x.trace_id in telling]
+    parents = _parents(parts, {x.trace_id for x in records if x.layer or x.request})
+    records = _with_context(records, parts)
     layered = {record.trace_id for record in records if record.layer or record.request}
     yield from (record for record in records if record.trace_id not in layered)
-    parents: defaultdict[str, dict[str, str]] = defaultdict(dict)
-    for part in parts:
-        for trace_id in part.parents.keys() & layered:
-            parents[trace_id] |= part.parents[trace_id]
     tools: defaultdict[str, ToolSeen] = defaultdict(ToolSeen)
     traces = group_by(
         (each for each in records if each.trace_id in layered), attrgetter("trace_id")
@@ -83,6 +82,29 @@ def _folded(
                 outbox.invocation_of(record).members.append(member_of(record))
         yield from attempts
     summary.totals.tools = dict(tools)
+
+
+def _parents(parts: list[TraceRows], traces: set[str]) -> defaultdict[str, dict[str, str]]:
+    parents: defaultdict[str, dict[str, str]] = defaultdict(dict)
+    for part in parts:
+        for trace_id in part.parents.keys() & traces:
+            parents[trace_id] |= part.parents[trace_id]
+    return parents
+
+
+def _with_context(records: list[Record], parts: list[TraceRows]) -> list[Record]:
+    labelled: defaultdict[str, list[Labelled]] = defaultdict(list)
+    for part in parts:
+        for trace_id, spans in part.labelled.items():
+            labelled[trace_id] += spans
+    if not labelled:
+        return records
+    parents = _parents(parts, set(labelled))
+    result = [record for record in records if record.trace_id not in labelled]
+    traces = group_by((x for x in records if x.trace_id in labelled), attrgetter("trace_id"))
+    for trace_id, trace in traces.items():
+        result += with_context(trace, labelled[trace_id], parents[trace_id])
+    return result
 
 
 def _reduce_invocations(

@@ -12,6 +12,7 @@ from msgspec import Raw, Struct, field, msgpack
 
 from ..checks.invocation import Invocation
 from ..checks.write import matters_only_if_repeated, with_key_on_the_wire
+from ..dialects.context import Labelled
 from ..dialects.requests import writes
 from ..invariants.grouping import HistoryPart
 from ..model import Record
@@ -38,8 +39,9 @@ EncodedRows = dict[Partition, bytes]
 
 class TraceRows(Struct, gc=False, array_like=True):
     records: list[Record] = []
-    # By trace id, each span's parent. It is kept only where there are tool rules.
+    # By trace id, the parent of each span that was decoded and is no record.
     parents: dict[str, dict[str, str]] = {}
+    labelled: dict[str, list[Labelled]] = {}
 
 
 class InvocationRows(Struct, gc=False, array_like=True):

@@ -29,6 +29,8 @@ def read_accepted(path: Path) -> Entries:
         content = json.loads(data) if data.strip() else {"accepted": []}
         if content.get("schema_version", 1) != 1:
             raise InputError(f"{path}: its version is newer; upgrade agentidem-otel")
+        if any(type(entry.get("effects", 0)) is not int for entry in content["accepted"]):
+            raise InputError(f'{path}: an entry\'s "effects" is not a whole number')
         return {entry["fingerprint"].strip().lower(): entry for entry in content["accepted"]}
     except FileNotFoundError:
         raise InputError(f"{path}: there is no such file; --update-accepted makes it") from None
@@ -43,13 +45,17 @@ def read_accepted(path: Path) -> Entries:
 
 def update_accepted(path: Path, earlier: Entries, report: Report | SuiteReport) -> Entries:
     """Rewrite the file to list just what this report shows, so a fixed bug is new if it returns."""
-    entries = {}
+    entries: Entries = {}
     for fingerprint, item in sorted(_acceptable(report), key=lambda each: each[0]):
         if isinstance(item, InvariantResult):
-            about = {"invariant": item.name}
+            about: dict[str, Any] = {"invariant": item.name}
         else:
             shown = {"code", "operation", "identity", "cause"}
             about = item.model_dump(include=shown, exclude_none=True)
+            if item.effects:  # a suite has one finding in several cases
+                about["effects"] = max(
+                    item.effects.most, entries.get(fingerprint, {}).get("effects", 0)
+                )
         # What people have added to an entry, such as a reason, stays.
         entries[fingerprint] = earlier.get(fingerprint, {}) | {"fingerprint": fingerprint, **about}
     content = {"schema_version": 1, "accepted": list(entries.values())}
@@ -60,7 +66,7 @@ def update_accepted(path: Path, earlier: Entries, report: Report | SuiteReport) 
 
 def mark_accepted(report: Report | SuiteReport, entries: Entries) -> Report | SuiteReport:
     """A copy of the report in which what `entries` lists is accepted, and counted."""
-    count = sum(fingerprint in entries for fingerprint, _ in _acceptable(report))
+    count = sum(_is_covered(item, entries.get(each)) for each, item in _acceptable(report))
     if isinstance(report, Report):
         return _marked(report, entries).model_copy(update={"accepted": count})
     return report.model_copy(
@@ -72,9 +78,21 @@ def mark_accepted(report: Report | SuiteReport, entries: Entries) -> Report | Su
     )
 
 
+def _is_covered(item: Acceptable, entry: dict[str, Any] | None) -> bool:
+    """An entry accepts as many effects as it says. One that does not say accepts any number."""
+    if entry is None or not isinstance(item, Finding) or not item.effects:
+        return entry is not None
+    return bool(item.effects.most <= entry.get("effects", item.effects.most))
+
+
+def lacks_counts(report: Report | SuiteReport, entries: Entries) -> bool:
+    counted = (each for each in report.findings if each.accepted and each.effects)
+    return any("effects" not in entries[each.fingerprint] for each in counted)
+
+
 def _marked(run: RunT, entries: Entries) -> RunT:
     def mark(item: Acceptable) -> Acceptable:
-        accepted = _fingerprint(item, run) in entries
+        accepted = _is_covered(item, entries.get(_fingerprint(item, run) or ""))
         if accepted == item.accepted:
             return item
         return item.model_copy(update={"accepted": accepted})

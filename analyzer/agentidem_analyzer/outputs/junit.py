@@ -1,4 +1,4 @@
-"""Reports as JUnit XML: a test for each case of a suite, or for each finding of an analysis."""
+"""Reports as JUnit XML: a test for each case of a suite, or for each bug of an analysis."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -6,6 +6,9 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from ..report import CaseResult, Finding, InvariantResult, Report, Safety, SuiteReport, safety_of
 from .text import details_of, facts_of, summary_of, title_of, visible
+from .triage import bugs_of
+
+_MAX_FINDINGS_SHOWN = 20
 
 
 class _Test(NamedTuple):
@@ -51,12 +54,13 @@ def _cases(report: SuiteReport) -> Iterator[_Test]:
 
 
 def _findings(report: Report) -> Iterator[_Test]:
-    serious = [finding for finding in report.findings if finding.severity != "INFO"]
-    for finding in serious:
-        name = " ".join(filter(None, (finding.code, finding.operation, finding.fingerprint)))
-        safety = safety_of([finding], [])
-        new_safety = "safe" if finding.accepted else safety
-        yield _Test(name, _lines(finding), safety=safety, new_safety=new_safety)
+    serious = [bug for bug in bugs_of(report) if bug.group.severity != "INFO"]
+    for bug in serious:
+        group, shown = bug.group, bug.findings[:_MAX_FINDINGS_SHOWN]
+        name = " ".join(filter(None, (group.code, group.operation, group.service)))
+        lines = [f"{bug.heading} ({bug.size}).", *(line for x in shown for line in _lines(x))]
+        new_safety = safety_of(bug.findings, [], count_accepted=False)
+        yield _Test(name, lines, safety=safety_of(bug.findings, []), new_safety=new_safety)
     for each in report.invariants:
         safety = safety_of([], [each])
         new_safety = "safe" if each.accepted else safety
@@ -71,7 +75,7 @@ def _lines_of_run(run: CaseResult) -> list[str]:
     lines += [_line(each) for each in run.invariants if each.outcome != "passed"]
     lines += run.notes
     if run.rerun:
-        lines.append(f"rerun: --case {run.rerun}")
+        lines.append(f"rerun: {run.command or '--case ' + run.rerun}")
     return lines
 
 

@@ -37,6 +37,7 @@ def encode_span(span: Span) -> bytes:
     if span.is_server:
         record["kind"] = OTLP_KIND_SERVER
     origin = {attr.ENVIRONMENT: span.environment, "service.instance.id": span.process}
+    origin |= {attr.SERVICE_NAME: span.service, "service.version": span.version}
     resource = encode_attributes({name: value for name, value in origin.items() if value})
     batch = {"resource": {"attributes": resource}, "scopeSpans": [{"spans": [record]}]}
     return json.dumps({"resourceSpans": [batch]}, separators=(",", ":")).encode() + b"\n"

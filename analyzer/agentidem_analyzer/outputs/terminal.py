@@ -1,7 +1,6 @@
 """Reports for a terminal. Everything is `Text`, so nothing is ever read as markup."""
 
-import shlex
-from collections import Counter
+from collections.abc import Iterator
 
 from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
@@ -11,19 +10,25 @@ from rich.text import Text
 from ..checks.findings import plural
 from ..report import CaseResult, Finding, InvariantResult, Report, SuiteReport
 from .text import (
+    about_of,
+    causes_of,
     clock,
+    count_of,
     coverage_of,
     deliveries_of,
     details_of,
     facts_of,
+    period,
+    source_of,
     summary_of,
     title_of,
     visible,
 )
+from .triage import Breach, Bug, breaches_of, bugs_of, untested
 
-MAX_FINDINGS_SHOWN = 20
-# How many findings of one code are shown, so that one kind cannot crowd out the rest.
-_MAX_SHOWN = {"ERROR": 10, "WARNING": 5, "INFO": 1}
+MAX_FINDINGS_SHOWN = 200
+_MAX_BUGS_IN_FULL = 3
+_MAX_BUGS_IN_A_LINE = 6
 _MAX_LIMITS_SHOWN = 3
 _MAX_TEXT = 2000
 
@@ -36,34 +41,121 @@ _STYLES = {
 
 
 def as_text(
-    report: Report | SuiteReport, console: Console | None = None, *, case_option: str = "--case"
+    report: Report | SuiteReport, console: Console | None = None, *, verbose: bool = False
 ) -> str:
     """The report as `console` would show it; by default, plain and 110 columns wide."""
     console = console or Console(width=110, color_system=None)
-    parts = _suite(report, case_option) if isinstance(report, SuiteReport) else _analysis(report)
+    parts = [*_summary(report, verbose=verbose)]
+    if verbose:
+        parts += _suite(report) if isinstance(report, SuiteReport) else _analysis(report)
     verdict = Text(report.safety.upper(), style=f"{_STYLES[report.safety]} reverse")
     with console.capture() as captured:
         for part in parts:
-            # A line outside a table is never wrapped, so that a command can be copied from it.
-            console.print(part, soft_wrap=isinstance(part, Text))
+            for piece in part.renderables if isinstance(part, Group) else [part]:
+                # A line outside a table is never wrapped, so that a command can be copied from it.
+                console.print(piece, soft_wrap=isinstance(piece, Text))
             console.print()
-        console.print(Text.assemble(verdict, " ", _text(summary_of(report))), soft_wrap=True)
-        for line in _limits_of_verdict(report):
+        count = f"{found}. " if (found := count_of(report)) else ""
+        console.print(
+            Text.assemble(verdict, " ", _text(count + summary_of(report))), soft_wrap=True
+        )
+        for line in _limits_of_verdict(report, verbose=verbose):
             console.print(_text(line, "dim"), soft_wrap=True)
     return "".join(f"{line.rstrip()}\n" for line in captured.get().splitlines())
 
 
-def _limits_of_verdict(report: Report | SuiteReport) -> list[str]:
-    """The first few assumptions and things not covered, a line each."""
-    lines = []
+def _summary(report: Report | SuiteReport, *, verbose: bool) -> Iterator[RenderableType]:
+    """The first few bugs in full, and a line for each of some more."""
+    items: list[Bug | Breach] = [x for x in bugs_of(report) if x.group.severity != "INFO"]
+    items += breaches_of(report)
+    items.sort(key=_rank)
+    in_full = len(items) if verbose else _MAX_BUGS_IN_FULL
+    for item in items[:in_full]:
+        yield _bug(item) if isinstance(item, Bug) else _breach(item)
+    lines: list[RenderableType] = list(map(_heading, items[in_full:][:_MAX_BUGS_IN_A_LINE]))
+    if hidden := len(items[in_full + _MAX_BUGS_IN_A_LINE :]):
+        lines.append(_text(f"… and {hidden:,} more; --verbose has them all.", "dim"))
+    doubts = [_text(doubt.why) for doubt in untested(report)]
+    lines += doubts if verbose else doubts[:_MAX_LIMITS_SHOWN]
+    if lines:
+        yield Group(*lines)
+
+
+def _rank(item: Bug | Breach) -> tuple[bool, bool]:
+    if isinstance(item, Bug):
+        return item.is_accepted, item.group.severity != "ERROR"
+    return item.result.accepted, item.result.outcome != "failed"
+
+
+def _heading(item: Bug | Breach) -> Text:
+    is_accepted, is_doubt = _rank(item)
+    if isinstance(item, Bug):
+        about = f"{item.group.code}, {item.size}"
+    else:
+        about = plural(item.runs, "run") if item.case else item.result.outcome
+    return Text.assemble(
+        _word("WARNING" if is_doubt else "ERROR"),
+        " ",
+        _text(item.heading, "bold"),
+        _text(f" ({about})" + " (accepted)" * is_accepted, "dim"),
+    )
+
+
+def _bug(bug: Bug) -> RenderableType:
+    group, example = bug.group, bug.example
+    facts = {"cause": causes_of(group), "at": source_of(group), "fix": group.fix}
+    if bug.case is None:
+        has_times = group.first_us is not None and group.last_us is not None
+        facts["when"] = period(group.first_us or 0, group.last_us or 0) if has_times else None
+        facts["trace"] = example.link or " ".join(example.all_trace_ids[:2])
+    return _with_facts(_heading(bug), example.message, facts, bug.case)
+
+
+def _breach(breach: Breach) -> RenderableType:
+    facts: dict[str, str | None] = (
+        {} if breach.case else {"trace": " ".join(breach.result.trace_ids[:2])}
+    )
+    return _with_facts(_heading(breach), breach.result.message, facts, breach.case)
+
+
+def _with_facts(
+    heading: Text, message: str, facts: dict[str, str | None], run: CaseResult | None
+) -> RenderableType:
+    table = _table("", "")
+    for name, value in (facts | {"case": run and title_of(run.case)}).items():
+        if value:
+            table.add_row(Text(f"{name:5}", style="bold"), _text(value))
+    body = Padding(Group(_text(message), table), (0, 0, 0, 2), expand=False)
+    return Group(heading, body, *_rerun(run))
+
+
+def _rerun(run: CaseResult | None) -> list[Text]:
+    if run is None:
+        return []
+    how = run.command or f"the same call, with only the case {run.case.spec}"
+    return [Text.assemble("  ", ("rerun", "bold"), "  ", visible(how))]
+
+
+def _limits_of_verdict(report: Report | SuiteReport, *, verbose: bool) -> Iterator[str]:
+    """What was looked at; and the first few assumptions and things not covered, a line each."""
+    if isinstance(report, SuiteReport):
+        yield coverage_of(report)
+    elif report.about:
+        yield about_of(report.about)
+    # Beside a bug they matter less, and there is less room.
+    shown = None if verbose else 1 if report.safety == "unsafe" else _MAX_LIMITS_SHOWN
+    hidden = 0
     for heading, sentences in (
         ("Assumed", report.assumptions),
         ("Not covered", report.not_covered),
     ):
-        lines += [f"{heading}: {sentence}" for sentence in sentences[:_MAX_LIMITS_SHOWN]]
-        if hidden := len(sentences[_MAX_LIMITS_SHOWN:]):
-            lines.append(f"{heading}: {hidden:,} more; --json has them all.")
-    return lines
+        yield from (f"{heading}: {sentence}" for sentence in sentences[:shown])
+        hidden += len(sentences) - len(sentences[:shown])
+    if not verbose and (hidden or not report.safe):
+        each = "case" if isinstance(report, SuiteReport) else "finding"
+        yield f"--verbose shows each {each}" + (
+            f", and {hidden:,} more of these." if hidden else "."
+        )
 
 
 def _text(words: str, style: str = "") -> Text:
@@ -90,12 +182,8 @@ def _analysis(report: Report) -> list[RenderableType]:
 
 
 def _findings(findings: list[Finding]) -> list[RenderableType]:
-    parts: list[RenderableType] = []
-    shown: Counter[str] = Counter()
-    for finding in sorted(findings, key=lambda each: each.accepted):  # the new ones first
-        if len(parts) < MAX_FINDINGS_SHOWN and shown[finding.code] < _MAX_SHOWN[finding.severity]:
-            shown[finding.code] += 1
-            parts.append(_finding(finding))
+    shown = sorted(findings, key=lambda each: each.accepted)[:MAX_FINDINGS_SHOWN]  # the new first
+    parts = list(map(_finding, shown))
     if hidden := len(findings) - len(parts):
         parts.append(_text(f"… and {plural(hidden, 'more finding')}; --json has them all.", "dim"))
     return parts
@@ -142,7 +230,7 @@ def _invariants(results: list[InvariantResult]) -> Table:
     return table
 
 
-def _suite(report: SuiteReport, case_option: str) -> list[RenderableType]:
+def _suite(report: SuiteReport) -> list[RenderableType]:
     parts: list[RenderableType] = [_text(report.target, "bold"), _case_table(report.runs)]
     # New and unsafe first, and accepted last.
     not_safe = sorted(
@@ -150,9 +238,7 @@ def _suite(report: SuiteReport, case_option: str) -> list[RenderableType]:
         key=lambda run: ("unsafe", "inconclusive", "safe").index(run.new_safety),
     )
     for run in not_safe[:MAX_FINDINGS_SHOWN]:
-        parts.append(_case(run))
-        if run.rerun:
-            parts.append(_text(f"  Rerun only this: {case_option} {shlex.quote(run.rerun)}"))
+        parts.append(Group(_case(run), *_rerun(run)))
     if hidden := len(not_safe[MAX_FINDINGS_SHOWN:]):
         parts.append(_text(f"… and {plural(hidden, 'more case')}; --json has them all.", "dim"))
     return [*parts, Group(*(_text(remark, "dim") for remark in _closing_remarks(report)))]
@@ -187,11 +273,12 @@ def _closing_remarks(report: SuiteReport) -> list[str]:
     ]
     if held:
         remarks.append(f"Invariants that held in every run: {', '.join(held)}.")
-    if info := next((each for each in report.findings if each.severity == "INFO"), None):
-        remarks.append(info.message)
+    for bug in bugs_of(report):
+        if bug.group.severity == "INFO" and bug.case:
+            remarks.append(f"In {title_of(bug.case.case)}: {bug.example.message}")
     if report.baseline.safe:  # otherwise its notes have been shown with it
         remarks += report.baseline.notes
-    return [*remarks, coverage_of(report), *report.notes]
+    return remarks
 
 
 def _case(run: CaseResult) -> RenderableType:

@@ -8,15 +8,18 @@ from datetime import UTC, datetime, timedelta
 
 from ..checks.findings import plural
 from ..report import (
+    About,
     Case,
     Coverage,
     Fault,
     Finding,
+    Group,
     OperationRecord,
     Report,
     SuiteReport,
 )
 
+_MAX_INPUTS_SHOWN = 5
 _BEYOND_PLAIN = re.compile(r"[^ -~]")
 _INVISIBLE = ("Cc", "Cf", "Cs", "Cn", "Zl", "Zp")
 
@@ -76,8 +79,58 @@ def deliveries_of(attempts: list[OperationRecord]) -> list[int]:
     return [numbers.setdefault(a.invocation_id or a.trace_id, len(numbers) + 1) for a in attempts]
 
 
-def source_of(finding: Finding) -> str | None:
-    source = finding.source
+def place_of(case: Case) -> str:
+    """A case's title without its first scenario."""
+    return (
+        title_of(case).removeprefix(case.scenario).removeprefix(" at ").strip(", ") or "whole run"
+    )
+
+
+def period(first: int, last: int) -> str:
+    began, ended = clock(first), clock(last)
+    return began if began == ended else f"{began.removesuffix(' UTC')} to {ended}"
+
+
+def causes_of(group: Group) -> str:
+    if len(group.causes) == 1:
+        return next(iter(group.causes))
+    return ", ".join(f"{cause} ({count:,})" for cause, count in group.causes.items())
+
+
+def traces_of(finding: Finding) -> dict[str, str | None]:
+    """Each trace's id, and its link if there is one."""
+    ids = finding.all_trace_ids
+    if len(finding.links) == len(ids):
+        return dict(zip(ids, finding.links, strict=True))
+    return {each: finding.link if finding.link and each in finding.link else None for each in ids}
+
+
+def about_of(about: About) -> str:
+    names = about.inputs[:_MAX_INPUTS_SHOWN]
+    more = about.input_count - len(names)
+    inputs = ", ".join(names) + (f" and {plural(more, 'more file')}" if more > 0 else "")
+    has_times = about.first_us is not None and about.last_us is not None
+    when = f", from {period(about.first_us or 0, about.last_us or 0)}" if has_times else ""
+    options = f", with {' '.join(about.options)}" if about.options else ""
+    return f"Read {inputs or 'spans in memory'}{when}{options}."
+
+
+def count_of(report: Report | SuiteReport) -> str:
+    """How many bugs there are, as a sentence without its full stop."""
+    groups = Counter(group.severity for group in report.groups)
+    outcomes = Counter(outcome for outcome, _ in {(x.outcome, x.name) for x in report.invariants})
+    counts = {
+        "bug": groups["ERROR"],
+        "broken invariant": outcomes["failed"],
+        "open question": groups["WARNING"] + outcomes["inconclusive"],
+    }
+    parts = [plural(count, noun) for noun, count in counts.items() if count]
+    listed = " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
+    return listed and f"Found {listed}"
+
+
+def source_of(about: Finding | Group) -> str | None:
+    source = about.source
     if source is None:
         return None
     return f"{source.file}:{source.line}" if source.line else source.file
@@ -89,6 +142,7 @@ def facts_of(finding: Finding) -> dict[str, str]:
         "cause": finding.cause,
         "fix": finding.fix,
         "at": source_of(finding),
+        **finding.attributes,
         "trace": finding.link,
     }
     return {name: value for name, value in facts.items() if value}

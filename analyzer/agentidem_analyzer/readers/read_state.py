@@ -135,6 +135,8 @@ class Origin(NamedTuple):
     environment: str
     # Equal for spans of one process, and empty if the resource names none.
     process: str
+    service: str
+    version: str
 
 
 def origin_of(resource: dict[str, Any]) -> Origin:
@@ -142,4 +144,10 @@ def origin_of(resource: dict[str, Any]) -> Origin:
     names = [str(resource[name]) for name in _PROCESS_ATTRIBUTES if resource.get(name)]
     # A short digest, since every record carries it.
     process = f"{crc32(ascii(names).encode()):x}" if names else ""
-    return Origin(environment=str(environment), process=process)
+    service = str(resource.get(attr.SERVICE_NAME) or "")
+    return Origin(
+        environment=str(environment),
+        process=process,
+        service="" if service.startswith("unknown_service") else service,  # the SDK's default
+        version=str(resource.get("service.version") or ""),
+    )

@@ -2,7 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from io import BytesIO
 from pathlib import Path
@@ -17,6 +18,7 @@ from ..files import replacing
 from ..invariants.evaluation import Check, Invariant, as_invariants
 from ..model import Settings
 from ..report import SuiteReport
+from .rerun import Rerun, Unnamed, arguments_for, name_for, of_the_command
 from .runners.agent import DEFAULT_TIMEOUT, Agent, UnderTest, in_seconds, request_rules
 from .runners.in_process import run_in_process
 from .runners.loops import CallersLoop, Loop, OwnLoop
@@ -122,13 +124,39 @@ def _run(
         raise InputError(f"the agent must be callable, not {agent!r}")
     if isinstance(args, str | bytes | Mapping):
         raise InputError(f"args= is a tuple of arguments; did you mean args=({args!r},)?")
+    args = tuple(args)
     under_test = Agent(
         **vars(described_by(options, getattr(agent, "__name__", "agent"), options.get("clients"))),
         call=partial(agent, *args, **(options.get("kwargs") or {})),
         error=options.get("error"),
         export=options.get("export", False),
     )
-    return search(partial(run_in_process, under_test, loop), under_test, options)
+    rerun = None
+    with suppress(Unnamed):
+        own = {"args": arguments_for(args, options.get("kwargs") or {})}
+        own["error"] = name_for(options.get("error"))
+        given = (
+            own | as_flags(options, under_test) | {"no-clients": not options.get("clients", True)}
+        )
+        rerun = of_the_command([name_for(agent) or ""], given, is_argv=False)
+    return search(partial(run_in_process, under_test, loop), under_test, options, rerun)
+
+
+def as_flags(options: SuiteOptions, under_test: UnderTest) -> dict[str, Any]:
+    """Those that can change a case's result. Raises `Unnamed` if no flag can give one."""
+    lists: dict[str, Any] = {name: options.get(name) or () for name in ("write", "read")}
+    if under_test.invariants or any(isinstance(each, Iterator) for each in lists.values()):
+        raise Unnamed
+    return {
+        "reset": name_for(options.get("reset")),
+        "effects": name_for(options.get("effects")),
+        "exactly-once": options.get("exactly_once"),
+        "hold": f"{under_test.hold:g}s" if under_test.hold else None,
+        **{name: each if isinstance(each, str) else list(each) for name, each in lists.items()},
+        "config": options.get("config"),
+        "replay-model": options.get("replay_model"),
+        "timeout": options.get("timeout"),
+    }
 
 
 def described_by(options: SuiteOptions, name: str, clients: bool | None = None) -> UnderTest:
@@ -152,7 +180,9 @@ def described_by(options: SuiteOptions, name: str, clients: bool | None = None) 
     )
 
 
-def search(runner: Runner, under_test: UnderTest, options: SuiteOptions) -> SuiteReport:
+def search(
+    runner: Runner, under_test: UnderTest, options: SuiteOptions, rerun: Rerun | None
+) -> SuiteReport:
     spans = BytesIO()
     report = Search(
         runner,
@@ -164,6 +194,7 @@ def search(runner: Runner, under_test: UnderTest, options: SuiteOptions) -> Suit
         spans_out=spans,
         rules=under_test.request_rules,
         replay_model=options.get("replay_model", False),
+        rerun=rerun,
     ).run(under_test.name, dry=options.get("dry_run", False))
     if path := options.get("spans_out"):
         with replacing(Path(path)) as file:

@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Unpack
 
 from ..durations import Duration
 from ..errors import InputError
 from ..report import SuiteReport
-from .api import SuiteOptions, described_by, search
+from .api import SuiteOptions, as_flags, described_by, search
+from .rerun import Unnamed, of_the_command, shell_lines
 from .runners.agent import with_commands
 from .runners.command import CommandRunner, command_of, name_of
 from .runners.programs import Program
@@ -49,18 +51,33 @@ def test_command(
         raise InputError("say how the command finds its services, with upstream= or proxy=")
     if isinstance(upstream, Mapping):
         upstream = [f"{name}={url}" for name, url in upstream.items()]
+    upstream, proxy = (
+        [each] if isinstance(each, str) else list(each) for each in (upstream, proxy)
+    )
     under_test = described_by(options, name_of(argv))
     command = command_of(
         with_commands(under_test, reset=reset_command, effects=effects_command),
         argv,
-        upstream=[upstream] if isinstance(upstream, str) else upstream,
-        proxy=[proxy] if isinstance(proxy, str) else proxy,
+        upstream=upstream,
+        proxy=proxy,
         workers=[worker] if isinstance(worker, str) else worker,
         settle=settle,
         max_stall=max_stall,
     )
+    rerun = None
+    with suppress(Unnamed):
+        given = as_flags(options, under_test) | {
+            "upstream": upstream,
+            "proxy": proxy,
+            "worker": shell_lines(command.workers),
+            "settle": None if settle is None else f"{command.settle:g}s",
+            "max-stall": None if max_stall is None else f"{command.max_stall:g}s",
+            "reset-command": shell_lines([reset_command]),
+            "effects-command": shell_lines([effects_command]),
+        }
+        rerun = of_the_command(command.argv, given, is_argv=True)
     with CommandRunner(command) as runner:
-        return search(runner, command, options)
+        return search(runner, command, options, rerun)
 
 
 # pytest would collect it from any test module that imports it.

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from agentidem_otel.faults.scenarios import Scenario
 from agentidem_otel.internal.harness import Reach
 
 from ..checks.findings import plural
@@ -15,15 +16,15 @@ _ERRORS_OF_A_BAD_INSTANCE = ("AttributeError", "KeyError", "TypeError")
 class Gaps:
     def __init__(self) -> None:
         self._sentences: list[str] = []
-        self._scenarios_left_out: list[str] = []
+        self._scenarios_left_out: list[Scenario] = []
         # By the depth that would fault them.
         self._retries: defaultdict[int, set[str]] = defaultdict(set)
 
     def note_chosen_cases(self) -> None:
         self._sentences.append("Only the chosen cases ran. Drop --case to run them all.")
 
-    def note_scenario_left_out(self, name: str) -> None:
-        self._scenarios_left_out.append(name)
+    def note_scenario_left_out(self, scenario: Scenario) -> None:
+        self._scenarios_left_out.append(scenario)
 
     def note_cap(self, *, left_out: int) -> None:
         self._sentences.append(
@@ -116,12 +117,13 @@ class Gaps:
 
     def sentences(self) -> list[str]:
         sentences = list(self._sentences)
-        if self._scenarios_left_out:
-            names = ", ".join(self._scenarios_left_out)
+        if names := ", ".join(x.name for x in self._scenarios_left_out if x.by_default):
             sentences.append(f"These scenarios apply, and did not run: {names}. Drop --scenario.")
         for depth, operations in self._retries.items():
             sentences.append(
                 f"A retry of {' or '.join(sorted(operations))} after a fault was not itself "
                 f"faulted. Add --depth {depth}."
             )
+        for name in (x.name for x in self._scenarios_left_out if not x.by_default):
+            sentences.append(f"{name} applies, and runs only with --scenario {name}.")
         return sentences

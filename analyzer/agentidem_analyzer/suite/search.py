@@ -25,6 +25,7 @@ from .cases import (
     spec_of,
     with_errors,
 )
+from .rerun import Rerun
 from .runs import RunPlan
 from .trials import Runner, Trial, Trials
 from .variants import Pending, Variants
@@ -48,7 +49,9 @@ class Search:
         progress: Progress | None = None,
         rules: RequestRules | None = None,
         replay_model: bool = False,
+        rerun: Rerun | None = None,
     ) -> None:
+        self._rerun = rerun
         if depth < 1 or max_runs < 1:
             raise InputError("the depth and the cap on runs are at least 1")
         try:
@@ -104,9 +107,9 @@ class Search:
         return self._chosen or [case.plan for case in self._children([baseline])]
 
     def _explore(self, baseline: Trial) -> None:
-        for scenario in registry.select(None):
+        for scenario in registry.SCENARIOS.values():
             if scenario not in self._scenarios and baseline.extensions([scenario]).plans:
-                self._trials.gaps.note_scenario_left_out(scenario.name)
+                self._trials.gaps.note_scenario_left_out(scenario)
         parents = [baseline]
         for _ in range(self._trials.coverage.depth):
             parents = self._run_level(self._children(parents))
@@ -206,7 +209,10 @@ class Search:
             self._spans_out.write(run.record.otlp_lines)
 
     def _report(self, target: str, *, why_no_case: str) -> SuiteReport:
-        baseline, *results = self._trials.kept
+        baseline, *results = (
+            each.model_copy(update={"command": self._rerun and self._rerun.command(each.case.spec)})
+            for each in self._trials.kept
+        )
         coverage, notes = self._trials.coverage, []
         faults = (fault for result in results if result.fired for fault in result.case.faults)
         coverage.operations = sorted({f.operation_name for f in faults if f.operation_name})

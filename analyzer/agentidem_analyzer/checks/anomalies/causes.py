@@ -61,6 +61,12 @@ EXPLANATIONS = {
         "Take the identity and the key from the message or the business record, never from "
         "something made for each attempt or delivery, such as a new row's id or a timestamp.",
     ),
+    "unseen_repeat": Explanation(
+        "No span shows a second attempt.",
+        "Look below the write and beside it: for a client, a proxy or a retry inside its body that "
+        "sends again, or other code that makes this effect. configure(clients=True) shows each "
+        f"request. Send {_STABLE_KEY}.",
+    ),
     "repeated_call": Explanation(
         "The agent called the write again although it had been acknowledged.",
         f"Send {_STABLE_KEY}, or resume after the steps that are done. If the repeat is meant, add "

@@ -45,12 +45,20 @@ def check_effects(write: LogicalWrite, *, identity_is_partial: bool = False) -> 
     elif least < most:
         if not all(map(_is_merely_unrecognised, filter(is_live, write.records))):
             message = f"{name} may or may not have taken effect: its outcome never came back."
-            yield finding("unknown_outcome", message, write.records, bounds=write.bounds)
+            yield finding(
+                "unknown_outcome",
+                message,
+                write.records,
+                bounds=write.bounds,
+                effects=write.effects,
+            )
     elif most == 1 and len(write.effects) == 1 and write.effects[0].rests_on:
         [effect] = write.effects
         attempts, basis = plural(len(effect.attempts), "attempt"), sorted(effect.rests_on)
         message = f"{name} took effect once in {attempts}. That rests on {' and '.join(basis)}."
-        yield finding("deduplicated_write", message, write.records, bounds=write.bounds)
+        yield finding(
+            "deduplicated_write", message, write.records, bounds=write.bounds, effects=write.effects
+        )
 
 
 def _is_merely_unrecognised(attempt: Record) -> bool:
@@ -155,7 +163,7 @@ def check_probes(write: LogicalWrite) -> Iterator[Finding]:
             probe = disagreement.probe
             found = f"A probe found {plural(probe.count, 'effect')} of {label(probe)}"
             message = f"{found}, where the spans {verb} {disagreement.expected:,}."
-            yield finding(code, message, write.records, bounds=write.bounds)
+            yield finding(code, message, write.records, bounds=write.bounds, effects=write.effects)
 
 
 def check_respelling(records: list[Record], settings: Settings) -> Iterator[Finding]:
@@ -191,14 +199,16 @@ def _duplicate(
     if len(write.effects) < bounds.least:
         story = "A probe of the real resource shows it."
     message = f"{message} {story} {caveat}".rstrip()
-    return finding(code, message, write.records, bounds=bounds, cause=cause, fix=fix)
+    return finding(
+        code, message, write.records, bounds=bounds, effects=write.effects, cause=cause, fix=fix
+    )
 
 
 def _cause(effects: list[Effect]) -> str:
     """The cause of the first repeat, going by confirmed effects where there are two."""
     if len(effects) < 2:  # a probe has shown more effects than the spans do
         attempts = effects[0].attempts if effects else []
-        return cause_of(attempts[0], attempts[1]) if len(attempts) > 1 else "repeated_call"
+        return cause_of(attempts[0], attempts[1]) if len(attempts) > 1 else "unseen_repeat"
     confirmed = [effect for effect in effects if effect.confirmed]
     first, second = (confirmed if len(confirmed) >= 2 else effects)[:2]
     repeat = second.attempts[0]

@@ -59,6 +59,8 @@ def read(document: bytes, state: ReadState, problems: list[str]) -> list[Span]:
         attributes=decoded.attributes or {},
         environment=origin.environment,
         process=origin.process,
+        service=origin.service,
+        version=origin.version,
         failed=decoded.status.status_code == "ERROR",
         message=decoded.status.description or "",
         events=tuple((event.name, event.attributes or {}) for event in decoded.events or ()),

@@ -114,6 +114,8 @@ def _convert(decoded: _Span, origin: Origin) -> Span:
         attributes=tags,
         environment=origin.environment,
         process=origin.process,
+        service=origin.service,
+        version=origin.version,
         failed=tags.get("error") in (True, "true") or tags.get("otel.status_code") == "ERROR",
         message=str(tags.get("otel.status_description") or ""),
         events=tuple((str(fields.get("event", "")), fields) for fields in logs),

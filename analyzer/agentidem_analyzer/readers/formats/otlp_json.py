@@ -194,6 +194,8 @@ def _convert(decoded_spans: Iterable[_Span], origin: Origin) -> list[Span]:
             },
             environment=origin.environment,
             process=origin.process,
+            service=origin.service,
+            version=origin.version,
             failed=decoded.status.code == OTLP_STATUS_ERROR,
             message=decoded.status.message,
             events=tuple(map(_event, decoded.events)) if decoded.events else (),

@@ -76,6 +76,8 @@ def _convert(span: Any, origin: Origin) -> Span:
         attributes=_attributes(span.attributes),
         environment=origin.environment,
         process=origin.process,
+        service=origin.service,
+        version=origin.version,
         failed=span.status.code == OTLP_STATUS_ERROR,
         message=span.status.message,
         events=tuple([(event.name, _attributes(event.attributes)) for event in span.events]),

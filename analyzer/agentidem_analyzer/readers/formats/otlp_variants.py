@@ -45,6 +45,8 @@ def read_span(record: object, origin: Origin) -> Span:
         attributes=attributes_of(record),
         environment=origin.environment,
         process=origin.process,
+        service=origin.service,
+        version=origin.version,
         failed=status.get("code") in _ERROR_CODES,
         message=str(status.get("message") or ""),
         events=tuple(map(_event, events)),

@@ -58,6 +58,8 @@ def read(document: bytes, state: ReadState, problems: list[str]) -> list[Span]:
         attributes=tags,
         environment=origin.environment,
         process=origin.process,
+        service=origin.service,
+        version=origin.version,
         failed="error" in tags or tags.get("otel.status_code") == "ERROR",
         message=str(tags.get("error") or ""),
         events=tuple(_event(annotation.value) for annotation in decoded.annotations or ()),

@@ -22,6 +22,8 @@ def from_sdk(span: Any) -> Span:
         attributes=_plain(span.attributes or {}),
         environment=origin.environment,
         process=origin.process,
+        service=origin.service,
+        version=origin.version,
         failed=span.status.status_code.name == "ERROR",
         message=encodable(span.status.description or ""),
         events=tuple((event.name, _plain(event.attributes or {})) for event in span.events),

@@ -31,6 +31,8 @@ def span_of(row: Row) -> Span:
         attributes=cells.flattened(cells.mapping(row["SpanAttributes"], "SpanAttributes")),
         environment=origin.environment,
         process=origin.process,
+        service=origin.service,
+        version=origin.version,
         failed=cells.is_error(row["StatusCode"]),
         message=cells.text(row.get("StatusMessage")),
         events=_events(row),

@@ -48,6 +48,8 @@ def span_of(row: Row) -> Span:
         attributes=attributes,
         environment=origin.environment if environment in ("", "default") else environment,
         process=origin.process,
+        service=origin.service,
+        version=origin.version,
         failed=cells.text(get("level")).upper() == "ERROR" or is_unfinished,
         message=cells.text(get("statusmessage")),
     )

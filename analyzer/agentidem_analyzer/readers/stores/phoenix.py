@@ -34,6 +34,7 @@ def span_of(row: Row) -> Span:
         end=start if cells.is_absent(row.get("end_time")) else moment(row["end_time"]),
         attributes=attributes,
         environment=origin.environment,
+        service=origin.service,
         failed=cells.is_error(row.get("status_code")),
         message=cells.text(row.get("status_message")),
         events=cells.events(row.get("events")),

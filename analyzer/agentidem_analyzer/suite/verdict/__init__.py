@@ -5,14 +5,16 @@ suite knows: whether the run ended, whether its faults were really put to the te
 from the baseline, and what the sandbox holds.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from msgspec import structs
 
 from agentidem_otel import attributes as attr
 
+from ...checks.effects import Role, roles_of
 from ...checks.findings import finding, report_record
+from ...checks.grouping import logical_writes
 from ...engine.in_memory import analyze_spans, folded_records_in, records_in
 from ...model import Record, Settings, Span
 from ...report import CaseResult, OperationRecord, Report
@@ -25,6 +27,8 @@ from .extra_requests import extra_requests
 from .ground_truth import GroundTruth
 from .lost_writes import lost_writes
 from .unnamed_invocations import is_repeated_across_invocations, repeats_across_invocations
+
+_NO_ROLES: Mapping[str, Role] = {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +73,9 @@ def judge(
     analysis = analyze_spans(run.spans, settings)
     records = records_in(run.spans)
     folded = folded_records_in(run.spans, settings)
-    operations = operations_in(records, folded)
+    writes = logical_writes(folded, settings)
+    roles = {span: role for write in writes for span, role in roles_of(write.effects).items()}
+    operations = operations_in(records, folded, roles)
     why_untested = list(untested.reasons(run, folded, settings))
     fired = bool(plan.faults) and not why_untested
 
@@ -111,7 +117,7 @@ def judge(
         findings=findings,
         invariants=ending.invariants(run, baseline.result if baseline else None),
         operations=operations,
-        requests=[report_record(record) for record in records if record.request],
+        requests=[report_record(x, roles.get(x.span_id)) for x in records if x.request],
         error=run.process_lost if run.cut_short else next(iter(errors), None),
         notes=notes,
         strayed=straying is not None,
@@ -133,11 +139,15 @@ def judge(
     )
 
 
-def operations_in(records: list[Record], folded: list[Record]) -> list[OperationRecord]:
+def operations_in(
+    records: list[Record], folded: list[Record], roles: Mapping[str, Role] = _NO_ROLES
+) -> list[OperationRecord]:
     """What a result lists as operations: of the requests, only those that are judged as writes."""
     listed = [each for each in records if each.request is None]
     listed += [each for each in folded if each.request and each.kind == attr.WRITE]
-    return [report_record(each) for each in sorted(listed, key=lambda each: each.start)]
+    return [
+        report_record(x, roles.get(x.span_id)) for x in sorted(listed, key=lambda each: each.start)
+    ]
 
 
 def with_untested_faults(report: Report, run: RunRecord, settings: Settings) -> Report:

@@ -1,0 +1,73 @@
+"""The ERROR and WARNING findings as CSV, to be opened in a spreadsheet."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator
+
+from ..dialects.context import USUAL
+from ..report import CaseResult, Finding, Report, SuiteReport
+from .text import clock, source_of, visible
+
+# Without it, Excel does not take the file for UTF-8.
+_BYTE_ORDER_MARK = "\ufeff"
+# A spreadsheet would run these as formulas, or rewrite them as a number or a date.
+_NOT_LEFT_ALONE = re.compile(
+    r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20].*|0\d+|\d{12,}|\d+[.,]\d*0|[\d.]+[eE][+-]?\d+"
+    r"|\d+([-/:]\d+){1,2}|\d\d?\.\d\d?\.(\d\d){1,2}",
+    re.DOTALL,
+)
+
+
+class Table:
+    def __init__(self, report: Report | SuiteReport) -> None:
+        found = {name for finding in report.findings for name in finding.attributes}
+        self._attributes = [*USUAL, *sorted(found - set(USUAL))]
+        self._has_cases = isinstance(report, SuiteReport)
+
+    @property
+    def header(self) -> str:
+        names = ["fingerprint", "severity", "code", "operation", "identity", *self._attributes]
+        names += ["cause", "effects_least", "effects_most", "attempts", "effect_ids", "service"]
+        names += ["version", "environment", "first_time", "last_time", "trace_ids", "source"]
+        return _BYTE_ORDER_MARK + _line(
+            [*names, *["case"] * self._has_cases, "accepted", "message"]
+        )
+
+    def rows(self, findings: Iterable[Finding], run: CaseResult | None = None) -> str:
+        return "".join(_line(self._cells(x, run)) for x in findings if x.severity != "INFO")
+
+    def _cells(self, it: Finding, run: CaseResult | None) -> Iterator[str | int | None]:
+        yield from (it.fingerprint, it.severity, it.code, it.operation, it.identity)
+        yield from map(it.attributes.get, self._attributes)
+        yield it.cause
+        yield from (it.effects.least, it.effects.most) if it.effects else (None, None)
+        yield it.attempts
+        yield " ".join(dict.fromkeys(x.effect_id for x in it.operations if x.effect_id))
+        yield from (it.service, it.version, it.environment)
+        yield from (None if time is None else clock(time) for time in (it.first_us, it.last_us))
+        yield from (" ".join(it.all_trace_ids), source_of(it))
+        yield from [run.case.spec] if run else []
+        yield from ("yes" if it.accepted else "no", it.message)
+
+
+def render(report: Report | SuiteReport) -> Iterator[bytes]:
+    table = Table(report)
+    yield table.header.encode()
+    if isinstance(report, SuiteReport):
+        yield from (table.rows(run.findings, run).encode() for run in report.runs)
+    else:
+        yield from (table.rows([finding]).encode() for finding in report.findings)
+
+
+def _line(cells: Iterable[str | int | None]) -> str:
+    line = io.StringIO()
+    csv.writer(line, quoting=csv.QUOTE_NONNUMERIC).writerow(map(_cell, cells))
+    return line.getvalue()
+
+
+def _cell(value: str | int | None) -> str | int:
+    if isinstance(value, int):
+        return value
+    text = visible(value or "")
+    return f"'{text}" if _NOT_LEFT_ALONE.fullmatch(text) else text

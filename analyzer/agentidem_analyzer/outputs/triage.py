@@ -1,0 +1,161 @@
+"""What a reader sees first, in every output: each bug as a sentence, and each doubt."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..checks.findings import plural
+from ..report import (
+    CaseResult,
+    Finding,
+    Group,
+    InvariantResult,
+    Report,
+    SuiteReport,
+    fingerprint_of,
+    group_key,
+)
+from .text import title_of
+
+# By code. `{}` is the operation.
+_HEADINGS = {
+    "duplicate_write": "{} took effect more than once",
+    "denied_write_executed": "{} ran although it had been denied",
+    "key_reused": "{} used one idempotency key for different writes",
+    "possible_duplicate_write": "{} may have taken effect more than once",
+    "unknown_outcome": "It is not known whether {} took effect",
+    "uncertain_order": "The verdict on {} rests on clocks that may differ",
+    "identity_missing": "Repeats of {} cannot be told from new writes",
+    "incomplete_evidence": "Some of the evidence is missing",
+    "unrecorded_effect": "{} has effects that no span accounts for",
+    "missing_effect": "{} has fewer effects than its spans say",
+    "unsettled_work": "Work was still going on at the end",
+    "no_writes": "No write was seen, so nothing was checked",
+    "unmatched_rule": "The rule for {} does not fit the spans",
+    "lost_write": "A fault left {} undone",
+    "deduplicated_write": "{} was repeated, and took effect once",
+}
+_SETTLE_AN_INVARIANT = "Give the invariant the evidence that it lacks, or make it check less."
+_SETTLE_A_CASE = "Remove what kept the fault from firing, or leave its scenario out."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bug:
+    """A group, with its findings. The first is its example; under `test`, that of `case`."""
+
+    group: Group
+    findings: list[Finding]
+    case: CaseResult | None
+
+    @property
+    def id(self) -> str:
+        return fingerprint_of(self.group.code, self.group.operation, self.group.service)
+
+    @property
+    def example(self) -> Finding:
+        return self.findings[0]
+
+    @property
+    def is_accepted(self) -> bool:
+        return self.group.accepted == self.group.count
+
+    @property
+    def heading(self) -> str:
+        group = self.group
+        heading = _HEADINGS.get(group.code, "{} has a finding").format(group.operation or "a write")
+        # A test has one service, and whatever name the SDK gave it.
+        return heading + (f", in {group.service}" if group.service and not self.case else "")
+
+    @property
+    def size(self) -> str:
+        count, accepted = self.group.count, self.group.accepted
+        size = plural(count, "finding")
+        return f"{size}, {count - accepted:,} new" if 0 < accepted < count else size
+
+    @property
+    def fixes(self) -> dict[str, str]:
+        """The fix for each cause, the commonest first."""
+        fixes = {each.cause: each.fix for each in reversed(self.findings) if each.fix}
+        return {cause: fixes[cause] for cause in self.group.causes if cause in fixes}
+
+
+def bugs_of(report: Report | SuiteReport) -> list[Bug]:
+    """In the order of the report's groups, with those that are wholly accepted after the new."""
+    members = defaultdict(list)
+    for finding in report.findings:
+        members[group_key(finding)].append(finding)
+    runs = {run.case.spec: run for run in report.runs} if isinstance(report, SuiteReport) else {}
+    bugs = []
+    for group in report.groups:
+        key, case = (group.code, group.operation, group.service), runs.get(group.case or "-")
+        if runs and case is None:
+            case = next(run for run in runs.values() if key in map(group_key, run.findings))
+        own = {id(each) for each in case.findings} if case else set()
+        findings = sorted(members[key], key=lambda each: (each.accepted, id(each) not in own))
+        bugs.append(Bug(group=group, findings=findings, case=case))
+    return sorted(bugs, key=lambda bug: (bug.group.severity == "INFO", bug.is_accepted))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Breach:
+    """An invariant that did not hold, however many runs show that. `case` is the simplest."""
+
+    result: InvariantResult
+    runs: int
+    case: CaseResult | None
+
+    @property
+    def heading(self) -> str:
+        what = "was broken" if self.result.outcome == "failed" else "could not be decided"
+        return f"The invariant {self.result.name} {what}"
+
+
+def breaches_of(report: Report | SuiteReport) -> list[Breach]:
+    seen: defaultdict[tuple[str, str], list[tuple[InvariantResult, CaseResult | None]]]
+    seen = defaultdict(list)
+    for run in report.runs if isinstance(report, SuiteReport) else [report]:
+        for each in run.invariants:
+            if each.outcome != "passed":
+                seen[each.outcome, each.name].append(
+                    (each, run if isinstance(run, CaseResult) else None)
+                )
+    breaches = []
+    for _, found in sorted(seen.items()):
+        result, case = min(
+            found, key=lambda x: (x[0].accepted, len(x[1].case.faults) if x[1] else 0)
+        )
+        breaches.append(Breach(result=result, runs=len(found), case=case))
+    return breaches
+
+
+@dataclass(frozen=True)
+class Doubt:
+    why: str
+    settled_by: str | None
+    # The id of the bug that it is.
+    bug: str | None = None
+
+
+def untested(report: Report | SuiteReport) -> Iterator[Doubt]:
+    """The doubts that are no finding and no invariant."""
+    if not isinstance(report, SuiteReport):
+        return
+    cases = defaultdict(list)
+    for run in report.results:
+        if not run.fired:
+            cases[" ".join(run.notes[:1])].append(run)
+    for why, runs in cases.items():
+        more = f" and {plural(len(runs) - 1, 'other case')}" if len(runs) > 1 else ""
+        yield Doubt(f"{title_of(runs[0].case)}{more} tested nothing. {why}", _SETTLE_A_CASE)
+    yield from (Doubt(note, None) for note in report.notes)
+
+
+def doubts_of(report: Report | SuiteReport, bugs: list[Bug]) -> Iterator[Doubt]:
+    """All that keeps a report from being safe, short of making it unsafe."""
+    for bug in bugs:
+        if bug.group.severity == "WARNING":
+            yield Doubt(f"{bug.heading}. {bug.example.message}", bug.group.fix, bug.id)
+    for breach in breaches_of(report):
+        if breach.result.outcome == "inconclusive":
+            yield Doubt(f"{breach.heading}: {breach.result.message}", _SETTLE_AN_INVARIANT)
+    yield from untested(report)
