@@ -166,6 +166,8 @@ class Record(Struct, gc=False, array_like=True, omit_defaults=True, kw_only=True
     key_sent_in: str = ""
     # Only a rule says that its span is a call.
     is_a_guess: bool = False
+    # A span of the same tool and instrumentation, around this one, was taken for the same call.
+    has_a_wrapper: bool = False
 
 
 Execution = Literal["succeeded", "failed", "crashed"]

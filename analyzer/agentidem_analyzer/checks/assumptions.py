@@ -114,6 +114,11 @@ def of_attempt(write: Record) -> Iterator[str]:
             f"Each span named {write.name} is one call of it, though nothing marks it as a tool's. "
             "Put @write on the function to be sure."
         )
+    if write.has_a_wrapper:
+        yield (
+            f"A span of {write.name} that starts at once inside another is the same call, and not "
+            "the tool retrying by calling itself. Put @write on the function to be sure."
+        )
     if write.stands_for:
         yield (
             f"The tool {write.stands_for} makes its effect through {write.name}, and no other way. "

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from agentidem_otel import attributes as attr
 
+from ..dialects.folding import without_other_views
 from ..durations import spell
 from ..model import Record
 from ..report import Finding, safety_of
@@ -51,7 +52,7 @@ def check_writes(
     """
     settings, totals = context.settings, Totals()
     for records in across_scopes(by_identity, settings):
-        _check_identity(in_order(records), context, totals)
+        _check_identity(without_other_views(in_order(records)), context, totals)
     for same_key in group_by(by_key, attrgetter("key_hash")).values():
         totals.assumptions.update(assumptions.of_key(same_key))
         for records in across_scopes(same_key, settings, identity_of=attrgetter("key_hash")):
@@ -66,7 +67,8 @@ def note_attempts(records: list[Record], totals: Totals) -> None:
     writes = [record for record in records if record.kind == attr.WRITE]
     for write in writes:
         totals.write_names.note(write)
-        if write.identity is None or write.per_invocation or write.stands_for or write.is_a_guess:
+        is_inferred = write.stands_for or write.is_a_guess or write.has_a_wrapper
+        if write.identity is None or write.per_invocation or is_inferred:
             totals.assumptions.update(assumptions.of_attempt(write))
     if traces := {write.trace_id for write in writes if may_be_reworded(write)}:
         candidates = (write for write in writes if write.trace_id in traces)

@@ -44,6 +44,9 @@ _REFUSALS = re.compile(
 _MODEL_HOST = re.compile(r"(anthropic|openai)\.(azure\.)?com\Z")
 # One address for many operations, which only the body tells apart.
 _SHARED_PATH = re.compile(r"(?i)(graphql(\.json)?|gql|rpc|mcp)/?\Z")
+_PER_SEND = re.compile(
+    r"(?i)(_|t|ts|cb|(\w+[_-])?(timestamp|nonce|signature|attempt)|sig|retry|x-amz-date)="
+)
 _MAX_RESENDS = 20
 
 
@@ -93,7 +96,9 @@ def read(span: Span, rules: RequestRules | None = None) -> Record | None:
         http_status=http_status,
         rule=rule.label if rule else "",
         needs_proof=rule is None,
-        address=digest(f"{record.name} {request.host} {request.target} {_queue_of(attributes)}"),
+        address=digest(
+            f"{record.name} {request.host} {_target_of(request)} {_queue_of(attributes)}"
+        ),
         hidden_resends=contract.count(attributes.get("retry_attempts")) or 0,
         resend_number=contract.count(attributes.get("http.request.resend_count")) or 0,
     )
@@ -104,6 +109,12 @@ def read(span: Span, rules: RequestRules | None = None) -> Record | None:
 
 def _first(attributes: dict[str, Any], *names: str) -> Any:
     return next((attributes[name] for name in names if attributes.get(name) is not None), None)
+
+
+def _target_of(request: Request) -> str:
+    """The path and query, without what a client makes anew for each send."""
+    fields = [each for each in request.query.split("&") if not _PER_SEND.match(each)]
+    return f"{request.path}?{'&'.join(fields)}"
 
 
 def _queue_of(attributes: dict[str, Any]) -> Any:

@@ -18,6 +18,7 @@ are evidently the same.
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import combinations
 
 from msgspec.structs import replace
 
@@ -28,14 +29,18 @@ from ..model import APPROVAL, PROBE, Record
 from ..resends import in_order
 from . import client_spans
 from .ancestry import MAX_LAYERS, Ancestry
+from .nesting import calls_itself, is_nested_in_itself
 from .requests import RequestContext, place
 from .same_write import Match, match_of, may_share_a_value
 from .survey import ToolSeen
-from .tools import names_are_related, under_rule, within_size_limit
+from .tools import arguments_for, names_are_related, under_rule, within_size_limit
 from .unknown import without_lesser_views
 
 # How many calls in flight each is compared with, which keeps the work linear in a busy trace.
 _MAX_NEIGHBOURS = 256
+
+# The microseconds that may lie between the spans of two decorators on one function.
+_DECORATOR_TIME = 20_000
 
 _UNSEEN_WRITE = "a write that is not among its spans"
 
@@ -101,6 +106,37 @@ def fold(
     return place(attempts, requests + sends, owner_of, context.requests)
 
 
+def without_other_views(records: list[Record]) -> list[Record]:
+    """One identity's ordered records, less the second view of a call that is in two traces.
+
+    Some instrumentations start traces of their own, where `fold` never sees both spans.
+    """
+    kept: list[Record] = []
+    in_flight: list[tuple[Record, set[str]]] = []
+    for record in records:
+        if not record.foreign:
+            kept.append(record)
+            continue
+        in_flight = [each for each in in_flight[-_MAX_NEIGHBOURS:] if each[0].end >= record.start]
+        for outer, layers in in_flight:
+            if record.layer not in layers and _is_another_view(outer, record):
+                layers.add(record.layer)
+                break
+        else:
+            kept.append(record)
+            in_flight.append((record, {record.layer}))
+    return kept
+
+
+def _is_another_view(outer: Record, inner: Record) -> bool:
+    same_place = (outer.service, outer.process) == (inner.service, inner.process)
+    if outer.trace_id == inner.trace_id or not same_place or outer.status != inner.status:
+        return False
+    if {outer.result, inner.result} <= {None, "null"}:  # only the times can tell
+        return max(inner.start - outer.start, abs(outer.end - inner.end)) <= _DECORATOR_TIME
+    return outer.result == inner.result and inner.end <= outer.end + _DECORATOR_TIME
+
+
 class _Folder:
     def __init__(
         self,
@@ -118,6 +154,8 @@ class _Folder:
         # By the id of a call's record: a write inside it that may be its own effect.
         self._unsure: dict[int, str] = {}
         self._with_a_write_inside: set[int] = set()
+        # By the id of a tool span: the last further call of that tool inside it.
+        self._called_itself: dict[int, Record] = {}
         # By the id of a record: the attempts whose own code it is the span of.
         self._attempts_in: defaultdict[int, list[Record]] = defaultdict(list)
 
@@ -156,7 +194,11 @@ class _Folder:
         chain: list[Record] = [record]
         passed: list[Record] = []
         for outer in self._ancestry.ancestors(record):
-            if self._is_same_call(outer, chain[-1]) or (
+            twin = next((x for x in reversed(chain) if is_nested_in_itself(outer, x)), None)
+            if twin and calls_itself(outer, twin):
+                self._called_itself[id(outer)] = twin
+                passed.append(outer)
+            elif self._is_same_call(outer, chain[-1]) or (
                 len(chain) > 1 and not record.foreign and self._is_same_call(outer, record)
             ):
                 # The outer layer may have known more than one between, such as the arguments.
@@ -170,8 +212,7 @@ class _Folder:
     def _is_same_call(self, outer: Record, inner: Record) -> bool:
         if inner.foreign:
             if _layer_of(outer) == _layer_of(inner) and outer.arguments and inner.arguments:
-                # With other arguments, the tool has called itself.
-                return (outer.name, outer.arguments) == (inner.name, inner.arguments)
+                return outer.name == inner.name
             hides_a_write = outer.kind == attr.READ and self._writes(inner)
             return _names_agree(outer, inner) and not hides_a_write
         if inner.kind == attr.READ:
@@ -230,10 +271,21 @@ class _Folder:
         if not reply_lost:
             call.result = next((record.result for record in layers if record.result), None)
         call.name, call.layer = name, chain[-1].layer
-        call.arguments = next((record.arguments for record in chain if record.arguments), None)
+        rule = self._rules[name]
+        # One layer may have the arguments by name, where another has them only by position.
+        recorded = [record.arguments for record in chain if record.arguments]
+        call.arguments = min(recorded, key=lambda x: arguments_for(rule, x) is None, default=None)
+        call.has_a_wrapper = any(is_nested_in_itself(*pair) for pair in combinations(chain, 2))
         if self._writes(call):
-            self._tools[name].note_fields(call, self._rules[name])
-        return _Call(under_rule(call, self._rules[name]), chain)
+            self._tools[name].note_fields(call, rule)
+        record = under_rule(call, rule)
+        inner = self._called_itself.get(id(chain[0]))
+        passes_on = inner and inner.result == chain[0].result
+        if inner and passes_on and _is_same_identity(record, under_rule(inner, rule)):
+            # All that its span shows is how the inner call went.
+            record = replace(record, status=attr.UNKNOWN, observation=attr.LOST)
+            record.effect_id, record.effect_hash = None, ""
+        return _Call(record, chain)
 
     def _unknown_if_unfinished(self, record: Record) -> Record:
         """A call that should have a result and has none may have paused, after its effect."""

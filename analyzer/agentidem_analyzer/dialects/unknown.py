@@ -13,6 +13,7 @@ from agentidem_otel.tools.rules import ABSENT, ToolRule, find
 
 from ..model import Record, Span
 from .ancestry import Ancestry
+from .nesting import is_nested_in_itself
 from .tool_span import ToolSpan, arguments_of
 
 LAYER: Final = "span"
@@ -43,6 +44,14 @@ def ruled_name(name: str, rules: Mapping[str, ToolRule]) -> str | None:
     last = "" if " " in bare else bare.rpartition(".")[2].rpartition("__")[2]
     ruled = (x for x in (name, bare, last) if x in rules and rules[x].kind == "write")
     return next((each for each in ruled if not rules[each].for_requests), None)
+
+
+def respelled(name: str, rules: Mapping[str, ToolRule]) -> str:
+    """`refund` for a tool named `Refund` that has no rule of its own, if `refund` writes."""
+    if name in rules:
+        return name
+    alike = (each for each in rules if each.casefold() == name.strip().casefold())
+    return next((each for each in alike if rules[each].kind == "write"), name)
 
 
 def read(span: Span, rules: Mapping[str, ToolRule], by_its_name: str | None) -> ToolSpan | None:
@@ -81,6 +90,8 @@ def without_lesser_views(records: list[Record], parents: Mapping[str, str]) -> l
     ancestry, lesser = Ancestry(records, parents), set()
     for inner in records:
         for outer in ancestry.ancestors(inner):
+            if is_nested_in_itself(outer, inner):
+                continue  # folding tells a wrapper from a retry
             if _is_same_tool(inner, outer) and (inner.is_a_guess or outer.is_a_guess):
                 # An inner one that has the identity may be one of several tries.
                 is_better = _worth(inner) > _worth(outer) or _worth(inner) == _worth(outer) == 1

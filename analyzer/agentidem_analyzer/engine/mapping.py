@@ -53,6 +53,7 @@ class _Mapper:
         self._keeps_reads = bool(job.invariants or job.tool_rules)
         self._keeps_parents = bool(job.tool_rules or job.attributes)
         self._context_names = context.names_of(job.attributes)
+        self._respelled = lru_cache(4096)(partial(unknown.respelled, rules=job.tool_rules))
         self._ruled_name = lru_cache(4096)(partial(unknown.ruled_name, rules=job.tool_rules))
         self._may_have_a_rule = cache(
             lambda name: any(tools.names_are_related(name, rule) for rule in job.tool_rules)
@@ -133,6 +134,7 @@ class _Mapper:
     def _call_in(self, span: Span) -> tuple[str, ToolSpan] | None:
         found = tools.recognise(span)
         if found and (found[1].is_a_tool or not found[1].is_a_call):
+            found[1].name = self._respelled(found[1].name)
             return found if found[1].is_a_call else None
         name = self._ruled_name(found[1].name if found else span.name)
         guess = unknown.read(span, self._job.tool_rules, name)

@@ -5,7 +5,7 @@ from agentidem_otel.tools.rules import parsed
 from ...model import Span
 from ..tool_span import ToolSpan
 
-SETTING = "leave extract_args on in @logfire.instrument"
+SETTING = "leave extract_args on in @logfire.instrument, and let Logfire's scrubbing keep the field"
 
 _RESULT = "return"
 

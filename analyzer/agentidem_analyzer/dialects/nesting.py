@@ -1,0 +1,38 @@
+"""One instrumentation's span of a tool, inside another of the same tool: one call, or two?
+
+Mostly the outer is a wrapper, or the function was decorated twice. But a tool may also retry by
+calling itself, and then each span is an attempt.
+"""
+
+import json
+import re
+from typing import Any
+
+from ..model import Record
+
+# A wrapper passes the call on at once. 100 ms is time enough to have tried a service first.
+_TIME_FOR_AN_ATTEMPT = 100_000
+_COUNTS_ATTEMPTS = re.compile(r"(?i)retr(y|ies|ied)|attempt|tries|depth")
+
+
+def is_nested_in_itself(outer: Record, inner: Record) -> bool:
+    same_layer = outer.foreign and inner.foreign and outer.layer == inner.layer
+    return same_layer and outer.name == inner.name and bool(outer.arguments and inner.arguments)
+
+
+def calls_itself(outer: Record, inner: Record) -> bool:
+    """For two records of which `is_nested_in_itself` holds."""
+    if outer.start + _TIME_FOR_AN_ATTEMPT <= inner.start <= outer.end:
+        return True
+    given, passed_on = _fields(outer), _fields(inner)
+    if not given.keys() & passed_on.keys():
+        return given != passed_on
+    if any(given[name] != passed_on[name] for name in given.keys() & passed_on.keys()):
+        return True
+    # A wrapper may fill in a default, or keep an argument to itself.
+    return any(map(_COUNTS_ATTEMPTS.search, passed_on.keys() - given.keys()))
+
+
+def _fields(call: Record) -> dict[str, Any]:
+    arguments = json.loads(call.arguments or "null")
+    return arguments if isinstance(arguments, dict) else {"": arguments}
