@@ -100,6 +100,8 @@ class Finding(_Model):
     version: str | None = None
     # `user.id`, `session.id` and those of `--attribute`.
     attributes: dict[str, str] = {}
+    # Where its attempts differ in one of those, or in `service.name`: the further values.
+    other_values: dict[str, list[str]] = {}
     # Of all its attempts, whether or not `operations` lists them; and each one's `link`.
     trace_ids: list[str] = []
     links: list[str] = []
@@ -109,6 +111,11 @@ class Finding(_Model):
         """Also for a finding about an invocation, or from a report that has no `trace_ids`."""
         listed = [each.trace_id for each in self.operations] or [self.trace_id or ""]
         return self.trace_ids or list(dict.fromkeys(filter(None, listed)))
+
+    @property
+    def all_attributes(self) -> dict[str, list[str]]:
+        first = {name: [value] for name, value in self.attributes.items()}
+        return first | {k: first.get(k, []) + more for k, more in self.other_values.items()}
 
     @property
     def first_us(self) -> int | None:

@@ -16,9 +16,10 @@ from agentidem_analyzer.outputs import junit, sarif
 from agentidem_analyzer.outputs.accepted import mark_accepted, update_accepted
 from agentidem_analyzer.outputs.terminal import as_text
 from agentidem_analyzer.report import fingerprint_of
+from agentidem_analyzer.suite.rerun import of_the_command
 from agentidem_otel import write
 from outputs.incident import incident
-from support import batch, command, judge, lines, op, span
+from support import assert_refused, batch, command, judge, lines, op, span
 
 
 @pytest.fixture(scope="module")
@@ -169,3 +170,58 @@ def test_a_commands_case_runs_again(service):
         [sys.executable, "-c", post], upstream=upstream, scenarios=["duplicate_delivery"]
     ).groups
     assert command(*shlex.split(group.command)[1:]).returncode == 1
+
+
+def test_other_effects_of_an_accepted_write_are_new(tmp_path):
+    def made(*ids, **options):
+        spans = (op(effect_id=each, at=9000 * (n // 2) + n) for n, each in enumerate(ids))
+        return judge(*spans, **options)
+
+    entries = update_accepted(tmp_path / "known.json", {}, made("re_1", "re_2"))
+    assert mark_accepted(made("re_1", "re_2"), entries).new_safety == "safe"
+    assert mark_accepted(made("re_3", "re_4"), entries).new_safety == "unsafe"
+    entries = update_accepted(tmp_path / "known.json", {}, made(None, None))
+    assert mark_accepted(made(*[None] * 4, window="1h"), entries).new_safety == "unsafe"
+
+
+def test_every_affected_user_is_named_and_no_other():
+    users = {"never": "FAILED", "carol": "SUCCESS", "dave": "SUCCESS"}
+    roots = [span({"user.id": user}, trace=n + 1) for n, user in enumerate(users)]
+    writes = [op(x, parent=roots[n], trace=n + 1) for n, x in enumerate(users.values())]
+    report = judge(*roots, *writes)
+    assert report.findings[0].attributes == {"user.id": "carol"}
+    assert rows_of(report)[0]["user.id"] == "carol; dave"
+
+
+def test_a_key_that_had_expired_is_not_blamed_on_the_service():
+    report = judge(*(op(idempotency_key="k", at=hours * 3600) for hours in (0, 25)))
+    assert "it had expired" in report.findings[0].message
+    assert "before the key expires" in report.groups[0].fix
+
+
+def test_the_example_is_one_that_the_fix_is_for(report):
+    assert "never heard back" in as_text(report).splitlines()[1]
+
+
+def test_the_terminal_says_what_would_settle_a_doubt():
+    assert "record_probe(...) with the count" in as_text(judge(op("UNKNOWN"), op()))
+
+
+@pytest.mark.parametrize(
+    ("argv", "options", "shown"),
+    [
+        (["env", "SHOP_KEY=hunter2", "run"], {}, "SHOP_KEY=[masked]"),
+        (["run", "--key", "a1b2c3d4e5f6a7b8c9"], {}, "--key [masked]"),
+        (["sh", "-c", "run --stripe-key hunter2"], {}, "--stripe-key [masked]"),
+        (["run", "--key", "refund:p1"], {}, "--key refund:p1"),
+        (["run"], {"args": '{"openai_key": "hunter2"}'}, '{"openai_key": "[masked]"}'),
+        (["run"], {"args": '{"retry_token": true}'}, '{"retry_token": true}'),
+        (["run"], {"worker": 'curl -H "Authorization: Bearer $TOK" -u a:b'}, '$TOK" -u a:[masked]'),
+    ],
+)
+def test_a_command_hides_keys_and_keeps_what_is_no_secret(argv, options, shown):
+    assert shown in " ".join(shlex.split(of_the_command(argv, options, is_argv=True).command("x")))
+
+
+def test_a_command_with_its_secret_still_masked_is_refused():
+    assert_refused(command("test", "shop:agent", "--args", '["[masked]"]'), "put the secret back")

@@ -39,6 +39,8 @@ class Bounds(NamedTuple):
 class Effect:
     """What one or more attempts made, or may have made."""
 
+    # Its first attempt came with a key that had been used before, and had run out.
+    after_key_expired: bool = False
     attempts: list[Record] = field(default_factory=list)
     effect_hash: str = ""
     confirmed: bool = False
@@ -151,7 +153,8 @@ class _EffectCounter:
     def add(self, attempt: Record) -> None:
         effect, reason = self._earlier_effect(attempt)
         if effect is None:
-            effect = Effect()
+            is_known = attempt.key_hash in self._by_key
+            effect = Effect(after_key_expired=is_known and not self._effect_under_key(attempt))
             self.effects.append(effect)
             self._any_without_id.append(effect)
         else:

@@ -150,7 +150,7 @@ def finding(
             ],
             "service": first.service or None,
             "version": next((x.version for x in reversed(records) if x.version), None),
-            "attributes": {k: v for x in reversed(records) for k, v in (x.context or {}).items()},
+            **_whom(records, first),
             "source": Source(file=first.file, line=first.line) if first.file else None,
             "run_id": first.run_id or None,
             "environment": first.environment or None,
@@ -167,6 +167,21 @@ def finding(
         least, most = bounds
         given["effects"] = _compact(Effects(least=least, most=most))
     return _compact(Finding(code=code, message=message, **(given | fields)))
+
+
+def _whom(records: Sequence[Record], first: Record) -> dict[str, Any]:
+    """`attributes` and `other_values`. An attempt that failed affected nobody."""
+    live = [each for each in records if is_live(each)] or records
+    values: dict[str, dict[str, None]] = {}
+    for record in live:
+        for name, value in (record.context or {}).items():
+            values.setdefault(name, {})[value] = None
+    others = {name: list(each)[1:_MAX_TRACES_LISTED] for name, each in values.items()}
+    others["service.name"] = sorted({x.service for x in live} - {first.service, ""})
+    return {
+        "attributes": {name: next(iter(each)) for name, each in values.items()},
+        "other_values": {name: more for name, more in others.items() if more},
+    }
 
 
 def _listed(records: Sequence[Record], roles: dict[str, Role]) -> Sequence[Record]:

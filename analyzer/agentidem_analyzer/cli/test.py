@@ -125,7 +125,7 @@ def test(
     from ..files import replacing
     from ..model import Settings
     from ..readers.framing.text import spans_in
-    from ..suite.rerun import of_the_command
+    from ..suite.rerun import of_the_command, refuse_if_masked
     from ..suite.runners.agent import DEFAULT_TIMEOUT, NamedAgent, in_seconds, request_rules
     from ..suite.runners.fresh_process import run_in_fresh_process
     from ..suite.search import Search
@@ -196,6 +196,7 @@ def test(
         else key_lifetime,
         "invariants": invariants,
     }
+    refuse_if_masked([*target, *given.values()])
     spans = BytesIO()
     with progress_bar() as progress, ExitStack() as cleanup:
         runner: Runner

@@ -132,7 +132,7 @@ def _is_another_view(outer: Record, inner: Record) -> bool:
     same_place = (outer.service, outer.process) == (inner.service, inner.process)
     if outer.trace_id == inner.trace_id or not same_place or outer.status != inner.status:
         return False
-    if {outer.result, inner.result} <= {None, "null"}:  # only the times can tell
+    if {outer.result, inner.result} <= {None, "null", '"null"'}:  # only the times can tell
         return max(inner.start - outer.start, abs(outer.end - inner.end)) <= _DECORATOR_TIME
     return outer.result == inner.result and inner.end <= outer.end + _DECORATOR_TIME
 

@@ -5,7 +5,9 @@ Accepting changes the exit code and never `safety`: a known duplicate is still a
 
 import json
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -31,6 +33,9 @@ def read_accepted(path: Path) -> Entries:
             raise InputError(f"{path}: its version is newer; upgrade agentidem-otel")
         if any(type(entry.get("effects", 0)) is not int for entry in content["accepted"]):
             raise InputError(f'{path}: an entry\'s "effects" is not a whole number')
+        ids = [entry.get("effect_ids", []) for entry in content["accepted"]]
+        if any(type(each) is not list or any(type(x) is not str for x in each) for each in ids):
+            raise InputError(f'{path}: an entry\'s "effect_ids" is not a list of strings')
         return {entry["fingerprint"].strip().lower(): entry for entry in content["accepted"]}
     except FileNotFoundError:
         raise InputError(f"{path}: there is no such file; --update-accepted makes it") from None
@@ -46,16 +51,16 @@ def read_accepted(path: Path) -> Entries:
 def update_accepted(path: Path, earlier: Entries, report: Report | SuiteReport) -> Entries:
     """Rewrite the file to list just what this report shows, so a fixed bug is new if it returns."""
     entries: Entries = {}
+    made = _effects_made(report)
     for fingerprint, item in sorted(_acceptable(report), key=lambda each: each[0]):
         if isinstance(item, InvariantResult):
             about: dict[str, Any] = {"invariant": item.name}
         else:
             shown = {"code", "operation", "identity", "cause"}
             about = item.model_dump(include=shown, exclude_none=True)
-            if item.effects:  # a suite has one finding in several cases
-                about["effects"] = max(
-                    item.effects.most, entries.get(fingerprint, {}).get("effects", 0)
-                )
+            if item.effects:
+                about["effects"] = made[fingerprint].count
+                about |= {"effect_ids": sorted(ids)} if (ids := made[fingerprint].ids) else {}
         # What people have added to an entry, such as a reason, stays.
         entries[fingerprint] = earlier.get(fingerprint, {}) | {"fingerprint": fingerprint, **about}
     content = {"schema_version": 1, "accepted": list(entries.values())}
@@ -66,7 +71,9 @@ def update_accepted(path: Path, earlier: Entries, report: Report | SuiteReport) 
 
 def mark_accepted(report: Report | SuiteReport, entries: Entries) -> Report | SuiteReport:
     """A copy of the report in which what `entries` lists is accepted, and counted."""
-    count = sum(_is_covered(item, entries.get(each)) for each, item in _acceptable(report))
+    made = _effects_made(report)
+    entries = {k: entry for k, entry in entries.items() if k not in made or made[k].fit(entry)}
+    count = sum(each in entries for each, _ in _acceptable(report))
     if isinstance(report, Report):
         return _marked(report, entries).model_copy(update={"accepted": count})
     return report.model_copy(
@@ -78,11 +85,31 @@ def mark_accepted(report: Report | SuiteReport, entries: Entries) -> Report | Su
     )
 
 
-def _is_covered(item: Acceptable, entry: dict[str, Any] | None) -> bool:
-    """An entry accepts as many effects as it says. One that does not say accepts any number."""
-    if entry is None or not isinstance(item, Finding) or not item.effects:
-        return entry is not None
-    return bool(item.effects.most <= entry.get("effects", item.effects.most))
+@dataclass
+class _Made:
+    """The effects that the findings with one fingerprint show."""
+
+    count: int = 0
+    ids: set[str] = field(default_factory=set)
+
+    def fit(self, entry: dict[str, Any]) -> bool:
+        """An entry that does not say how many effects it accepts, or which, accepts any."""
+        known = self.ids <= set(entry.get("effect_ids", self.ids))
+        return known and self.count <= entry.get("effects", self.count)
+
+
+def _effects_made(report: Report | SuiteReport) -> dict[str, _Made]:
+    """The parts of a write that `--window` divides add up. The runs of a suite do not."""
+    made: defaultdict[str, _Made] = defaultdict(_Made)
+    in_run: Counter[tuple[str, str | None]] = Counter()
+    for fingerprint, item in _acceptable(report):
+        if isinstance(item, Finding) and item.effects:
+            in_run[fingerprint, item.run_id] += item.effects.most
+            each = made[fingerprint]
+            each.count = max(each.count, in_run[fingerprint, item.run_id])
+            if item.run_id is None:  # a test makes its effects afresh
+                each.ids.update(x.effect_id for x in item.operations if x.effect_id)
+    return made
 
 
 def lacks_counts(report: Report | SuiteReport, entries: Entries) -> bool:
@@ -92,7 +119,7 @@ def lacks_counts(report: Report | SuiteReport, entries: Entries) -> bool:
 
 def _marked(run: RunT, entries: Entries) -> RunT:
     def mark(item: Acceptable) -> Acceptable:
-        accepted = _is_covered(item, entries.get(_fingerprint(item, run) or ""))
+        accepted = _fingerprint(item, run) in entries
         if accepted == item.accepted:
             return item
         return item.model_copy(update={"accepted": accepted})

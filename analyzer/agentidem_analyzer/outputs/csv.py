@@ -39,12 +39,14 @@ class Table:
 
     def _cells(self, it: Finding, run: CaseResult | None) -> Iterator[str | int | None]:
         yield from (it.fingerprint, it.severity, it.code, it.operation, it.identity)
-        yield from map(it.attributes.get, self._attributes)
+        values = it.all_attributes
+        yield from ("; ".join(values.get(name, ())) for name in self._attributes)
         yield it.cause
         yield from (it.effects.least, it.effects.most) if it.effects else (None, None)
         yield it.attempts
         yield " ".join(dict.fromkeys(x.effect_id for x in it.operations if x.effect_id))
-        yield from (it.service, it.version, it.environment)
+        services = [it.service, *it.other_values.get("service.name", ())]
+        yield from ("; ".join(filter(None, services)), it.version, it.environment)
         yield from (None if time is None else clock(time) for time in (it.first_us, it.last_us))
         yield from (" ".join(it.all_trace_ids), source_of(it))
         yield from [run.case.spec] if run else []

@@ -13,6 +13,7 @@ import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from importlib.resources import files
+from itertools import chain
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -112,7 +113,7 @@ def _index_row(entry: _Entry) -> dict[str, Any]:
         words += [f"{each.name} {each.message}" for each in run.invariants]
     for each in findings:
         words += [each.code, each.message, each.cause, each.fingerprint, each.environment]
-        words += [text.source_of(each), *each.attributes.values(), *each.all_trace_ids]
+        words += [text.source_of(each), *text.attributes_of(each).values(), *each.all_trace_ids]
         words += map(text.details_of, each.operations)
 
     def listed(values: Any) -> list[str]:
@@ -128,7 +129,7 @@ def _index_row(entry: _Entry) -> dict[str, Any]:
         "cause": listed(each.cause for each in findings),
         "service": [] if run else listed(each.service for each in findings),
         "identity": listed(
-            x for each in findings for x in (each.identity, *each.attributes.values())
+            x for each in findings for x in chain([each.identity], *each.all_attributes.values())
         ),
         "time": None if run or findings[0].last_us is None else findings[0].last_us // 1000,
         "words": text.visible(" ".join(dict.fromkeys(filter(None, words)))).lower(),

@@ -7,6 +7,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from agentidem_otel.attributes import MASKED
+
 from ..checks.findings import plural
 from ..report import CaseResult, Finding, InvariantResult, Report, SuiteReport
 from .text import (
@@ -104,6 +106,7 @@ def _heading(item: Bug | Breach) -> Text:
 def _bug(bug: Bug) -> RenderableType:
     group, example = bug.group, bug.example
     facts = {"cause": causes_of(group), "at": source_of(group), "fix": group.fix}
+    facts["check"] = bug.settled_by
     if bug.case is None:
         has_times = group.first_us is not None and group.last_us is not None
         facts["when"] = period(group.first_us or 0, group.last_us or 0) if has_times else None
@@ -133,7 +136,8 @@ def _rerun(run: CaseResult | None) -> list[Text]:
     if run is None:
         return []
     how = run.command or f"the same call, with only the case {run.case.spec}"
-    return [Text.assemble("  ", ("rerun", "bold"), "  ", visible(how))]
+    lines = [Text.assemble("  ", ("rerun", "bold"), "  ", visible(how))]
+    return lines + [Text(f"         Put the secret back in place of {MASKED}.")] * (MASKED in how)
 
 
 def _limits_of_verdict(report: Report | SuiteReport, *, verbose: bool) -> Iterator[str]:

@@ -1,10 +1,12 @@
 """Wording that every rendering shares, and users' text made harmless."""
 
 import json
+import os
 import re
 import unicodedata
 from collections import Counter
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 from ..checks.findings import plural
 from ..report import (
@@ -133,7 +135,13 @@ def source_of(about: Finding | Group) -> str | None:
     source = about.source
     if source is None:
         return None
-    return f"{source.file}:{source.line}" if source.line else source.file
+    file = source.file.removeprefix(f"{Path.cwd()}{os.sep}")
+    return f"{file}:{source.line}" if source.line else file
+
+
+def attributes_of(finding: Finding) -> dict[str, str]:
+    labels = {"service.name": "also in"} if "service.name" not in finding.attributes else {}
+    return {labels.get(name, name): ", ".join(x) for name, x in finding.all_attributes.items()}
 
 
 def facts_of(finding: Finding) -> dict[str, str]:
@@ -142,7 +150,7 @@ def facts_of(finding: Finding) -> dict[str, str]:
         "cause": finding.cause,
         "fix": finding.fix,
         "at": source_of(finding),
-        **finding.attributes,
+        **attributes_of(finding),
         "trace": finding.link,
     }
     return {name: value for name, value in facts.items() if value}

@@ -73,6 +73,14 @@ class Bug:
         return f"{size}, {count - accepted:,} new" if 0 < accepted < count else size
 
     @property
+    def settled_by(self) -> str | None:
+        """What would show whether a possible duplicate is one. Other doubts have their fix."""
+        if self.group.code != "possible_duplicate_write":
+            return None
+        how = "give --effects" if self.case else "call record_probe(...) with the count"
+        return f"Look at what the service really holds, and {how}."
+
+    @property
     def fixes(self) -> dict[str, str]:
         """The fix for each cause, the commonest first."""
         fixes = {each.cause: each.fix for each in reversed(self.findings) if each.fix}
@@ -91,7 +99,9 @@ def bugs_of(report: Report | SuiteReport) -> list[Bug]:
         if runs and case is None:
             case = next(run for run in runs.values() if key in map(group_key, run.findings))
         own = {id(each) for each in case.findings} if case else set()
-        findings = sorted(members[key], key=lambda each: (each.accepted, id(each) not in own))
+        findings = sorted(
+            members[key], key=lambda x: (x.accepted, id(x) not in own, x.fix != group.fix)
+        )
         bugs.append(Bug(group=group, findings=findings, case=case))
     return sorted(bugs, key=lambda bug: (bug.group.severity == "INFO", bug.is_accepted))
 
@@ -154,7 +164,8 @@ def doubts_of(report: Report | SuiteReport, bugs: list[Bug]) -> Iterator[Doubt]:
     """All that keeps a report from being safe, short of making it unsafe."""
     for bug in bugs:
         if bug.group.severity == "WARNING":
-            yield Doubt(f"{bug.heading}. {bug.example.message}", bug.group.fix, bug.id)
+            settled_by = " ".join(filter(None, (bug.settled_by, bug.group.fix))) or None
+            yield Doubt(f"{bug.heading}. {bug.example.message}", settled_by, bug.id)
     for breach in breaches_of(report):
         if breach.result.outcome == "inconclusive":
             yield Doubt(f"{breach.heading}: {breach.result.message}", _SETTLE_AN_INVARIANT)

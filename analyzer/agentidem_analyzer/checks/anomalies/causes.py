@@ -74,6 +74,13 @@ EXPLANATIONS = {
     ),
 }
 
+# For `key_ignored`, where the service had no duty to remember the key.
+KEY_EXPIRED = Explanation(
+    "The attempts carried the same idempotency key, but it had expired before the repeat.",
+    "Stop retrying and redelivering before the key expires, or keep your own record of finished "
+    "work. If the service honours keys for longer, say so with key_lifetime= or --key-lifetime.",
+)
+
 
 def cause_of(earlier: Record, later: Record) -> str:
     """Why `later` made an effect of its own after `earlier`."""

@@ -13,7 +13,7 @@ from ...report import Finding
 from ..effects import Bounds, Effect, count_effects, is_live
 from ..findings import finding, has_default_identity, label, plural
 from ..grouping import LogicalWrite, group_by, logical_writes, scope_of
-from .causes import DECLARE_IT, EXPLANATIONS, cause_of
+from .causes import DECLARE_IT, EXPLANATIONS, KEY_EXPIRED, cause_of
 from .requests import why_unproven
 
 
@@ -193,7 +193,8 @@ def _duplicate(
     caveat: str = "",
 ) -> Finding:
     bounds, cause = bounds or write.bounds, cause or _cause(write.effects)
-    story, fix = EXPLANATIONS[cause]
+    has_expired = cause == "key_ignored" and any(x.after_key_expired for x in write.effects[:2])
+    story, fix = KEY_EXPIRED if has_expired else EXPLANATIONS[cause]
     if write.records[0].layer in (REQUEST_LAYER, CLIENT_LAYER):
         fix = fix.replace(DECLARE_IT, "in an Idempotency-Key header")
     if len(write.effects) < bounds.least:
