@@ -6,7 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, computed_field
+from pydantic import BaseModel, ConfigDict, Field, computed_field
+from pydantic.json_schema import SkipJsonSchema
 
 from agentidem_otel.internal.canonical import digest
 
@@ -226,7 +227,12 @@ class Report(_Verdict, _WholeReport):
     findings: list[Finding]
     invariants: list[InvariantResult]
     notes: list[str] = []
-    about: About | None = None
+    # For the terminal and the page. Equal spans give equal reports, wherever they were read from.
+    about: SkipJsonSchema[About | None] = Field(default=None, exclude=True)
+
+    def __eq__(self, other: object) -> bool:
+        unnamed = {"about": None}
+        return isinstance(other, Report) and vars(self) | unnamed == vars(other) | unnamed
 
     @computed_field  # type: ignore[prop-decorator]
     @property

@@ -73,7 +73,7 @@ def shifted(original, microseconds):
     return original | {"startTimeUnixNano": str(start)}
 
 
-@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("first", [4, 5])
 @pytest.mark.parametrize(("apart", "copies"), [(0, 1), (1, 1), (2, 2)])
 def test_every_check_has_the_same_tolerance_for_a_resent_span(first, apart, copies):
     tool = span({"gen_ai.tool.name": "refund", "gen_ai.tool.call.arguments": '{"id": 1}'})

@@ -21,6 +21,12 @@ def steps(*spans):
 
 @pytest.mark.parametrize(("microseconds", "writes"), [(0, 1), (1, 1), (2, 2), (1000, 2)])
 def test_equal_ids_are_one_span_only_if_the_starts_differ_by_rounding(microseconds, writes):
+    first = copy_of(op(), microseconds_later=7)
+    assert judge(first, copy_of(first, microseconds_later=microseconds)).counts.writes == writes
+
+
+@pytest.mark.parametrize(("microseconds", "writes"), [(999, 1), (1000, 2)])
+def test_a_store_may_cut_a_time_to_milliseconds(microseconds, writes):
     first = op()
     assert judge(first, copy_of(first, microseconds_later=microseconds)).counts.writes == writes
 
@@ -36,7 +42,7 @@ def test_copies_are_found_among_spans_that_are_nearly_the_same():
     others = [
         op(at=0),
         op(at=0, trace=2) | {"spanId": first["spanId"]},
-        copy_of(first, microseconds_later=1000),
+        copy_of(first, microseconds_later=2000),
     ]
     spans = [first, *others]
     resent = [copy_of(each, microseconds_later=1) for each in spans]

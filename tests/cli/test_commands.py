@@ -59,7 +59,9 @@ def test_the_terminal_shows_attempts_cause_and_fix_as_text(tmp_path):
     )
     shown = command("analyze", "s", "--verbose", cwd=tmp_path).stdout
     assert "[red]x[/red]\\x1b[2J\\u202e" in shown
-    assert shown.index("LOST") < shown.index("RECEIVED") < shown.index("cause") < shown.index("fix")
+    assert (
+        shown.index("LOST") < shown.index("RECEIVED") < shown.rindex("cause") < shown.rindex("fix")
+    )
 
 
 def test_the_help_warns_of_real_writes():

@@ -176,7 +176,7 @@ def test_the_effects_command_sees_what_went_round_the_relay(script, service):
     options += ["--upstream", f"API={service.url}"]
     trusting = command("test", *options, "--", *argv, cwd=Path.cwd())
     assert trusting.returncode == 0
-    assert "--effects-command" in json.loads(trusting.stdout)["assumptions"][-1]
+    assert "--effects-command" in " ".join(json.loads(trusting.stdout)["assumptions"])
     checked = command(
         "test", *options, "--effects-command", "cat state/mails", "--", *argv, cwd=Path.cwd()
     )

@@ -56,7 +56,7 @@ def test_the_fixtures(tmp_path, words):
 def test_one_case_can_be_rerun(tmp_path):
     (tmp_path / "test_shop.py").write_text(TESTS)
     words = ["-k", "test_unsafe", "--fault-case", "late_commit@refund"]
-    assert "UNSAFE 1 case:" in python("-m", "pytest", *words, cwd=tmp_path).stdout
+    assert "Found 1 bug. 1 case:" in python("-m", "pytest", *words, cwd=tmp_path).stdout
 
 
 def test_it_costs_nothing_unused_and_collects_nothing_of_its_own(tmp_path):

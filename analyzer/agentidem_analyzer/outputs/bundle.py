@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from pydantic import ValidationError
@@ -14,7 +15,7 @@ from ..dialects.contract import text
 from ..errors import InputError
 from ..files import replacing
 from ..model import Span
-from ..report import Report, SuiteReport
+from ..report import About, Report, SuiteReport
 from . import json as report_json
 from .spans import encode_span
 
@@ -30,6 +31,7 @@ class _Entry(msgspec.Struct):
 class _Manifest(msgspec.Struct):
     schema_version: int
     files: dict[str, _Entry]
+    about: dict[str, Any] | None = None
 
 
 def check_destination(folder: Path) -> None:
@@ -53,7 +55,8 @@ def write_bundle(folder: Path, report: Report | SuiteReport, spans: Iterable[Spa
     with replacing(folder / REPORT) as file:
         file.writelines(report_json.pieces(report))
     files = {name: _measure(folder / name) for name in (REPORT, SPANS)}
-    manifest = _Manifest(schema_version=1, files=files)
+    about = report.about if isinstance(report, Report) else None
+    manifest = _Manifest(schema_version=1, files=files, about=about.model_dump() if about else None)
     with replacing(folder / MANIFEST) as file:
         file.write(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
 
@@ -117,7 +120,8 @@ def _manifest(folder: Path) -> _Manifest:
 
 def read_bundle(folder: Path) -> Report | SuiteReport:
     """The bundle's report, once every file has been verified."""
-    for name, entry in _manifest(folder).files.items():
+    manifest = _manifest(folder)
+    for name, entry in manifest.files.items():
         path = folder / name
         if not path.is_file():
             raise InputError(f"{path} is missing from the bundle")
@@ -128,7 +132,8 @@ def read_bundle(folder: Path) -> Report | SuiteReport:
         keys = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
         if "baseline" in keys:
             return SuiteReport.model_validate_json(data)
-        return Report.model_validate_json(data)
+        about = About.model_validate(manifest.about) if manifest.about else None
+        return Report.model_validate_json(data).model_copy(update={"about": about})
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))

@@ -125,7 +125,9 @@ def _with_facts(
     heading: Text, message: str, facts: dict[str, str | None], run: CaseResult | None
 ) -> RenderableType:
     table = _table("", "")
-    for name, value in (facts | {"case": run and title_of(run.case)}).items():
+    if run is not None:
+        facts = facts | {"case": title_of(run.case), "ended": run.error}
+    for name, value in facts.items():
         if value:
             table.add_row(Text(f"{name:5}", style="bold"), _text(value))
     body = Padding(Group(_text(message), table), (0, 0, 0, 2), expand=False)
