@@ -218,7 +218,7 @@ def test_know_what_the_verdict_means(opened, production, tmp_path):
     page = opened(judge(op("UNKNOWN"), op()))
     why = page.locator("#why li")
     expect(why).to_be_in_viewport()
-    expect(why).to_contain_text(re.compile("may have taken effect.*To settle it: Send an idem"))
+    expect(why).to_contain_text(re.compile("may have taken effect.*To settle it: Look at what"))
     press(page, why.get_by_role("link"))
     expect(page.locator(".bug")).to_be_focused()
 

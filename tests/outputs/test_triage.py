@@ -19,7 +19,7 @@ from agentidem_analyzer.report import fingerprint_of
 from agentidem_analyzer.suite.rerun import of_the_command
 from agentidem_otel import write
 from outputs.incident import incident
-from support import assert_refused, batch, command, judge, lines, op, span
+from support import batch, command, judge, lines, op, span
 
 
 @pytest.fixture(scope="module")
@@ -223,5 +223,9 @@ def test_a_command_hides_keys_and_keeps_what_is_no_secret(argv, options, shown):
     assert shown in " ".join(shlex.split(of_the_command(argv, options, is_argv=True).command("x")))
 
 
-def test_a_command_with_its_secret_still_masked_is_refused():
-    assert_refused(command("test", "shop:agent", "--args", '["[masked]"]'), "put the secret back")
+@pytest.mark.parametrize(("secret", "code"), [("hunter2", 0), ("[masked]", 3)])
+def test_a_command_with_its_secret_still_masked_is_not_safe(tmp_path, secret, code):
+    agent = "from agentidem_otel import write\n@write(idempotent=True)\ndef agent(secret): ..."
+    (tmp_path / "shop.py").write_text(agent)
+    words = ["--args", json.dumps([secret]), "--case", "duplicate_delivery"]
+    assert command("test", "shop:agent", *words, cwd=tmp_path).returncode == code

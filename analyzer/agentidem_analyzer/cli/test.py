@@ -125,7 +125,7 @@ def test(
     from ..files import replacing
     from ..model import Settings
     from ..readers.framing.text import spans_in
-    from ..suite.rerun import of_the_command, refuse_if_masked
+    from ..suite.rerun import doubted_if_masked, of_the_command
     from ..suite.runners.agent import DEFAULT_TIMEOUT, NamedAgent, in_seconds, request_rules
     from ..suite.runners.fresh_process import run_in_fresh_process
     from ..suite.search import Search
@@ -196,7 +196,6 @@ def test(
         else key_lifetime,
         "invariants": invariants,
     }
-    refuse_if_masked([*target, *given.values()])
     spans = BytesIO()
     with progress_bar() as progress, ExitStack() as cleanup:
         runner: Runner
@@ -235,6 +234,7 @@ def test(
             replay_model=replay_model,
             rerun=of_the_command(target, given, is_argv=bool(upstream or proxy)),
         ).run(name, dry=dry_run)
+    report = doubted_if_masked(report, [*target, *given.values()])
     if spans_out:
         with replacing(spans_out) as file:
             file.write(spans.getvalue())

@@ -5,6 +5,7 @@ around the real call, or a step inside it, so it gives way to any better record 
 """
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, Final
@@ -50,8 +51,12 @@ def respelled(name: str, rules: Mapping[str, ToolRule]) -> str:
     """`refund` for a tool named `Refund` that has no rule of its own, if `refund` writes."""
     if name in rules:
         return name
-    alike = (each for each in rules if each.casefold() == name.strip().casefold())
+    alike = (each for each in rules if _bare(each) == _bare(name))
     return next((each for each in alike if rules[each].kind == "write"), name)
+
+
+def _bare(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold().strip(" \t\r\n\0.*`")
 
 
 def read(span: Span, rules: Mapping[str, ToolRule], by_its_name: str | None) -> ToolSpan | None:

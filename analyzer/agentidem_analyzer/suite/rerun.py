@@ -13,7 +13,7 @@ from typing import Any
 from agentidem_otel.attributes import MASKED
 from agentidem_otel.internal.masking import mask, mask_text
 
-from ..errors import InputError
+from ..report import SuiteReport
 from .runners.programs import Program
 
 _NAMED_KEY = re.compile(r"""(?i)(?<![\w-])(-{0,2}[\w-]{0,40}key)(=["']?| +)([^\s"'&;]+)""")
@@ -48,10 +48,12 @@ def of_the_command(target: Sequence[str], options: Mapping[str, Any], *, is_argv
     return Rerun(words, ["--", *_masked_argv(list(target))] if is_argv else ())
 
 
-def refuse_if_masked(given: Iterable[object]) -> None:
+def doubted_if_masked(report: SuiteReport, given: Iterable[object]) -> SuiteReport:
     """With a stand-in for its secret, an agent may do nothing, and so look safe."""
-    if any(MASKED in str(each) for each in given):
-        raise InputError(f"the command still has {MASKED} in it; put the secret back in its place")
+    if not report.safe or not any(MASKED in str(each) for each in given):
+        return report
+    note = f"The command still has {MASKED} in it. Put the secret back, and run it again."
+    return report.model_copy(update={"notes": [note]})
 
 
 def _masked_argv(words: list[str]) -> list[str]:
