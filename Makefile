@@ -18,7 +18,7 @@ test-frameworks: $(FRAMEWORKS)/.ready $(STRANDS)/.ready
 	$(STRANDS)/bin/python -m pytest tests/frameworks/test_strands.py
 
 test-integration: $(VENV)/.installed-test $(VENV)/.installed-integration
-	$(BIN)/python -m pytest tests/integration
+	$(BIN)/python -m pytest -n 2 --dist loadfile tests/integration
 
 # Lists the small changes to the checks that no test notices. For less: make mutate ARGS=checks/keys.py
 mutate: $(VENV)/.installed-mutate

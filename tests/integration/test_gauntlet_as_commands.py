@@ -1,7 +1,8 @@
 """The gauntlet's agents get the same verdicts through the relay as in process.
 
-Every run starts Python anew, so this takes a sample. GAUNTLET=whole adds every agent that has no
-decorator. The others are the same programs to the relay, which sees only requests.
+Every run starts Python anew, so this takes one agent of each client. GAUNTLET=whole takes the usual
+sample and every agent that has no decorator. The others are the same programs to the relay, which
+sees only requests.
 """
 
 import os
@@ -18,7 +19,8 @@ from gauntlet.world import World
 from support import ROOT
 
 IS_WHOLE = os.environ.get("GAUNTLET") == "whole"
-CHOSEN = dict.fromkeys([*sample(), *(each for each in AGENTS if IS_WHOLE and not each.marked)])
+WHOLE = dict.fromkeys([*sample(), *(each for each in AGENTS if not each.marked)])
+CHOSEN = WHOLE if IS_WHOLE else {each.client: each for each in reversed(sample())}.values()
 
 
 @pytest.mark.parametrize("agent", CHOSEN, ids=str)

@@ -33,7 +33,7 @@ def from_jaeger(jaeger, service, **options):
 
 
 def verdict(report):
-    findings = [each.model_dump(exclude={"link"}) for each in report.findings]
+    findings = [each.model_dump(exclude={"link", "links"}) for each in report.findings]
     return report.safety, report.evidence, report.counts.writes, findings
 
 
