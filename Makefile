@@ -28,7 +28,7 @@ mutate: $(VENV)/.installed-mutate
 fuzz: $(VENV)/.installed-fuzz
 	$(BIN)/python scripts/fuzz.py $(ARGS)
 
-# Generates about 28 GB in the temporary folder. For less: make bench ARGS='--spans 100000'
+# Generates about 31 GB in the temporary folder. For less: make bench ARGS='--spans 100000'
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
