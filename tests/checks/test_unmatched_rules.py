@@ -17,8 +17,8 @@ def unmatched(report):
     ("called", "named", "kind", "severity"),
     [
         ("refund", "refnud", "write", "WARNING"),
-        ("refund", "REFUND", "write", "WARNING"),
-        ("REFUND", "refund", "write", "WARNING"),
+        ("refund", "REFUNDS", "write", "WARNING"),
+        ("REFUNDS", "refund", "write", "WARNING"),
         ("refund", "refnud", "read", "INFO"),
         ("refund", "return", "write", "INFO"),
         ("refund", "ship", "write", "INFO"),
