@@ -6,6 +6,7 @@ Times are microseconds since the epoch: the finest that every format keeps.
 from typing import Any, Final, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 # The kinds of record that are not attempts. An attempt's kind is READ, WRITE, COMMIT or REQUEST.
 PROBE: Final = "PROBE"
@@ -168,6 +169,23 @@ class Record(Struct, gc=False, array_like=True, omit_defaults=True, kw_only=True
     is_a_guess: bool = False
     # A span of the same tool and instrumentation, around this one, was taken for the same call.
     has_a_wrapper: bool = False
+
+    def as_tried_in(self, attempt: "Record") -> "Record":
+        """One more attempt at this write, which only another instrumentation's span saw."""
+        return replace(
+            self,
+            span_id=attempt.span_id,
+            start=attempt.start,
+            end=attempt.end,
+            status=attempt.status,
+            observation=attempt.observation,
+            basis="",
+            error=attempt.error,
+            result=None,
+            effect_id=None,
+            effect_hash="",
+            replayed=False,
+        )
 
 
 Execution = Literal["succeeded", "failed", "crashed"]

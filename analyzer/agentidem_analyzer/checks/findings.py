@@ -22,6 +22,7 @@ M = TypeVar("M", bound=BaseModel)
 
 MAX_ATTEMPTS_LISTED = 20
 _MAX_TRACES_LISTED = 1000
+_MAX_VALUES_LISTED = 1000
 
 
 class _Code(NamedTuple):
@@ -176,7 +177,7 @@ def _whom(records: Sequence[Record], first: Record) -> dict[str, Any]:
     for record in live:
         for name, value in (record.context or {}).items():
             values.setdefault(name, {})[value] = None
-    others = {name: list(each)[1:_MAX_TRACES_LISTED] for name, each in values.items()}
+    others = {name: list(each)[1:_MAX_VALUES_LISTED] for name, each in values.items()}
     others["service.name"] = sorted({x.service for x in live} - {first.service, ""})
     return {
         "attributes": {name: next(iter(each)) for name, each in values.items()},

@@ -216,24 +216,7 @@ def attempts_at(write: Record, sends: list[Record]) -> list[Record]:
     *earlier, last = max(by_address.values(), key=len, default=[write])
     if not earlier:
         return [write]
-    further = [
-        replace(
-            write,
-            span_id=send.span_id,
-            start=send.start,
-            end=send.end,
-            status=send.status,
-            observation=send.observation,
-            error=send.error,
-            basis="",
-            result=None,
-            effect_id=None,
-            effect_hash="",
-            replayed=False,
-            request=send.request,
-        )
-        for send in earlier
-    ]
+    further = [replace(write.as_tried_in(send), request=send.request) for send in earlier]
     return [*further, replace(write, start=last.start, request=last.request)]
 
 

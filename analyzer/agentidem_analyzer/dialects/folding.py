@@ -254,7 +254,8 @@ class _Folder:
             return self._call_under_rule(chain, layers)
         if beside.arguments != layers[-1].arguments:
             return self._call_under_rule(layers, layers)
-        return _Call(_retry_of(_combine(last), _combine(layers)), chain)
+        retry = _combine(last).as_tried_in(_combine(layers))
+        return _Call(replace(retry, fault=None), chain)
 
     def _call_under_rule(self, chain: list[Record], layers: list[Record]) -> _Call | None:
         """A call that only tool spans saw. `layers` are those that speak of this attempt."""
@@ -407,25 +408,6 @@ def _combine(layers: list[Record]) -> Record:
     declared = next((record for record in ours if not record.layer), judge)
     fault = next((record.fault for record in layers if record.fault), None)
     return replace(declared, status=status, observation=observation, basis=basis, fault=fault)
-
-
-def _retry_of(declared: Record, attempt: Record) -> Record:
-    """An attempt that only tool spans saw, as one more attempt at a write of ours."""
-    return replace(
-        declared,
-        span_id=attempt.span_id,
-        start=attempt.start,
-        end=attempt.end,
-        status=attempt.status,
-        observation=attempt.observation,
-        basis="",
-        error=attempt.error,
-        result=None,
-        effect_id=None,
-        effect_hash="",
-        replayed=False,
-        fault=None,
-    )
 
 
 def _is_beside_its_tool_span(ours: _Call, tool_span: Record) -> bool:
