@@ -50,8 +50,8 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
 	@touch $@
 
-$(VENV)/.installed-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+$(VENV)/.installed-%: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[$*]'
 	@touch $@
 
 $(FRAMEWORKS)/.ready: EXTRAS := langchain,pydantic-ai,openai-agents,mcp,test-frameworks
@@ -61,6 +61,6 @@ $(FRAMEWORKS)/.ready $(STRANDS)/.ready: pyproject.toml | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --editable '.[test,lint,$(EXTRAS)]'
 	@touch $@
 
-# pip backtracks for minutes over the frameworks' OpenTelemetry pins, and can give up.
+# OpenTelemetry's packages pin each other. pip backtracks over them for minutes, and can give up.
 $(BIN)/uv: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet 'uv>=0.8'
