@@ -35,6 +35,8 @@ from .patching import Method, patch, watching
 # The connection's attribute for its request, from `putrequest` until `getresponse`.
 _EXCHANGE = "_agentidem_exchange"
 _HAS_CONNECTED = "_agentidem_has_connected"
+# Until the head is read. With no length it has no state, so all exchanges share it.
+_UNKNOWN_FRAMING = Framing(length=None, is_chunked=False)
 
 
 def install(library: Any) -> None:
@@ -74,9 +76,14 @@ def _hook_send(original: Method) -> Method:
         exchange = vars(connection).get(_EXCHANGE)
         if exchange is None or exchange.lets_pass(data):
             original(connection, data)
-            return
-        for piece in _pieces_of(data, connection.blocksize):
-            exchange.take(connection, piece, original)
+        elif type(data) is bytes:
+            exchange.take(connection, data, original)
+        else:
+            for piece in _pieces_of(data, connection.blocksize):
+                if _is_bytes_like(piece):
+                    exchange.take(connection, piece, original)
+                else:
+                    original(connection, piece)  # for its error
 
     return send
 
@@ -133,7 +140,7 @@ class _Exchange:
         self.is_connecting = False
         self._watch = watch
         self._request: Request | None = None
-        self._framing = Framing(length=None, is_chunked=False)
+        self._framing = _UNKNOWN_FRAMING
         # Once the framing is lost, any piece may be the last.
         self._may_be_whole = False
         self._held: list[bytes] = []
@@ -153,9 +160,6 @@ class _Exchange:
         return self.is_connecting or (self._has_started and self._send is None)
 
     def take(self, connection: Any, piece: Any, write: Method) -> None:
-        if not _is_bytes_like(piece):
-            write(connection, piece)  # for its error
-            return
         if self._answer is not None:
             return
         self._write = write
@@ -180,7 +184,8 @@ class _Exchange:
             head, _, piece = piece.partition(END_OF_HEAD)
             self._request = _request_of(connection, read_head(head))
             self._framing = Framing.of_request(self._request.headers)
-        self._request.body.add(self._framing.content_in(piece))
+        if piece:
+            self._request.body.add(self._framing.content_in(piece))
         return True
 
     def _cannot_be_held(self) -> bool:

@@ -19,7 +19,7 @@ _SMALL = 1 << 16
 
 def watch_reply(send: Send, response: Any) -> Answer | None:
     """What the client is to get in the response's place, if anything."""
-    send.replied(response.status, lambda: headers_from(response.headers.items()))
+    send.replied(response.status, lambda: headers_from(response.headers.raw_items()))
     if not send.wants_body and not send.must_read_ahead:
         return None
     download = _download_of(send, response)

@@ -1,5 +1,6 @@
 """HTTP/1.1 as it is on the wire, for the hook of http.client, which sees only bytes."""
 
+import re
 from http.client import responses
 from typing import NamedTuple
 
@@ -7,6 +8,8 @@ from ..network.messages import Headers, Reply
 
 END_OF_HEAD = b"\r\n\r\n"
 _MAX_LINE = 1 << 16
+_NAMES = re.compile(r"\r\n([^:\r]*+)")
+_VALUES = re.compile(r"\r\n[^:\r]*+:?([^\r]*+)")
 
 
 class Head(NamedTuple):
@@ -16,10 +19,10 @@ class Head(NamedTuple):
 
 
 def read_head(head: bytes) -> Head:
-    first, *lines = head.decode("latin-1").split("\r\n")
-    method, target, _ = first.split(" ", 2)
-    fields = (line.partition(":") for line in lines)
-    return Head(method, target, {name.lower(): value.strip() for name, _, value in fields})
+    text = head.decode("latin-1")
+    method, target, _ = text.split(" ", 2)
+    names, values = map(str.lower, _NAMES.findall(text)), map(str.strip, _VALUES.findall(text))
+    return Head(method, target, dict(zip(names, values, strict=True)))
 
 
 def reply_as_bytes(reply: Reply) -> bytes:
@@ -58,13 +61,17 @@ class Framing:
         """Raises ValueError if the chunks are malformed."""
         if self._left is None:
             return piece
+        if not self._is_chunked:
+            piece = piece[: self._left]
+            self._left -= len(piece)
+            self.is_complete = not self._left
+            return piece
         content, at = [], 0
         while at < len(piece) and not self.is_complete:
             if self._left > 0:
                 content.append(part := piece[at : at + self._left])
                 at += len(part)
                 self._left -= len(part)
-                self.is_complete = not self._left and not self._is_chunked
             else:
                 end = piece.find(b"\n", at) + 1 or len(piece)
                 self._add_to_line(piece[at:end])

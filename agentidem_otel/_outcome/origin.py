@@ -50,7 +50,8 @@ def is_app_frame(frame: FrameType, app_module: str) -> bool:
 def app_frames(frame: FrameType | None) -> Iterator[FrameType]:
     """The app's own frames on a stack, innermost first."""
     while frame is not None:
-        if _is_the_apps(frame):
+        # Most frames are a library's, and the look-up saves a call for each of those.
+        if _is_app_file.get(frame.f_code.co_filename, True) and _is_the_apps(frame):
             yield frame
         frame = frame.f_back
 

@@ -1,6 +1,7 @@
 """The rules that give a write's status, from its error or its result."""
 
 from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
 from .. import attributes as attr
@@ -78,6 +79,7 @@ def _is_of_an_unseen_call(error: BaseException) -> bool:
     return package_of(type(error).__module__) in _UNSEEN_CLIENTS
 
 
+@cache
 def outcome_of_status(status: int) -> Outcome:
     """What the status of its own reply says of one HTTP request that writes."""
     sign = http.sign_of_status(status)

@@ -119,11 +119,15 @@ def _ends_like_a_secret(name: str) -> bool:
 
 # Too short and too plain for any of the rules below, as most ids and keys are.
 _PLAIN_WORD = re.compile(r"[\w.-]{0,11}")
+# One word has no name before it and no address around it, so only its shape can give it away.
+_ONE_WORD = re.compile(r"\w[\w-]*+", re.ASCII)
 
 
 def mask_text(text: str) -> str:
     """The text with `[masked]` in place of each secret, and otherwise as it was."""
     if _PLAIN_WORD.fullmatch(text):
+        return text
+    if _ONE_WORD.fullmatch(text) and not _KNOWN_SHAPE.match(text):
         return text
     text = _KNOWN_SHAPE.sub(MASKED, text)
     if "/" in text or "@" in text:
@@ -131,7 +135,8 @@ def mask_text(text: str) -> str:
             text = pattern.sub(rf"\g<before>{MASKED}", text)
     if "-" in text:
         text = _mask_options(text)
-    return _CREDENTIALS.sub(_mask_credentials, _mask_named_values(text))
+    text = _mask_named_values(text)
+    return _CREDENTIALS.sub(_mask_credentials, text) if " " in text else text
 
 
 _KNOWN_SHAPE = re.compile(

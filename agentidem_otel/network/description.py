@@ -1,6 +1,7 @@
 """A request as a span describes it: its kind, name, identity and key."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote, quote_plus
@@ -157,12 +158,18 @@ def id_attributes(text: str, name: str, hash_name: str) -> Attributes:
 
 def holds(request: Request, text: str) -> bool:
     """Whether this value is anywhere in the request, and not merely inside a longer word."""
+    spellings = _spellings(text)
+    if not _is_in(spellings, request, request.headers.values()):  # the usual answer, found quickly
+        return False
     values = [v for name, v in request.headers.items() if name not in _NOT_FOR_THE_SERVICE]
-    head = "\n".join([request.target, *values])
-    places = [head.encode(errors="replace"), request.body.start]
-    for spelling in _spellings(text):
+    return _is_in(spellings, request, values)
+
+
+def _is_in(spellings: set[str], request: Request, header_values: Iterable[str]) -> bool:
+    head = "\n".join([request.target, *header_values]).encode(errors="replace")
+    for spelling in spellings:
         wanted = spelling.encode()
-        for place in places:
+        for place in (head, request.body.start):
             if wanted in place and _stands_alone(wanted, place):
                 return True
     return False

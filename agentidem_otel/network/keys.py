@@ -22,6 +22,7 @@ _LIFETIMES_BY_ACTION = {"TransactWriteItems": 600.0}
 _ONLY_STORED = ("metadata", "tags", "labels", "custom_fields", "properties")
 # Deep enough for a GraphQL mutation's `input`.
 _MAX_DEPTH = 3
+_CONTAINERS = frozenset({dict, list})
 
 
 class Key(NamedTuple):
@@ -30,13 +31,18 @@ class Key(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _is_key_header(name: str) -> bool:
-    return _HEADER.fullmatch(name) is not None
+def _is_key_field(name: str) -> bool:
+    return _FIELD.fullmatch(name) is not None
+
+
+@lru_cache(maxsize=256)
+def _key_headers_among(names: tuple[str, ...]) -> list[str]:
+    return list(filter(_HEADER.fullmatch, names))
 
 
 def key_in_headers(headers: Headers) -> Key | None:
-    for name, value in headers.items():
-        if value and _is_key_header(name):
+    for name in _key_headers_among(tuple(headers)):
+        if value := headers[name]:
             return Key(value.strip().strip('"'))
     return None
 
@@ -44,6 +50,8 @@ def key_in_headers(headers: Headers) -> Key | None:
 def split_key(fields: Any, request_name: str, depth: int = 1) -> tuple[Key | None, Any]:
     """The key among these fields, and the fields without it."""
     if not isinstance(fields, dict) or depth > _MAX_DEPTH:
+        return None, fields
+    if _CONTAINERS.isdisjoint(map(type, fields.values())) and not any(map(_is_key_field, fields)):
         return None, fields
     key, kept = None, {}
     for name, value in fields.items():
@@ -53,7 +61,7 @@ def split_key(fields: Any, request_name: str, depth: int = 1) -> tuple[Key | Non
         elif depth == 1 and isinstance(value, list) and value and isinstance(value[0], dict):
             inner, kept[name] = _split_keys_of_a_batch(value, request_name)
             key = key or inner
-        elif not _FIELD.fullmatch(name):
+        elif not _is_key_field(name):
             kept[name] = value
         elif value not in (None, ""):
             lifetime = _LIFETIMES.get(name) or _LIFETIMES_BY_ACTION.get(request_name)

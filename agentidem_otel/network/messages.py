@@ -90,7 +90,12 @@ class Body:
 
 
 def boundary_in(headers: Headers) -> bytes:
-    _, _, boundary = headers.get("content-type", "").partition("boundary=")
+    return _boundary_in(headers.get("content-type", ""))
+
+
+@lru_cache(maxsize=64)
+def _boundary_in(content_type: str) -> bytes:
+    _, _, boundary = content_type.partition("boundary=")
     return boundary.partition(";")[0].strip('" ').encode("latin-1", "replace")
 
 
@@ -150,16 +155,17 @@ class Mail:
 
 def decoded(data: bytes, headers: Headers) -> bytes | None:
     """The body without its Content-Encoding; None if that fails, or exceeds the limit."""
-    encoding = headers.get("content-encoding", "identity").strip().lower()
-    try:
-        if encoding != "identity":
-            data = _decompress(data, encoding)
-    except Exception:  # each library has errors of its own, and brotli may be absent
-        return None
+    if "content-encoding" in headers:
+        try:
+            data = _decompress(data, headers["content-encoding"].strip().lower())
+        except Exception:  # each library has errors of its own, and brotli may be absent
+            return None
     return data if len(data) <= MAX_BODY else None
 
 
 def _decompress(data: bytes, encoding: str) -> bytes:
+    if encoding == "identity":
+        return data
     if encoding == "zstd":
         import zstandard
 

@@ -3,10 +3,12 @@
 import json
 import re
 from collections.abc import Iterator
-from http import HTTPStatus
+from functools import lru_cache
 from itertools import chain
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
+
+import msgspec
 
 from .. import attributes as attr
 from .._outcome import JSON_RPC_REFUSALS, Outcome, outcome_of_status
@@ -60,7 +62,7 @@ def read_reply(request: Request | Mail, described: Description, reply: Reply) ->
         return Reading(outcome, mail.queue_id(reply.body))
     content = decoded(reply.body, reply.headers) or b""
     data, protocol = _data_in(content, reply.headers), described.meaning.protocol
-    if reply.status != HTTPStatus.CREATED and (refusal := _refusal_in(data, protocol)):
+    if reply.status != 201 and (refusal := _refusal_in(data, protocol)):
         return Reading(refusal)
     if protocol == "json-rpc":  # its own `id` only pairs a reply with its request
         result = data.get("result") if isinstance(data, dict) else None
@@ -110,10 +112,13 @@ def _data_in(content: bytes, headers: Headers) -> Any:
     if "event-stream" in headers.get("content-type", ""):  # the last event has the result
         events = re.findall(rb"(?m)^data: ?(\{.*)", content)
         content = events[-1] if events else b""
-    try:
-        return json.loads(content) if content else None
-    except (ValueError, RecursionError):
-        return None
+    # The first is quicker. The second also takes what is not quite JSON, such as NaN or a BOM.
+    for read in (msgspec.json.decode, json.loads):
+        try:
+            return read(content)
+        except (ValueError, RecursionError):
+            continue
+    return None
 
 
 def _refusal_in(data: Any, protocol: str) -> Outcome | None:
@@ -156,13 +161,19 @@ def _ids_in(data: Any, request: Request, protocol: str) -> Iterator[Any]:
             inside = [each for each in holders[0].values() if isinstance(each, dict)]
             holders += inside if len(inside) == 1 else []
     else:  # as {"refund": {...}} from POST /refunds
-        noun = request.path.rstrip("/").rpartition("/")[2].partition(".")[0].removesuffix("s")
+        noun, own_id_fields = _noun_of(request.path)
         holders.append(data.get(noun))
-        if noun:
-            yield from (data.get(f"{noun}_id"), data.get(f"{noun}Id"))
+        yield from map(data.get, filter(data.__contains__, own_id_fields))
     for holder in holders:
         if isinstance(holder, dict):
             yield from map(holder.get, _ID_FIELDS)
+
+
+@lru_cache(maxsize=1024)
+def _noun_of(path: str) -> tuple[str, tuple[str, ...]]:
+    """What the path makes, and the fields that are named for the id of one."""
+    noun = path.rstrip("/").rpartition("/")[2].partition(".")[0].removesuffix("s")
+    return noun, (f"{noun}_id", f"{noun}Id") if noun else ()
 
 
 def _ids_elsewhere(content: bytes, headers: Headers) -> Iterator[str]:

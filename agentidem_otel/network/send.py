@@ -156,7 +156,7 @@ class Send:
         is_dead = invocation is not None and invocation.killed and not is_adopted()
         if is_dead and described.writes and watch.clients.requests_are_its_writes:
             raise SimulatedCrash
-        return Send(watch, request, described, description)
+        return Send(watch, request, described, description, attempt)
 
     def __init__(
         self,
@@ -164,11 +164,12 @@ class Send:
         request: Request | Mail,
         described: Description,
         describe_again: Callable[[], Description | None],
+        attempt: Attempt | None,
     ) -> None:
         self.watch = watch
         self.request = request
         self.described = described
-        self.attempt = attempt = _enclosing_attempt(watch)
+        self.attempt = attempt
         self.number = next(_numbers)
         self.at_end: Attributes = {}
         self.status = attr.UNKNOWN
@@ -357,7 +358,8 @@ class Send:
     def copy(self) -> Send:
         """A second send of the same request, which the client knows nothing of."""
         described = self._describe_again() or self.described
-        return Send(self.watch, self.request, described, self._describe_again)
+        attempt = _enclosing_attempt(self.watch)
+        return Send(self.watch, self.request, described, self._describe_again, attempt)
 
     def _note(self, outcome: Outcome) -> None:
         if outcome.basis:
