@@ -40,9 +40,6 @@ from .redelivery import Release, deliver_until_done
 # The fewest seconds without progress after which a second delivery counts as blocked.
 _LEAST_PATIENCE = 0.25
 
-# By this name a delivery tells another delivery's task from the tasks that the agent starts.
-_DELIVERY_TASK = "agentidem-delivery"
-
 
 class Delivery:
     """One call of the agent, in a sealed invocation."""
@@ -140,8 +137,6 @@ class Delivery:
 
     async def _await(self, result: Awaitable[object], invocation: SuiteInvocation) -> None:
         self.loop = asyncio.get_running_loop()
-        if task := asyncio.current_task():
-            task.set_name(_DELIVERY_TASK)
         before = asyncio.all_tasks()
         try:
             with listed_in(self._work):
@@ -155,7 +150,7 @@ class Delivery:
             )
         # Some are not listed: those that an older task started, and all those on a uvloop.
         for task in asyncio.all_tasks() - before:
-            if task.get_name() != _DELIVERY_TASK and not self._workers.is_listed(task):
+            if not _is_our_task(task) and not self._workers.is_listed(task):
                 self._work.append(task)
         for wait in self._waits_before_sealing(invocation):
             await wait.run_async()
@@ -183,6 +178,12 @@ class Delivery:
         if self.jobs.jobs_left():
             self.seconds_waited_for_jobs = time.monotonic() - returned_at
         yield from drain(invocation.late_writes)
+
+
+def _is_our_task(task: asyncio.Task[object]) -> bool:
+    """On a loop that two deliveries share: the other delivery, or the wait for this one to end."""
+    code = getattr(task.get_coro(), "cr_code", None)
+    return code in (Delivery._await.__code__, WaitUntil.run_async.__code__)
 
 
 class Race:
