@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from agentidem_otel import attributes as attr
 
@@ -52,8 +53,17 @@ class Invocation(Struct, gc=False, array_like=True, kw_only=True):
     # Whole records, only where something else needs them together with the seal.
     records: list[Record] = []
 
+    def note_ids(self, invocation_id: str, trace_id: str, run_id: str) -> None:
+        """Where its spans disagree, choose so that the order of the input does not matter."""
+        if trace_id < self.trace_id:
+            self.trace_id = trace_id
+        if invocation_id > self.invocation_id:
+            self.invocation_id = invocation_id
+        if run_id > self.run_id:
+            self.run_id = run_id
+
     def merge(self, other: "Invocation") -> None:
-        self.trace_id = min(self.trace_id, other.trace_id)
+        self.note_ids(other.invocation_id, other.trace_id, other.run_id)
         self.members += other.members
         self.requests += other.requests
         self.seals += other.seals
@@ -131,8 +141,8 @@ def _name_of(seal: Seal) -> str:
     return f"Invocation {seal.name} ({seal.invocation_id}, trace {seal.trace_id})"
 
 
-def _promise(seal: Seal) -> tuple[int, int, str]:
-    return (seal.operation_count, seal.unsettled_count, seal.span_id)
+def _promise(seal: Seal) -> tuple[Any, ...]:
+    return (seal.operation_count, seal.unsettled_count, seal.span_id, astuple(seal))
 
 
 def _completeness(member: Member) -> tuple[bool, int, bool, int]:

@@ -54,7 +54,7 @@ def check_writes(
     for records in across_scopes(by_identity, settings):
         _check_identity(without_other_views(in_order(records)), context, totals)
     for same_key in group_by(by_key, attrgetter("key_hash")).values():
-        totals.assumptions.update(assumptions.of_key(same_key))
+        totals.assumptions.update(assumptions.of_key(in_order(same_key)))
         for records in across_scopes(same_key, settings, identity_of=attrgetter("key_hash")):
             totals.findings += check_key_reuse(in_order(records), settings)
     totals.findings += check_respelling(in_order(by_spelling), settings)
@@ -65,15 +65,20 @@ def check_writes(
 def note_attempts(records: list[Record], totals: Totals) -> None:
     """The part of the checks that needs whole traces, and sees each write before it is grouped."""
     writes = [record for record in records if record.kind == attr.WRITE]
+    note_writes(writes, totals)
+    if traces := {write.trace_id for write in writes if may_be_reworded(write)}:
+        candidates = (write for write in writes if write.trace_id in traces)
+        for trace in group_by(candidates, attrgetter("trace_id")).values():
+            totals.findings += check_reworded(in_order(trace))
+
+
+def note_writes(writes: list[Record], totals: Totals) -> None:
+    """What each write shows by itself. The compiled module gives one of each sort (`sort_of`)."""
     for write in writes:
         totals.write_names.note(write)
         is_inferred = write.stands_for or write.is_a_guess or write.has_a_wrapper
         if write.identity is None or write.per_invocation or is_inferred:
             totals.assumptions.update(assumptions.of_attempt(write))
-    if traces := {write.trace_id for write in writes if may_be_reworded(write)}:
-        candidates = (write for write in writes if write.trace_id in traces)
-        for trace in group_by(candidates, attrgetter("trace_id")).values():
-            totals.findings += check_reworded(in_order(trace))
 
 
 def matters_only_if_repeated(record: Record) -> bool:
@@ -85,7 +90,8 @@ def matters_only_if_repeated(record: Record) -> bool:
         sends = acting_sends(record)
         if len(sends) > 1 or any(each.status == attr.UNKNOWN for each in sends):
             return False
-    return bool(record.identity_hash) and record.status in (attr.SUCCESS, attr.FAILED)
+    is_known = record.status in (attr.SUCCESS, attr.FAILED) and record.basis != attr.UNCLASSIFIED
+    return is_known and bool(record.identity_hash)
 
 
 def with_key_on_the_wire(record: Record) -> Record:

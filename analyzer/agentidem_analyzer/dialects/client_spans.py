@@ -32,7 +32,11 @@ SETTING = (
 # One that can write has one of these somewhere in its bytes.
 MARKERS = (b"POST", b"PATCH", b"rpc.method")
 
-_METHODS = frozenset({"http.request.method", "http.method", "rpc.method"})
+HTTP_METHODS = (attr.HTTP_METHOD, "http.method")
+RPC_METHOD = "rpc.method"
+URLS = ("url.full", "http.url")
+
+_METHODS = frozenset({*HTTP_METHODS, RPC_METHOD})
 _OF_A_SERVER = ("http.route", "http.server_name", "client.address", "http.client_ip")
 _NEVER_SENT = re.compile(
     r"(?i)connection refused|ECONNREFUSED|ENOTFOUND|NameResolution|ConnectTimeout|ConnectError"
@@ -107,6 +111,20 @@ def read(span: Span, rules: RequestRules | None = None) -> Record | None:
     return record
 
 
+def may_write(method: str, url: str, rules: RequestRules) -> bool:
+    """Whether `read` could make a record of an HTTP span that has this method and address."""
+    attributes = {attr.HTTP_METHOD: method, URLS[0]: url}
+    return read(Span("", "", "", "", 0, 0, attributes, ""), rules) is not None
+
+
+def harmless_methods(rules: RequestRules) -> list[str]:
+    """Those for which `may_write` is false whatever the address."""
+    names = [name.upper() for name in rules.rules]
+    return [
+        x for x in ("GET", "HEAD", "OPTIONS") if not any(re.search(rf"{x}\s", y) for y in names)
+    ]
+
+
 def _first(attributes: dict[str, Any], *names: str) -> Any:
     return next((attributes[name] for name in names if attributes.get(name) is not None), None)
 
@@ -124,20 +142,20 @@ def _queue_of(attributes: dict[str, Any]) -> Any:
 def _request_of(attributes: dict[str, Any]) -> Request | None:
     """An RPC is given as AWS sends one, with its method in a header."""
     host: str | None
-    if action := attributes.get("rpc.method"):
+    if action := attributes.get(RPC_METHOD):
         headers = {"x-amz-target": str(action).rpartition("/")[2]}
         host = str(attributes.get("server.address") or "")
         return Request(
             method="POST", host=host, port=None, target="/", headers=headers, body=Body()
         )
     try:
-        url = urlsplit(str(_first(attributes, "url.full", "http.url") or ""))
+        url = urlsplit(str(_first(attributes, *URLS) or ""))
         host, port = url.hostname, url.port
     except ValueError:
         return None
     if not host:
         return None
-    method = str(_first(attributes, attr.HTTP_METHOD, "http.method")).upper()
+    method = str(_first(attributes, *HTTP_METHODS)).upper()
     target = f"{url.path}?{url.query}" if url.query else url.path
     return Request(method=method, host=host, port=port, target=target, headers={}, body=Body())
 

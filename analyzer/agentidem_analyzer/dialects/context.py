@@ -21,8 +21,8 @@ _NAMES = {
     "ai.telemetry.metadata.sessionId": "session.id",
 }
 USUAL = tuple(dict.fromkeys(_NAMES.values()))
-# Vercel's own two come with a tool rule, under which every span is read.
-MARKERS = tuple(name.encode() for name in USUAL)
+# Each of those names has one of these in it.
+MARKERS = (*(name.encode() for name in USUAL), b"ai.telemetry.metadata.")
 
 _MAX_VALUE = 255
 _MAX_DEPTH = 1000
@@ -46,11 +46,11 @@ def labelled(span: Span, names: Mapping[str, str]) -> Labelled | None:
     if names.keys().isdisjoint(span.attributes):
         return None
     found = ((called, span.attributes.get(name)) for name, called in names.items())
-    values = {called: _text(value) for called, value in found if value not in (None, "")}
+    values = {called: label_text(value) for called, value in found if value not in (None, "")}
     return Labelled(span.span_id, span.start, span.end, values)
 
 
-def _text(value: object) -> str:
+def label_text(value: object) -> str:
     return encodable(mask_text(str(value)[:_MAX_VALUE]))
 
 
@@ -58,8 +58,9 @@ def with_context(
     records: list[Record], spans: list[Labelled], parents: Mapping[str, str]
 ) -> list[Record]:
     """One trace's records, each with the values of its nearest ancestors that have any."""
-    by_id = {span.span_id: span for span in spans}
-    parents = {**parents, **{record.span_id: record.parent_id for record in records}}
+    # Sorted, so that of spans with one id the same one counts, in whatever order they were read.
+    by_id = {span.span_id: span for span in sorted(spans, key=_in_any_order)}
+    parents = {**parents, **dict(sorted((each.span_id, each.parent_id) for each in records))}
     # Not every span is decoded. Past a gap, the spans that were open throughout must all agree.
     agreed: dict[tuple[int, int], dict[str, str]] = {}
     result = []
@@ -76,8 +77,12 @@ def with_context(
             if time not in agreed:
                 agreed[time] = _agreed(x for x in spans if x.start <= time[0] and time[1] <= x.end)
             values = agreed[time] | values
-        result.append(replace(record, context=values) if values else record)
+        result.append(replace(record, context=dict(sorted(values.items()))) if values else record)
     return result
+
+
+def _in_any_order(span: Labelled) -> tuple[int, list[tuple[str, str]]]:
+    return span.start, sorted(span.values.items())
 
 
 def _agreed(spans: Iterable[Labelled]) -> dict[str, str]:

@@ -88,6 +88,9 @@ class _RequestAttributes(Struct, gc=False):
     http_status: _Count | None = field(default=None, name=attr.HTTP_STATUS)
 
 
+# By attribute, the name of its field.
+FIELD_NAMES = {each.encode_name: each.name for each in fields(_Attributes)}
+
 _A = TypeVar("_A", _Attributes, _RequestAttributes)
 
 

@@ -86,7 +86,7 @@ def survey(spans: Iterable[Span]) -> dict[str, ToolSeen]:
                 seen[tool.name].unmarked_calls += not tool.is_a_tool
                 seen[tool.name].dialects.add(layer)
                 seen[tool.name].note_fields(call)
-        elif own is None and "crew_key" in span.attributes:
+        elif own is None and openinference.CREW in span.attributes:
             for name in openinference.tools_of_a_crew(span):
                 seen[name].crews += 1
         elif own is None and (request := client_spans.read(span)) and not request.idempotent:

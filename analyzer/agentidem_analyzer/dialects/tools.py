@@ -55,33 +55,38 @@ _DIALECTS = {
 }
 _SETTINGS = {name: dialect.setting for name, dialect in _DIALECTS.items()}
 _SETTINGS |= {unknown.LAYER: unknown.SETTING, client_spans.LAYER: client_spans.SETTING}
-# A span that has attributes, and none of these, is in none of the dialects.
-_TOOL_ATTRIBUTES = frozenset(
-    {
-        adk.ARGUMENTS,
-        genai.NAME,
-        langfuse.TYPE,
-        langsmith.KIND,
-        openinference.KIND,
-        "ai.toolCall.name",
-        "gen_ai.operation.name",
-        "logfire.msg_template",
-        "mcp.method.name",
-        "mlflow.spanType",
-        "tool_name",
-        "traceloop.span.kind",
-    }
-)
+# A span that has attributes is in a dialect only if it has one of these, with a value not listed.
+SIGNS: dict[str, tuple[str, ...]] = {
+    adk.ARGUMENTS: (),
+    genai.NAME: (),
+    langfuse.TYPE: ("agent", "chain", "embedding", "event", "generation", "retriever"),
+    langsmith.KIND: ("embedding", "llm", "parser", "prompt", "retriever"),
+    openinference.KIND: ("AGENT", "CHAIN", "EMBEDDING", "LLM", "RERANKER", "RETRIEVER"),
+    "ai.toolCall.name": (),
+    "gen_ai.operation.name": (
+        "chat",
+        "embeddings",
+        "generate_content",
+        "invoke_agent",
+        "text_completion",
+    ),
+    "logfire.msg_template": (),
+    "mcp.method.name": (),
+    "mlflow.spanType": ('"AGENT"', '"CHAIN"', '"CHAT_MODEL"', '"LLM"', '"RETRIEVER"'),
+    "tool_name": (),
+    "traceloop.span.kind": ("agent", "task", "workflow"),
+}
 # These write a stand-in where results are hidden, so a span with no result did not finish.
 ALWAYS_RECORD_RESULTS = {"openinference"}
 
 
 def recognise(span: Span) -> tuple[str, ToolSpan] | None:
     """If a dialect knows this span: that dialect's name, which is its layer, and what it says."""
-    if span.attributes and _TOOL_ATTRIBUTES.isdisjoint(span.attributes):
+    attributes = span.attributes
+    if attributes and all(attributes[x] in SIGNS[x] for x in SIGNS.keys() & attributes.keys()):
         return None
     # Logfire sends a copy of each span as it starts, under a new id.
-    if span.attributes.get("logfire.span_type") == "pending_span":
+    if attributes.get("logfire.span_type") == "pending_span":
         return "logfire", ToolSpan(span.name, is_a_call=False)
     readings = [(name, tool) for name, each in _DIALECTS.items() if (tool := each.read(span))]
     if not readings:

@@ -13,7 +13,7 @@ from ..readers.framing.splits import Split
 from ..readers.read_state import MIB, Prefilter
 from ..readers.sources.files import InputFile
 from ..report import Report
-from . import pipeline
+from . import compiled, pipeline
 from .executors.inline import InlineExecutor
 from .job import Job
 from .progress import Meter, Progress
@@ -43,12 +43,13 @@ def run(
     )
     weights = {file: tasks.weight_of(file) for file in files}
     total = sum(weights.values())
+    job = replace(job, compiled=compiled.is_available())
     if total <= INLINE_BYTES and not scheduler:
         return analyze(job, InlineExecutor(job), tasks=[list(map(Split, files))])
 
     jobs = min(jobs or _default_jobs(), total // tasks.SPLIT_BYTES + 1)
     # Invariants and tool rules keep a row for nearly every span, so their partitions take less.
-    partition_bytes = PARTITION_BYTES // (3 if job.invariants or job.tool_rules else 1)
+    partition_bytes = PARTITION_BYTES // (3 if job.keeps_reads else 1)
     job = replace(job, partitions=max(4 * jobs, total // partition_bytes))
     meter = Meter(total, progress)
     if scheduler:

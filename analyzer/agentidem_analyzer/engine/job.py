@@ -29,6 +29,23 @@ class Job:
     # Those of `--attribute`, which findings are to carry.
     attributes: tuple[str, ...] = ()
     partitions: int = 1
+    # Whether its tasks use the compiled module.
+    compiled: bool = False
+
+    @property
+    def needs_histories(self) -> bool:
+        """Whether some invariant has to see every record, however plain."""
+        return not all(each.only_counts_repeats for each in self.invariants)
+
+    @property
+    def keeps_reads(self) -> bool:
+        """Otherwise a read matters only for the count of its invocation."""
+        return self.needs_histories or bool(self.tool_rules)
+
+    @property
+    def keeps_parents(self) -> bool:
+        """Whether the place of every span in its trace may matter."""
+        return bool(self.tool_rules or self.attributes)
 
     @property
     def request_rules(self) -> RequestRules:

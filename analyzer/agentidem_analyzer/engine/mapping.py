@@ -17,20 +17,25 @@ from ..readers.formats.jaeger_json import WARNINGS, cut_off_in
 from ..readers.framing import splits
 from ..readers.framing.splits import Split
 from ..readers.read_state import ReadState
+from . import compiled
 from .job import Job, Summary
 from .rows import Outbox
 
 
 def map_splits(job: Job, task: list[Split]) -> tuple[Summary, Outbox]:
     mapper = _Mapper(job)
+    decoder = compiled.decoder_for(job) if job.compiled else None
     dense = False
     for split in task:
-        state = ReadState(job.prefilter, dense=dense)
+        state = ReadState(job.prefilter, dense=dense, decoder=decoder)
         for spans in splits.read(split, state):
             mapper.add(spans)
-        dense = state.dense
+        dense, state.decoder = state.dense, None
         mapper.summary.splits_read.append((split.source, split.order, state))
-    return mapper.finish()
+    summary, outbox = mapper.finish()
+    if decoder is not None:
+        compiled.finish_mapping(decoder, job, summary.totals, outbox)
+    return summary, outbox
 
 
 def map_spans(job: Job, spans: list[Span]) -> tuple[Summary, Outbox]:
@@ -49,9 +54,8 @@ class _Mapper:
         self._requests: list[Record] = []
         self._request_rules = job.request_rules
         self._tools: defaultdict[str, ToolSeen] = defaultdict(ToolSeen)
-        # A read matters only for the count of its invocation, unless one of these looks at it.
-        self._keeps_reads = bool(job.invariants or job.tool_rules)
-        self._keeps_parents = bool(job.tool_rules or job.attributes)
+        self._keeps_reads = job.keeps_reads
+        self._keeps_parents = job.keeps_parents
         self._context_names = context.names_of(job.attributes)
         self._respelled = lru_cache(4096)(partial(unknown.respelled, rules=job.tool_rules))
         self._ruled_name = lru_cache(4096)(partial(unknown.ruled_name, rules=job.tool_rules))
@@ -86,8 +90,8 @@ class _Mapper:
                     labelled
                 )
             if labelled or self._keeps_parents or isinstance(row, Seal):
-                parents = outbox.for_trace(span.trace_id).parents
-                parents.setdefault(span.trace_id, {})[span.span_id] = span.parent_id
+                parents = outbox.for_trace(span.trace_id).parents.setdefault(span.trace_id, {})
+                parents[span.span_id] = max(span.parent_id, parents.get(span.span_id, ""))
             if self._job.tool_rules:
                 row = self._add_for_tool_rules(span, row)
             if row is not None:
@@ -126,7 +130,7 @@ class _Mapper:
             if self._may_have_a_rule(tool.name):
                 row = tools.as_record(span, layer, tool)
                 self._outbox.for_trace(span.trace_id).records.append(row)
-        elif "crew_key" in span.attributes:
+        elif openinference.CREW in span.attributes:
             for name in openinference.tools_of_a_crew(span) & self._job.tool_rules.keys():
                 self._tools[name].crews += 1
         return row

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from operator import attrgetter
 from typing import Any
 
@@ -18,9 +19,10 @@ from ..dialects.context import Labelled, with_context
 from ..dialects.folding import fold
 from ..dialects.requests import reached_a_model
 from ..dialects.survey import ToolSeen
-from ..invariants.grouping import HistoryPart, check_history, history_parts
+from ..invariants.grouping import HistoryPart, check_history, check_repeats, history_parts
 from ..model import Record
 from ..resends import in_order
+from . import compiled
 from .job import Job, Summary
 from .rows import Hashed, InvocationRows, Outbox, Stage, TraceRows, WriteRows
 
@@ -38,28 +40,38 @@ def _reduce_traces(
     job: Job, context: Context, parts: list[TraceRows], summary: Summary, outbox: Outbox
 ) -> None:
     """Fold the layers of each call, and pass the attempts on."""
-    records = list(_folded(parts, context, summary, outbox))
+    records = _without_idle_client_spans([record for part in parts for record in part.records])
+    wanted = chain((record.trace_id for record in records), *(part.parents for part in parts))
+    handed = compiled.sift_traces(job, parts, wanted, summary.totals, outbox)
+    records = list(_folded(records + handed.records, [*parts, handed], context, summary, outbox))
     note_attempts(records, summary.totals)
+    needs_histories = job.needs_histories
     for record in records:
         if record.kind == attr.REQUEST:
             outbox.send_unmarked(record)
             continue
         needs_seal = needs_delivery_id(record)
-        if needs_seal or job.invariants:
+        if needs_seal or needs_histories:
             outbox.invocation_of(record).records.append(record)
         if not needs_seal and is_about_a_write(record):
             outbox.send_write(record)
 
 
-def _folded(
-    parts: list[TraceRows], context: Context, summary: Summary, outbox: Outbox
-) -> Iterator[Record]:
-    records = [record for part in parts for record in part.records]
+def _without_idle_client_spans(records: list[Record]) -> list[Record]:
     of_clients = group_by(
         (x for x in records if x.layer == client_spans.LAYER), attrgetter("trace_id")
     )
     telling = {trace for trace, spans in of_clients.items() if client_spans.could_matter(spans)}
-    records = [x for x in records if x.layer != client_spans.LAYER or x.trace_id in telling]
+    return [x for x in records if x.layer != client_spans.LAYER or x.trace_id in telling]
+
+
+def _folded(
+    records: list[Record],
+    parts: list[TraceRows],
+    context: Context,
+    summary: Summary,
+    outbox: Outbox,
+) -> Iterator[Record]:
     parents = _parents(parts, {x.trace_id for x in records if x.layer or x.request})
     records = _with_context(records, parts)
     layered = {record.trace_id for record in records if record.layer or record.request}
@@ -88,7 +100,9 @@ def _parents(parts: list[TraceRows], traces: set[str]) -> defaultdict[str, dict[
     parents: defaultdict[str, dict[str, str]] = defaultdict(dict)
     for part in parts:
         for trace_id in part.parents.keys() & traces:
-            parents[trace_id] |= part.parents[trace_id]
+            known, more = parents[trace_id], part.parents[trace_id]
+            # Of spans with one id, the same one counts in whatever order they were read.
+            known |= more | {x: max(known[x], more[x]) for x in known.keys() & more.keys()}
     return parents
 
 
@@ -112,7 +126,7 @@ def _reduce_invocations(
 ) -> None:
     """Check each invocation against its seal, and pass on what had to wait for that."""
     invocations: dict[str, Invocation] = {}
-    for part in parts:
+    for part in (*parts, compiled.sift_invocations(job, parts, summary.totals, outbox)):
         for key, piece in part.invocations.items():
             if invocations.setdefault(key, piece) is not piece:
                 invocations[key].merge(piece)
@@ -123,7 +137,7 @@ def _reduce_invocations(
             record.delivery_id = result.seal.delivery_id if result.seal else ""
             if is_about_a_write(record):
                 outbox.send_write(record)
-        if job.invariants:
+        if job.needs_histories:
             for history in history_parts(job.invariants, invocation, result, job.settings):
                 outbox.for_writes(history.key).histories.append(history)
 
@@ -132,6 +146,8 @@ def _reduce_writes(
     job: Job, context: Context, parts: list[WriteRows[Any]], summary: Summary, _outbox: Outbox
 ) -> None:
     """Check the writes, and run the invariants."""
+    sifted = compiled.sift_writes(parts, context.write_names.without_identity)
+    parts = [*parts, sifted.rows]
     always = [record for part in parts for record in part.always_checked]
     by_identity = [part.by_identity for part in parts]
     if needs_every_write(context):
@@ -146,7 +162,9 @@ def _reduce_writes(
         unmarked=_repeated([part.unmarked for part in parts]),
     )
     never_decoded = sum(len(each.records) for each in by_identity) - len(repeated)
-    summary.totals.counted.writes += never_decoded
+    summary.totals.counted.writes += never_decoded + sifted.writes
+    plain = never_decoded + sifted.identities
+    check_repeats(job.invariants, always + repeated, plain, context, summary.tallies)
     histories: defaultdict[tuple[str, str], list[HistoryPart]] = defaultdict(list)
     for part in parts:
         for piece in part.histories:

@@ -35,6 +35,8 @@ class Partition(NamedTuple):
 
 
 EncodedRows = dict[Partition, bytes]
+# The compiled module's rows, which only it can read, by their name.
+Packed = dict[str, bytes]
 
 
 class TraceRows(Struct, gc=False, array_like=True):
@@ -42,11 +44,13 @@ class TraceRows(Struct, gc=False, array_like=True):
     # By trace id, the parent of each span that was decoded and is no record.
     parents: dict[str, dict[str, str]] = {}
     labelled: dict[str, list[Labelled]] = {}
+    packed: Packed = {}
 
 
 class InvocationRows(Struct, gc=False, array_like=True):
     # By invocation id, or else by trace id.
     invocations: dict[str, Invocation] = {}
+    packed: Packed = {}
 
 
 class Hashed(Struct, Generic[R], gc=False, array_like=True):
@@ -68,6 +72,7 @@ class WriteRows(Struct, Generic[R], gc=False, array_like=True):
     by_spelling: Hashed[R] = field(default_factory=Hashed)
     unmarked: Hashed[R] = field(default_factory=Hashed)
     histories: list[HistoryPart] = []
+    packed: Packed = {}
 
 
 _ROW_TYPES: dict[Stage, Any] = {
@@ -85,6 +90,11 @@ class Outbox:
         self._traces = [TraceRows() for _ in range(partitions)]
         self._invocations = [InvocationRows() for _ in range(partitions)]
         self._writes = [WriteRows[Record]() for _ in range(partitions)]
+        self._stages: dict[Stage, list[Any]] = {
+            Stage.TRACES: self._traces,
+            Stage.INVOCATIONS: self._invocations,
+            Stage.WRITES: self._writes,
+        }
         self._open_invocations: dict[str, Invocation] = {}
 
     def for_trace(self, trace_id: str) -> TraceRows:
@@ -97,8 +107,8 @@ class Outbox:
             invocation = Invocation(invocation_id=invocation_id, trace_id=trace_id, run_id=run_id)
             self._open_invocations[key] = invocation
             self._invocations[crc32(key.encode()) % self._partitions].invocations[key] = invocation
-        elif trace_id < invocation.trace_id:  # so that the report does not depend on the order
-            invocation.trace_id = trace_id
+        else:
+            invocation.note_ids(invocation_id, trace_id, run_id)
         return invocation
 
     def invocation_of(self, record: Record) -> Invocation:
@@ -128,14 +138,17 @@ class Outbox:
         if writes(request) and request.identity_hash:
             self.for_writes(request.identity_hash).unmarked.add(request.identity_hash, request)
 
+    def add_packed(self, stage: Stage, packed: dict[str, list[bytes]]) -> None:
+        """Each list has the rows of every partition. A task adds rows of one name only once."""
+        for name, partitions in packed.items():
+            for rows, content in zip(self._stages[stage], partitions, strict=True):
+                if content:
+                    rows.packed[name] = content
+
     def rows(self) -> Iterator[tuple[Partition, Any]]:
         """The rows for each partition that has any."""
-        stages: list[tuple[Stage, list[Any], object]] = [
-            (Stage.TRACES, self._traces, TraceRows()),
-            (Stage.INVOCATIONS, self._invocations, InvocationRows()),
-            (Stage.WRITES, self._writes, WriteRows()),
-        ]
-        for stage, partitions, empty in stages:
+        for stage, partitions in self._stages.items():
+            empty = type(partitions[0])()
             for number, rows in enumerate(partitions):
                 if rows != empty:
                     yield Partition(stage, number), rows

@@ -1,6 +1,7 @@
 """Ready-made invariants. They count effects, not spans."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from agentidem_otel import attributes as attr
 
@@ -30,7 +31,8 @@ def at_most_once(operation: str, *, name: str | None = None) -> Invariant:
         if doubt:
             raise Inconclusive(doubt)
 
-    return _for_each_identity(name or f"at_most_once({operation})", check, operation)
+    made = _for_each_identity(name or f"at_most_once({operation})", check, operation)
+    return replace(made, only_counts_repeats=True)
 
 
 def exactly_once(

@@ -31,6 +31,8 @@ class Invariant:
     handles_missing_identity: bool = False
     # The name of the write that a builder was given.
     operation: str | None = None
+    # It holds for any identity that has at most one attempt which may have taken effect.
+    only_counts_repeats: bool = False
 
     def __call__(self, history: History) -> object:
         return self.check(history)

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from ..checks.grouping import group_by, is_about_a_write, write_key
+from ..checks.grouping import across_scopes, group_by, is_about_a_write, write_key
 from ..checks.invocation import Invocation, InvocationResult
 from ..checks.ordering import in_causal_order
 from ..checks.totals import Context
+from ..dialects.folding import without_other_views
 from ..model import Execution, Record, Settings
 from ..resends import in_order
 from .evaluation import Invariant, Per, Tally, Verdict, evaluate
@@ -31,7 +32,7 @@ def history_parts(
     result: InvocationResult,
     settings: Settings,
 ) -> Iterator[HistoryPart]:
-    for per in {invariant.per for invariant in invariants}:
+    for per in {invariant.per for invariant in invariants if not invariant.only_counts_repeats}:
         for key, records in _divide(per, invocation, result, settings).items():
             yield HistoryPart(
                 per=per,
@@ -80,20 +81,49 @@ def check_history(
     if per == "identity":
         # Any lost span may have had this identity.
         has_gaps = context.completeness.something_is_lost
-        where = f"identity {records[0].identity or records[0].identity_hash}"
+        where = _identity_of(records)
         lacks_identity = not records[0].identity_hash
     else:
         unplaced = bool(context.completeness.unplaced_gaps)
         has_gaps = any(part.has_gaps or (unplaced and not part.sealed) for part in parts)
     history = History(records, context.settings, _succeeded(parts), has_gaps)
     for position, invariant in enumerate(invariants):
-        if invariant.per != per:
+        if invariant.per != per or invariant.only_counts_repeats:
             continue
         if lacks_identity and not invariant.handles_missing_identity:
             verdict = Verdict("inconclusive", f"{records[0].name} has no identity")
         else:
             verdict = evaluate(invariant, history)
         tallies.setdefault(position, Tally()).add(verdict, where, records)
+
+
+def check_repeats(
+    invariants: tuple[Invariant, ...],
+    records: list[Record],
+    plain_identities: int,
+    context: Context,
+    tallies: dict[int, Tally],
+) -> None:
+    """The same for those that only count repeats, given the writes that may have been repeated.
+
+    A lost span could hide a repeat of any identity, which `Tally.result` allows for.
+    """
+    for position, invariant in enumerate(invariants):
+        if not invariant.only_counts_repeats:
+            continue
+        tally = tallies.setdefault(position, Tally())
+        tally.histories += plain_identities
+        for group in across_scopes(records, context.settings):
+            if group[0].name != invariant.operation:
+                tally.histories += 1
+                continue
+            ordered = in_causal_order(without_other_views(in_order(group)))
+            verdict = evaluate(invariant, History(ordered, context.settings))
+            tally.add(verdict, _identity_of(ordered), ordered)
+
+
+def _identity_of(records: list[Record]) -> str:
+    return f"identity {records[0].identity or records[0].identity_hash}"
 
 
 def _succeeded(parts: list[HistoryPart]) -> bool | None:

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 from zlib import crc32
 
 from agentidem_otel import attributes as attr
@@ -81,11 +81,33 @@ class SplitProblem:
     is_noise: bool
 
 
+# The spans that a `Decoder` has left for Python, as they are in the input, each after its origin.
+Leftovers = list[tuple["Origin", bytes]]
+
+
+class Decoder(Protocol):
+    """The compiled module's reader of OTLP. It keeps what it takes, so no `Span` is made of that.
+
+    It gives how many spans a document has, leftovers included; or None, and takes none of them.
+    """
+
+    def read_json(self, input: bytes) -> tuple[int, Leftovers] | None: ...
+
+    def read_protobuf(self, input: bytes) -> tuple[int, Leftovers] | None: ...
+
+    def read_lines(self, input: bytes, start: int) -> tuple[int, int, int, Leftovers]:
+        """Take a document from each line, up to the first with leftovers or one that it refuses.
+
+        Gives where it stopped, how many lines and spans it took, and the last line's leftovers.
+        """
+
+
 @dataclass
 class ReadState:
     """What has been read of one split. Readers update it as they go."""
 
     prefilter: Prefilter
+    decoder: Decoder | None = None
     # The user's names for a table's columns; and a CSV's header, if the split starts below it.
     columns: Columns | None = None
     header: bytes = b""

@@ -8,6 +8,8 @@ from ...model import Span
 from ..tool_span import Parameters, ToolSpan
 
 KIND = "openinference.span.kind"
+# On the span of a run of CrewAI.
+CREW = "crew_key"
 SETTING = "set OPENINFERENCE_HIDE_INPUTS=false"
 
 _SCHEMA = "tool.parameters"

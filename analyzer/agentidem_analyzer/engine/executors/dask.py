@@ -8,6 +8,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import chain
 from operator import attrgetter
 from queue import Empty, SimpleQueue
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 from ...checks.totals import Context
 from ...errors import AgentidemError, InputError
 from ...readers.framing.splits import Split
+from .. import compiled
 from ..job import Job, Summary
 from ..mapping import map_splits
 from ..progress import Meter
@@ -43,7 +45,9 @@ def dask_executor(job: Job, address: str, meter: Meter) -> Iterator["DaskExecuto
             # Dask would have standard input scattered, but then a lost worker's share is gone.
             warnings.filterwarnings("ignore", "Sending large graph")
             _wait_for_a_worker(client)
-            yield DaskExecutor(client, job, meter)
+            # It is the workers that decode, so it is they who need the compiled module.
+            everywhere = job.compiled and all(client.run(compiled.is_available).values())
+            yield DaskExecutor(client, replace(job, compiled=everywhere), meter)
     except AgentidemError:
         raise
     except Exception as error:

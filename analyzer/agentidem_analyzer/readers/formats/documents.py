@@ -7,9 +7,9 @@ import msgspec
 from msgspec import Raw
 
 from ...model import Span
-from ..read_state import TOO_DEEP, ProblemError, ReadState
+from ..read_state import TOO_DEEP, Leftovers, ProblemError, ReadState
 from ..stores import RowReader, row_reader, why_unknown
-from . import otlp_json
+from . import otlp_json, otlp_protobuf
 from .otlp_protobuf import OtherSignalError
 from .pages import note_page
 from .registry import Format, format_of
@@ -35,6 +35,8 @@ def looks_like_spans(data: bytes) -> bool:
 
 def read_protobuf(document: bytes, state: ReadState, problems: list[str]) -> list[Span]:
     """The wanted spans in a protobuf message. Raises `ProblemError` if it is corrupt."""
+    if state.decoder and (taken := state.decoder.read_protobuf(document)):
+        return otlp_protobuf.read_leftovers(_counted(taken, state), state)
     span_format = format_of("protobuf")
     if span_format is None:
         raise ProblemError(_UNKNOWN_FORMAT)
@@ -52,6 +54,8 @@ def read_json(document: bytes, state: ReadState, problems: list[str]) -> list[Sp
     Raises:
         InvalidJsonError: It is not exactly one document, so the framing has more to do.
     """
+    if state.decoder and (taken := state.decoder.read_json(document)):
+        return otlp_json.read_leftovers(_counted(taken, state), state, problems)
     try:
         return _read_or_repair(document, state, problems)
     except InvalidJsonError:
@@ -61,6 +65,13 @@ def read_json(document: bytes, state: ReadState, problems: list[str]) -> list[Sp
     except RecursionError:
         problems.append(TOO_DEEP)
     return []
+
+
+def _counted(taken: tuple[int, Leftovers], state: ReadState) -> Leftovers:
+    spans, leftovers = taken
+    state.documents += 1
+    state.spans += spans
+    return leftovers
 
 
 def _read_or_repair(document: bytes, state: ReadState, problems: list[str]) -> list[Span]:

@@ -3,7 +3,6 @@
 import re
 from bisect import bisect_right
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
 from functools import lru_cache
 from itertools import accumulate, count
 from operator import add
@@ -13,7 +12,7 @@ import msgspec
 from msgspec import Meta, Raw, Struct, field
 
 from ...model import Span
-from ..read_state import Origin, ProblemError, ReadState, may_hide_markers, origin_of
+from ..read_state import Leftovers, Origin, ProblemError, ReadState, may_hide_markers, origin_of
 from . import otlp_variants
 from .values import OTLP_KIND_SERVER, OTLP_STATUS_ERROR, load_json
 
@@ -122,6 +121,13 @@ def read(document: bytes, state: ReadState, problems: list[str]) -> list[Span]:
     return spans
 
 
+def read_leftovers(leftovers: Leftovers, state: ReadState, problems: list[str]) -> list[Span]:
+    wants = state.prefilter.wants_json
+    return [
+        x for origin, data in leftovers if wants(data) for x in _read_span(data, origin, problems)
+    ]
+
+
 def _decode_standard(data: Raw | bytes) -> _Span:
     """A span spelled as the specification says. Any other raises one of `_NOT_STANDARD`."""
     decoded = _decode_span(data)
@@ -132,8 +138,10 @@ def _decode_standard(data: Raw | bytes) -> _Span:
 
 def _read_span(data: bytes, origin: Origin, problems: list[str]) -> list[Span]:
     """One span, however it is spelled; or none, with the reason added to `problems`."""
-    with suppress(*_NOT_STANDARD):
+    try:
         return _convert([_decode_standard(data)], origin)
+    except _NOT_STANDARD:
+        pass
     try:
         span = otlp_variants.read_span(load_json(data), origin)
         if not span.attributes and _ATTRIBUTE_MARK.search(data) and not span.events:
@@ -171,12 +179,12 @@ def _scopes(request: _Request) -> Iterator[tuple[Origin, list[Raw]]]:
     for each in request.resources or request.resource_spans or request.batches or ():
         scopes = each.scopes or each.scope_spans or each.libraries
         for scope in scopes or each.instrumentation_library_spans or ():
-            yield _origin(bytes(each.resource)), scope.spans or []
+            yield read_resource(bytes(each.resource)), scope.spans or []
 
 
 @lru_cache(maxsize=64)
-def _origin(resource: bytes) -> Origin:
-    return origin_of(otlp_variants.attributes_of(load_json(resource)))
+def read_resource(resource: bytes) -> Origin:
+    return origin_of(otlp_variants.attributes_of(load_json(resource or b"null")))
 
 
 def _convert(decoded_spans: Iterable[_Span], origin: Origin) -> list[Span]:

@@ -4,13 +4,14 @@ from collections.abc import Collection
 from typing import Any
 
 from ...model import Span
-from ..read_state import Origin, ProblemError, ReadState, origin_of
+from ..read_state import Leftovers, Origin, ProblemError, ReadState, origin_of
 from .values import OTLP_KIND_SERVER, OTLP_STATUS_ERROR
 
 # The tag of field 1 with a length. A request is nothing but that field, once for each resource.
 RESOURCE_TAG = b"\n"
 _TRACE_ID_BYTES = 16
 _SPAN_ID_BYTES = 8
+_CORRUPT = "a protobuf record is corrupt"
 
 
 class OtherSignalError(Exception):
@@ -40,7 +41,7 @@ def read(document: bytes, state: ReadState, problems: list[str]) -> list[Span]:
         if b"agentidem.operation." not in document and _is_another_signal(document):
             raise OtherSignalError
         if first is None and (document or resources is None):
-            raise ProblemError("a protobuf record is corrupt")
+            raise ProblemError(_CORRUPT)
     spans = []
     for resource, scope in scopes:
         origin = origin_of(_attributes(resource.attributes))
@@ -49,6 +50,25 @@ def read(document: bytes, state: ReadState, problems: list[str]) -> list[Span]:
             if state.prefilter.wants(span.SerializeToString()):
                 spans.append(_convert(span, origin))
     return spans
+
+
+def read_leftovers(leftovers: Leftovers, state: ReadState) -> list[Span]:
+    from opentelemetry.proto.trace.v1 import trace_pb2
+
+    spans = ((origin, trace_pb2.Span.FromString(data)) for origin, data in leftovers)
+    return [
+        _convert(x, origin) for origin, x in spans if state.prefilter.wants(x.SerializeToString())
+    ]
+
+
+def read_resource(resource: bytes) -> Origin:
+    from google.protobuf.message import DecodeError
+    from opentelemetry.proto.resource.v1.resource_pb2 import Resource
+
+    try:
+        return origin_of(_attributes(Resource.FromString(resource).attributes))
+    except DecodeError:
+        raise ProblemError(_CORRUPT) from None
 
 
 def _is_another_signal(data: bytes) -> bool:

@@ -11,7 +11,7 @@ import msgspec
 from agentidem_otel.tools.config import Columns
 
 from ...model import Span
-from ..formats import documents
+from ..formats import documents, otlp_json
 from ..formats.values import InvalidJsonError
 from ..read_state import MAX_RECORD_BYTES, MIB, TOO_DEEP, TOO_LARGE, Prefilter, ReadState
 
@@ -64,6 +64,23 @@ class _Lines:
             self.number += 1
         return line
 
+    def offer_to(self, state: ReadState, problems: list[str]) -> list[Span] | None:
+        """Let the decoder take many lines in one call. None if it takes none.
+
+        Any spans and problems are of the last that it takes.
+        """
+        stream = self._stream
+        if not state.decoder or self._returned or not isinstance(stream, BytesIO):
+            return None
+        if len(block := stream.getvalue()) > MAX_RECORD_BYTES:  # a line of it may be too long
+            return None
+        end, lines, spans, leftovers = state.decoder.read_lines(block, stream.tell())
+        stream.seek(end)
+        self.number += lines
+        state.documents += lines
+        state.spans += spans
+        return otlp_json.read_leftovers(leftovers, state, problems) if lines else None
+
     def put_back(self, text: bytes) -> None:
         lines = [line + b"\n" for line in text.removesuffix(b"\n").split(b"\n")] if text else []
         self._returned += reversed(lines)
@@ -89,10 +106,16 @@ def read(stream: IO[bytes], state: ReadState) -> Iterator[list[Span]]:
     lines, blanks = _Lines(stream), 0
     # The counts at the last readable document, to give up on a large file that holds none.
     documents_then = problems_then = 0
-    while line := lines.take():
-        number = lines.number
+    while True:
         problems: list[str] = []
-        if len(line) > MAX_RECORD_BYTES:
+        taken = lines.offer_to(state, problems)
+        line = lines.take() if taken is None else b""
+        number = lines.number
+        if taken is not None:
+            yield taken
+        elif not line:
+            break
+        elif len(line) > MAX_RECORD_BYTES:
             problems.append(TOO_LARGE)
             lines.drop_rest_of(line)
         elif line.isspace():

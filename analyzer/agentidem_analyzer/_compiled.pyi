@@ -1,0 +1,54 @@
+"""The module that is built from `analyzer/compiled`. `engine/compiled.py` says what it is for."""
+
+from collections.abc import Set
+from typing import Any, TypedDict
+
+from .readers.read_state import Leftovers
+
+# The keyword arguments of a `Record`, a `Seal` or a `Labelled`.
+_Fields = dict[str, Any]
+# By the name of the rows: their bytes for each partition.
+_Packed = dict[str, list[bytes]]
+
+class _Mapped(TypedDict):
+    traces: _Packed
+    invocations: _Packed
+    period: tuple[int, int] | None
+    end_times: tuple[int, int] | None
+    ledgers: list[tuple[str, str, list[tuple[int, int, int, int]]]]
+    operations: dict[str, int]
+    writes: set[str]
+
+class Decoder:
+    def __init__(self, settings: object) -> None: ...
+    def read_json(self, input: bytes) -> tuple[int, Leftovers] | None: ...
+    def read_protobuf(self, input: bytes) -> tuple[int, Leftovers] | None: ...
+    def read_lines(self, input: bytes, start: int) -> tuple[int, int, int, Leftovers]: ...
+    def finish(self) -> _Mapped: ...
+
+class _Traces(TypedDict):
+    records: list[_Fields]
+    parents: dict[str, dict[str, str]]
+    labelled: dict[str, list[_Fields]]
+    examples: list[_Fields]
+    invocations: _Packed
+    writes: _Packed
+
+class _Invocations(TypedDict):
+    invocations: dict[str, _Fields]
+    operations: int
+    sealed: int
+    without_id: int
+    writes: _Packed
+
+class _Writes(TypedDict):
+    by_identity: list[_Fields]
+    by_key: list[_Fields]
+    identities: int
+    writes: int
+
+def sift_traces(*, wanted: Set[str] | None, partitions: int, **rows: list[bytes]) -> _Traces: ...
+def sift_invocations(
+    *, wanted: Set[str] | None, partitions: int, **rows: list[bytes]
+) -> _Invocations: ...
+def sift_writes(*, wanted: Set[str], wanted_names: Set[str], **rows: list[bytes]) -> _Writes: ...

@@ -1,0 +1,223 @@
+"""The engine's use of the compiled module, which only ever saves time.
+
+Its decoder takes the spans that follow the contract plainly, and those that mean nothing to us, and
+makes packed rows of them. In each later stage it *sifts* those rows: it counts the groups about
+which there is plainly nothing to say, and hands the rest to Python as ordinary rows. A group that
+Python has any row of is always handed over.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Set
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from agentidem_otel import attributes as attr
+
+from ..checks.anomalies.ledger import LedgerKey, SequenceRange
+from ..checks.invocation import Invocation, Member
+from ..checks.totals import Totals
+from ..checks.write import note_writes
+from ..dialects import client_spans, context, contract, tools
+from ..dialects.context import Labelled
+from ..dialects.frameworks import openinference
+from ..dialects.survey import ToolSeen
+from ..errors import AgentidemError
+from ..model import Record, Seal
+from ..readers.formats import otlp_json, otlp_protobuf
+from ..readers.formats.jaeger_json import WARNINGS
+from ..readers.read_state import Origin, ProblemError
+from .job import Job
+from .rows import InvocationRows, Outbox, Stage, TraceRows, WriteRows
+
+if TYPE_CHECKING:
+    from .._compiled import Decoder
+
+SWITCH_OFF = "AGENTIDEM_PURE_PYTHON"
+
+
+def is_available() -> bool:
+    """Whether the module was built for this installation, and is not switched off."""
+    if os.environ.get(SWITCH_OFF, "").strip().lower() not in ("", "0", "false", "no"):
+        return False
+    try:
+        from .. import _compiled  # noqa: F401
+    except ImportError:
+        return False
+    return True
+
+
+def _require() -> None:
+    """Every process of a job must be able to read the rows that the others pack."""
+    if not is_available():
+        raise AgentidemError(
+            f"a worker lacks the compiled module. Install it there too, or set {SWITCH_OFF}=1 here"
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Vocabulary:
+    """The attributes that the decoder looks at."""
+
+    # The contract's, each with the name of its field.
+    contract: dict[str, str]
+    # Those that a finding carries, and what it calls each. A later one wins over an earlier.
+    labels: list[tuple[str, str]]
+    # A span with one of these is left for Python, unless it has one of the values listed.
+    signs: dict[str, tuple[str, ...]]
+    # A request is left for Python if its method is not harmless, and `Settings.may_write` says so.
+    methods: tuple[str, ...]
+    harmless_methods: list[str]
+    urls: tuple[str, ...]
+    # So is a span that has one of these in its name, or in an attribute whose key ends in "name".
+    rules: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What the decoder is given. It asks the functions, so that their rules have one home."""
+
+    vocabulary: Vocabulary
+    partitions: int
+    keeps_reads: bool
+    keeps_parents: bool
+    origin_of: Callable[[bytes, bool], Origin | None]
+    is_scrubbed: Callable[[str], bool]
+    label_text: Callable[[str], str]
+    may_write: Callable[[str, str], bool]
+
+
+def decoder_for(job: Job) -> "Decoder":
+    _require()
+    from .._compiled import Decoder
+
+    signs: dict[str, tuple[str, ...]] = {WARNINGS: (), client_spans.RPC_METHOD: ()}
+    if job.tool_rules:
+        signs |= tools.SIGNS | {openinference.CREW: ()}
+    vocabulary = Vocabulary(
+        contract=contract.FIELD_NAMES,
+        labels=list(context.names_of(job.attributes).items()),
+        signs=signs,
+        methods=client_spans.HTTP_METHODS,
+        harmless_methods=client_spans.harmless_methods(job.request_rules),
+        urls=client_spans.URLS,
+        rules=list(job.tool_rules),
+    )
+    return Decoder(
+        Settings(
+            vocabulary=vocabulary,
+            partitions=job.partitions,
+            keeps_reads=job.keeps_reads,
+            keeps_parents=job.keeps_parents,
+            origin_of=_origin_of,
+            is_scrubbed=attr.is_scrubbed,
+            label_text=context.label_text,
+            may_write=partial(client_spans.may_write, rules=job.request_rules),
+        )
+    )
+
+
+def _origin_of(resource: bytes, is_json: bool) -> Origin | None:
+    try:
+        read = otlp_json.read_resource if is_json else otlp_protobuf.read_resource
+        return read(resource)
+    except ProblemError:
+        return None  # Python then reads the whole document, and says what is wrong
+
+
+def finish_mapping(decoder: "Decoder", job: Job, totals: Totals, outbox: Outbox) -> None:
+    mapped, seen = decoder.finish(), totals.input
+    outbox.add_packed(Stage.TRACES, mapped["traces"])
+    outbox.add_packed(Stage.INVOCATIONS, mapped["invocations"])
+    seen.note_period(list(mapped["period"] or ()))
+    if job.settings.grace:
+        seen.note_end_times(list(mapped["end_times"] or ()))
+    for ledger_id, run_id, ranges in mapped["ledgers"]:
+        known = seen.ledgers.setdefault(LedgerKey(ledger_id, run_id), [])
+        known += map(SequenceRange._make, ranges)
+    seen.marked_writes |= mapped["writes"]
+    for name, count in mapped["operations"].items():
+        totals.tools.setdefault(name, ToolSeen()).own_records += count
+
+
+def sift_traces(
+    job: Job, parts: list[TraceRows], wanted: Iterable[str], totals: Totals, outbox: Outbox
+) -> TraceRows:
+    """The packed rows of the `wanted` traces, and of any other that is not plain."""
+    if not (packed := _packed_in(parts)):
+        return TraceRows()
+    from .._compiled import sift_traces
+
+    ids = None if job.needs_histories else set(wanted)
+    sifted = sift_traces(wanted=ids, partitions=job.partitions, **packed)
+    outbox.add_packed(Stage.INVOCATIONS, sifted["invocations"])
+    outbox.add_packed(Stage.WRITES, sifted["writes"])
+    note_writes(_records(sifted["examples"]), totals)
+    return TraceRows(
+        records=_records(sifted["records"]),
+        parents=sifted["parents"],
+        labelled={
+            trace_id: [Labelled(**each) for each in spans]
+            for trace_id, spans in sifted["labelled"].items()
+        },
+    )
+
+
+def sift_invocations(
+    job: Job, parts: list[InvocationRows], totals: Totals, outbox: Outbox
+) -> InvocationRows:
+    if not (packed := _packed_in(parts)):
+        return InvocationRows()
+    from .._compiled import sift_invocations
+
+    wanted = None if job.needs_histories else {key for part in parts for key in part.invocations}
+    sifted = sift_invocations(wanted=wanted, partitions=job.partitions, **packed)
+    outbox.add_packed(Stage.WRITES, sifted["writes"])
+    totals.counted.operations += sifted["operations"]
+    totals.completeness.seals += sifted["sealed"]
+    totals.completeness.unsealed += sifted["without_id"]
+    for fields in sifted["invocations"].values():
+        fields["members"] = [Member(*each) for each in fields["members"]]
+        fields["seals"] = [Seal(**each) for each in fields["seals"]]
+        fields["records"] = _records(fields["records"])
+    return InvocationRows({key: Invocation(**x) for key, x in sifted["invocations"].items()})
+
+
+class SiftedWrites(NamedTuple):
+    rows: WriteRows[Record]
+    # How many were set aside. None of those identities has more than one effect.
+    identities: int = 0
+    writes: int = 0
+
+
+def sift_writes(parts: list[WriteRows[Any]], wanted_names: Set[str]) -> SiftedWrites:
+    if not (packed := _packed_in(parts)):
+        return SiftedWrites(WriteRows())
+    from .._compiled import sift_writes
+
+    wanted: set[str] = set()
+    for part in parts:
+        wanted.update(part.by_identity.hashes, part.by_key.hashes)
+        wanted.update(record.identity_hash for record in part.always_checked)
+    sifted = sift_writes(wanted=wanted, wanted_names=wanted_names, **packed)
+    rows = WriteRows[Record](always_checked=_records(sifted["by_identity"]))
+    for record in _records(sifted["by_key"]):
+        rows.by_key.add(record.key_hash, record)
+    return SiftedWrites(rows, sifted["identities"], sifted["writes"])
+
+
+def _packed_in(
+    parts: Iterable[TraceRows | InvocationRows | WriteRows[Any]],
+) -> dict[str, list[bytes]]:
+    packed = defaultdict(list)
+    for part in parts:
+        for name, rows in part.packed.items():
+            packed[name].append(rows)
+    if packed:
+        _require()
+    return packed
+
+
+def _records(handed: list[dict[str, Any]]) -> list[Record]:
+    return [Record(**fields) for fields in handed]

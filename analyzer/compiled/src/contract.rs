@@ -1,0 +1,287 @@
+//! A span that follows the span contract to the letter, as a record or a seal.
+//!
+//! `dialects/contract.py` reads all the others: requests, hooks' spans, and any with a value of an
+//! unusual type or spelling. A function gives `None` for those.
+
+use std::borrow::Cow;
+
+use pyo3::prelude::*;
+use sha2::{Digest, Sha256};
+
+use crate::document::{Document, Span, Value};
+use crate::rows::{Record, Seal, SpanId, TraceId, hex_digit};
+
+pub const READ: &str = "READ";
+pub const WRITE: &str = "WRITE";
+pub const PROBE: &str = "PROBE";
+pub const APPROVAL: &str = "APPROVAL";
+pub const SUCCESS: &str = "SUCCESS";
+pub const FAILED: &str = "FAILED";
+pub const UNKNOWN: &str = "UNKNOWN";
+pub const APPROVED: &str = "APPROVED";
+pub const SUITE_DELIVERY_PREFIX: &str = "agentidem-suite-";
+
+const DIGEST_LENGTH: usize = 32;
+const LARGEST_COUNT: u64 = 1 << 53;
+const LONGEST_SECONDS: f64 = 1e12;
+
+/// Declares the fields of `_Attributes` in Python that are read here, by their names there.
+macro_rules! fields {
+    ($($name:ident: $type:ty = $read:ident,)*) => {
+        #[derive(Clone, Copy)]
+        #[allow(non_camel_case_types)]
+        pub enum Field {
+            $($name,)*
+            /// So a span with an attribute that is added to the contract goes to Python.
+            Unknown,
+        }
+
+        impl Field {
+            pub fn named(name: &str) -> Self {
+                match name {
+                    $(stringify!($name) => Self::$name,)*
+                    _ => Self::Unknown,
+                }
+            }
+        }
+
+        #[derive(Default)]
+        pub struct Given<'a> {
+            $($name: Option<$type>,)*
+        }
+
+        impl<'a> Given<'a> {
+            pub fn set(&mut self, field: Field, value: &Value, from: &'a Document) -> Option<()> {
+                match field {
+                    $(Field::$name => self.$name = Some($read(value, from)?),)*
+                    Field::Unknown => return None,
+                }
+                Some(())
+            }
+        }
+    };
+}
+
+fields! {
+    kind: &'a str = text,
+    name: &'a str = text,
+    status: &'a str = text,
+    observation: &'a str = text,
+    index: u64 = count,
+    invocation_id: &'a str = text,
+    delivery_id: &'a str = text,
+    file: &'a str = text,
+    line: u64 = count,
+    identity: &'a str = text,
+    identity_hash: &'a str = digest,
+    ledger_id: &'a str = text,
+    sequence: u64 = count,
+    key: &'a str = text,
+    key_hash: &'a str = digest,
+    effect_id: &'a str = text,
+    effect_hash: &'a str = digest,
+    operation_count: u64 = count,
+    unsettled_count: u64 = count,
+    request_count: u64 = count,
+    run_id: &'a str = text,
+    replayed: bool = flag,
+    idempotent: bool = flag,
+    scope: &'a str = text,
+    pending: bool = flag,
+    key_lifetime: u64 = microseconds,
+    basis: &'a str = text,
+    transactional: bool = flag,
+    fault: &'a str = text,
+    error: &'a str = text,
+    arguments: &'a str = text,
+    result: &'a str = text,
+    probe_count: u64 = count,
+    settled: bool = flag,
+    decision: &'a str = text,
+    key_sent_in: &'a str = text,
+}
+
+impl Field {
+    /// Whether a span that has it is one of ours, however damaged.
+    pub fn marks_ours(self) -> bool {
+        use Field::{decision, identity_hash, kind, operation_count, probe_count, status};
+        matches!(self, kind | operation_count | probe_count | decision | status | identity_hash)
+    }
+}
+
+fn text<'a>(value: &Value, from: &'a Document) -> Option<&'a str> {
+    from.text_in(value)
+}
+
+fn digest<'a>(value: &Value, from: &'a Document) -> Option<&'a str> {
+    let is_hex =
+        |so_far, byte: u8| so_far & (byte.is_ascii_digit() | (b'a'..=b'f').contains(&byte));
+    text(value, from).filter(|text| text.len() == DIGEST_LENGTH && text.bytes().fold(true, is_hex))
+}
+
+fn count(value: &Value, _: &Document) -> Option<u64> {
+    let Value::Integer(number) = *value else { return None };
+    u64::try_from(number).ok().filter(|number| *number <= LARGEST_COUNT)
+}
+
+fn flag(value: &Value, _: &Document) -> Option<bool> {
+    let Value::Flag(flag) = *value else { return None };
+    Some(flag)
+}
+
+fn microseconds(value: &Value, _: &Document) -> Option<u64> {
+    let seconds = match *value {
+        Value::Integer(number) => number as f64,
+        Value::Real(number) => number,
+        _ => return None,
+    };
+    (0.0..=LONGEST_SECONDS).contains(&seconds).then(|| (seconds * 1e6).round_ties_even() as u64)
+}
+
+fn one_of(text: &str, words: &[&'static str]) -> Option<&'static str> {
+    words.iter().copied().find(|word| word.eq_ignore_ascii_case(text))
+}
+
+/// Where a span comes from, as its resource says.
+#[derive(FromPyObject)]
+pub struct Origin {
+    environment: String,
+    process: String,
+    service: String,
+    version: String,
+}
+
+/// The hashes of the identity, the key and the effect id.
+pub struct Hashes<'a>([Cow<'a, str>; 3]);
+
+impl<'a> Given<'a> {
+    pub fn is_a_seal(&self) -> bool {
+        self.kind.is_none() && self.operation_count.is_some()
+    }
+
+    /// An emitter may give only the texts. `is_scrubbed` is Python's.
+    pub fn hashes(&self, is_scrubbed: &Bound<PyAny>) -> PyResult<Hashes<'a>> {
+        let hash = |text: Option<&str>, given: Option<&'a str>| -> PyResult<Cow<'a, str>> {
+            Ok(match (text, given) {
+                (_, Some(hash)) => hash.into(),
+                (Some(text), None) if !is_scrubbed.call1((text,))?.is_truthy()? => {
+                    let halves =
+                        Sha256::digest(text).into_iter().flat_map(|byte| [byte >> 4, byte]);
+                    halves.take(DIGEST_LENGTH).map(|half| char::from(hex_digit(half))).collect()
+                }
+                _ => "".into(),
+            })
+        };
+        Ok(Hashes([
+            hash(self.identity, self.identity_hash)?,
+            hash(non_empty(self.key), self.key_hash)?,
+            hash(non_empty(self.effect_id), self.effect_hash)?,
+        ]))
+    }
+
+    pub fn seal(&self, span: &Span, span_name: &'a str) -> Option<Seal<'a>> {
+        Some(Seal {
+            invocation_id: non_empty(self.invocation_id)?,
+            trace_id: TraceId(span.trace_id),
+            span_id: SpanId(span.span_id),
+            name: span_name,
+            start: span.start,
+            end: span.end,
+            run_id: self.run_id.unwrap_or_default(),
+            delivery_id: self.delivery_id.unwrap_or_default(),
+            operation_count: self.operation_count?,
+            unsettled_count: self.unsettled_count.unwrap_or_default(),
+            outcome: match (self.error, span.failed) {
+                (Some("SimulatedCrash"), _) => "crashed",
+                (_, true) => "failed",
+                (_, false) => "succeeded",
+            },
+            request_count: self.request_count.unwrap_or_default(),
+        })
+    }
+
+    pub fn record(
+        &self,
+        span: &Span,
+        span_name: &'a str,
+        origin: &'a Origin,
+        hashes: &'a Hashes,
+    ) -> Option<Record<'a>> {
+        let (kind, status, observation) = self.outcome()?;
+        let mut record = Record {
+            trace_id: TraceId(span.trace_id),
+            span_id: SpanId(span.span_id),
+            parent_id: SpanId(span.parent_id),
+            start: span.start,
+            end: span.end,
+            kind,
+            name: non_empty(self.name).unwrap_or(span_name),
+            status,
+            observation,
+            index: self.index,
+            invocation_id: self.invocation_id.unwrap_or_default(),
+            run_id: self.run_id.unwrap_or_default(),
+            environment: &origin.environment,
+            process: &origin.process,
+            service: &origin.service,
+            version: &origin.version,
+            ledger_id: self.ledger_id.unwrap_or_default(),
+            sequence: self.sequence,
+            file: self.file,
+            line: self.line,
+            delivery_id: self.delivery_id.unwrap_or_default(),
+            fault: self.fault,
+            error: self.error,
+            arguments: self.arguments,
+            result: self.result,
+            basis: self.basis.unwrap_or_default(),
+            transactional: self.transactional.unwrap_or_default(),
+            pending: self.pending.unwrap_or_default(),
+            ..Record::default()
+        };
+        if kind == PROBE {
+            (record.count, record.settled) = (self.probe_count?, self.settled.unwrap_or_default());
+        }
+        if kind != READ || self.identity.is_some() || self.identity_hash.is_some() {
+            self.describe_write(&mut record, hashes);
+        }
+        Some(record)
+    }
+
+    /// Its kind, its status and its observation.
+    fn outcome(&self) -> Option<(&'static str, &'static str, &'static str)> {
+        let Some(kind) = self.kind else {
+            return match self.probe_count {
+                Some(_) => Some((PROBE, "", "")),
+                None => Some((APPROVAL, one_of(self.decision?, &[APPROVED, "DENIED"])?, "")),
+            };
+        };
+        let status = one_of(self.status.unwrap_or(UNKNOWN), &[SUCCESS, FAILED, UNKNOWN])?;
+        let observation = match (self.observation, status) {
+            (Some(given), _) => one_of(given, &["RECEIVED", FAILED, "LOST"])?,
+            (None, SUCCESS) => "RECEIVED",
+            (None, FAILED) => FAILED,
+            (None, _) => "LOST",
+        };
+        Some((one_of(kind, &[READ, WRITE, "COMMIT"])?, status, observation))
+    }
+
+    fn describe_write(&self, record: &mut Record<'a>, hashes: &'a Hashes) {
+        [record.identity_hash, record.key_hash, record.effect_hash] =
+            hashes.0.each_ref().map(|hash| &**hash);
+        record.identity = self.identity;
+        record.key = non_empty(self.key);
+        record.effect_id = non_empty(self.effect_id);
+        if record.key.is_some() || self.key_hash.is_some() {
+            record.key_sent_in = self.key_sent_in.unwrap_or_default();
+            record.key_lifetime = self.key_lifetime;
+        }
+        record.replayed = self.replayed.unwrap_or_default();
+        record.idempotent = self.idempotent.unwrap_or_default();
+        record.per_invocation = self.scope == Some("invocation");
+    }
+}
+
+fn non_empty(text: Option<&str>) -> Option<&str> {
+    text.filter(|text| !text.is_empty())
+}

@@ -1,0 +1,26 @@
+//! The compiled part of the analyzer. It decodes OTLP, partitions the rows, and sets aside the
+//! groups about which there is plainly nothing to say.
+//!
+//! It makes no finding. Any document, span or group that it is unsure of is handed to Python, which
+//! gives the same report with or without this module. `engine/compiled.py` is its only caller, and
+//! `_compiled.pyi` has its types.
+
+mod contract;
+mod decoder;
+mod document;
+mod invocations;
+mod json;
+mod mapper;
+mod protobuf;
+mod rows;
+mod traces;
+mod vocabulary;
+mod writes;
+
+#[pyo3::pymodule]
+mod _compiled {
+    #[pymodule_export]
+    use crate::{
+        decoder::Decoder, invocations::sift_invocations, traces::sift_traces, writes::sift_writes,
+    };
+}

@@ -1,0 +1,275 @@
+//! The rows that travel between the stages, packed so that Python never has an object for one.
+//!
+//! A row that is handed to Python becomes a dict with the fields of its namesake there.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+use pyo3::types::{PyBytes, PyString};
+use serde::{Deserialize, Serialize, Serializer};
+
+use crate::contract::{APPROVAL, PROBE, WRITE};
+use crate::writes::is_plain;
+
+/// Declares an id that is a number here, and lower-case hex in Python, where 0 is empty text.
+macro_rules! id {
+    ($name:ident, $number:ty, $digits:literal) => {
+        #[derive(
+            Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+        )]
+        pub struct $name(#[serde(with = "postcard::fixint::le")] pub $number);
+
+        impl $name {
+            pub fn hex(self) -> [u8; $digits] {
+                std::array::from_fn(|at| hex_digit((self.0 >> (4 * ($digits - 1 - at))) as u8))
+            }
+        }
+
+        impl<'py> IntoPyObject<'py> for $name {
+            type Target = PyString;
+            type Output = Bound<'py, PyString>;
+            type Error = Infallible;
+
+            fn into_pyobject(self, py: Python<'py>) -> Result<Self::Output, Infallible> {
+                let digits = self.hex();
+                Ok(PyString::new(py, if self.0 == 0 { "" } else { ascii(&digits) }))
+            }
+        }
+    };
+}
+id!(TraceId, u128, 32);
+id!(SpanId, u64, 16);
+
+/// For the lower half of the byte.
+pub fn hex_digit(byte: u8) -> u8 {
+    let half = byte & 0xf;
+    half + if half < 10 { b'0' } else { b'a' - 10 }
+}
+
+pub fn ascii(digits: &[u8]) -> &str {
+    str::from_utf8(digits).unwrap_or_default()
+}
+
+pub type Labels<'a> = BTreeMap<&'a str, &'a str>;
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize, IntoPyObject)]
+pub struct Record<'a> {
+    pub trace_id: TraceId,
+    pub span_id: SpanId,
+    pub parent_id: SpanId,
+    pub start: u64,
+    pub end: u64,
+    pub kind: &'a str,
+    pub name: &'a str,
+    pub status: &'a str,
+    pub observation: &'a str,
+    pub index: Option<u64>,
+    pub invocation_id: &'a str,
+    pub run_id: &'a str,
+    pub environment: &'a str,
+    pub process: &'a str,
+    pub identity: Option<&'a str>,
+    pub identity_hash: &'a str,
+    pub ledger_id: &'a str,
+    pub sequence: Option<u64>,
+    pub file: Option<&'a str>,
+    pub line: Option<u64>,
+    pub delivery_id: &'a str,
+    pub service: &'a str,
+    pub version: &'a str,
+    pub context: Option<Labels<'a>>,
+    pub key: Option<&'a str>,
+    pub key_hash: &'a str,
+    pub effect_id: Option<&'a str>,
+    pub effect_hash: &'a str,
+    pub replayed: bool,
+    pub idempotent: bool,
+    pub per_invocation: bool,
+    pub pending: bool,
+    pub key_lifetime: Option<u64>,
+    pub basis: &'a str,
+    pub transactional: bool,
+    pub fault: Option<&'a str>,
+    pub error: Option<&'a str>,
+    pub arguments: Option<&'a str>,
+    pub result: Option<&'a str>,
+    pub count: u64,
+    pub settled: bool,
+    pub key_sent_in: &'a str,
+}
+
+impl Record<'_> {
+    pub fn is_about_a_write(&self) -> bool {
+        matches!(self.kind, WRITE | PROBE | APPROVAL)
+    }
+}
+
+/// A record that stays packed until it is looked at, and is passed on without being packed again.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct PackedRecord<'a>(#[serde(serialize_with = "as_bytes")] &'a [u8]);
+
+impl<'a> PackedRecord<'a> {
+    pub fn of(record: &Record, buffer: &'a mut Vec<u8>) -> PyResult<Self> {
+        buffer.clear();
+        append(buffer, record)?;
+        Ok(Self(buffer))
+    }
+
+    pub fn unpack(self) -> PyResult<Record<'a>> {
+        postcard::from_bytes(self.0).map_err(bad_rows)
+    }
+}
+
+fn as_bytes<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_bytes(bytes)
+}
+
+/// A write, a probe or an approval, beside the hash of its identity or of its key.
+#[derive(Serialize, Deserialize)]
+pub struct Hashed<'a> {
+    pub hash: &'a str,
+    pub name: &'a str,
+    pub is_plain_alone: bool,
+    pub record: PackedRecord<'a>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize, IntoPyObject)]
+pub struct Seal<'a> {
+    pub invocation_id: &'a str,
+    pub trace_id: TraceId,
+    pub span_id: SpanId,
+    pub name: &'a str,
+    pub start: u64,
+    pub end: u64,
+    pub run_id: &'a str,
+    pub delivery_id: &'a str,
+    pub operation_count: u64,
+    pub unsettled_count: u64,
+    pub outcome: &'a str,
+    pub request_count: u64,
+}
+
+/// A record's place in its invocation.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Member<'a> {
+    pub invocation_id: &'a str,
+    pub run_id: &'a str,
+    pub trace_id: TraceId,
+    pub span_id: SpanId,
+    pub start: u64,
+    pub index: Option<u64>,
+    pub pending: bool,
+    pub is_operation: bool,
+}
+
+/// A span's place in its trace, and its `user.id` and the like if it has any.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Link<'a> {
+    pub trace_id: TraceId,
+    pub span_id: SpanId,
+    pub parent_id: SpanId,
+    #[serde(borrow)]
+    pub labelled: Option<Labelled<'a>>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize, IntoPyObject)]
+pub struct Labelled<'a> {
+    pub span_id: SpanId,
+    pub start: u64,
+    pub end: u64,
+    #[serde(borrow)]
+    pub values: Labels<'a>,
+}
+
+/// The rows of one type that a task makes for one stage, by partition.
+pub struct Outbox {
+    partitions: Vec<Vec<u8>>,
+}
+
+impl Outbox {
+    pub fn new(partitions: usize) -> Self {
+        Self { partitions: vec![Vec::new(); partitions.max(1)] }
+    }
+
+    /// It goes to the partition that `rows.Outbox` in Python gives the same key.
+    pub fn put(&mut self, key: &[u8], row: &impl Serialize) -> PyResult<()> {
+        let number = crc32fast::hash(key) as usize % self.partitions.len();
+        if let Some(packed) = self.partitions.get_mut(number) {
+            append(packed, row)?;
+        }
+        Ok(())
+    }
+
+    /// By its invocation's id, or else by its trace's.
+    pub fn put_in_invocation(
+        &mut self,
+        (invocation_id, trace_id): (&str, TraceId),
+        row: &impl Serialize,
+    ) -> PyResult<()> {
+        match invocation_id {
+            "" => self.put(&trace_id.hex(), row),
+            id => self.put(id.as_bytes(), row),
+        }
+    }
+
+    pub fn packed<'py>(&self, py: Python<'py>) -> Packed<'py> {
+        self.partitions.iter().map(|rows| PyBytes::new(py, rows)).collect()
+    }
+}
+
+pub type Packed<'py> = Vec<Bound<'py, PyBytes>>;
+
+/// The two ways in which writes are grouped.
+pub struct WritesOutbox {
+    by_identity: Outbox,
+    by_key: Outbox,
+}
+
+impl WritesOutbox {
+    pub fn new(partitions: usize) -> Self {
+        Self { by_identity: Outbox::new(partitions), by_key: Outbox::new(partitions) }
+    }
+
+    /// `packed` is the same record.
+    pub fn put(&mut self, record: &Record, packed: PackedRecord) -> PyResult<()> {
+        let (hash, name) = (record.identity_hash, record.name);
+        let row = Hashed { hash, name, is_plain_alone: is_plain(&[record]), record: packed };
+        self.by_identity.put(if hash.is_empty() { name } else { hash }.as_bytes(), &row)?;
+        if !record.key_hash.is_empty() {
+            self.by_key
+                .put(record.key_hash.as_bytes(), &Hashed { hash: record.key_hash, ..row })?;
+        }
+        Ok(())
+    }
+
+    pub fn packed<'py>(&self, py: Python<'py>) -> PackedByName<'py> {
+        [("by_identity", self.by_identity.packed(py)), ("by_key", self.by_key.packed(py))].into()
+    }
+}
+
+/// By the name of the rows, which is also that of the parameter that takes them in the next stage.
+pub type PackedByName<'py> = BTreeMap<&'static str, Packed<'py>>;
+
+pub fn unpack<'a, T: Deserialize<'a>>(pieces: &'a [PyBackedBytes]) -> PyResult<Vec<T>> {
+    let mut rows = Vec::new();
+    for piece in pieces {
+        let mut rest: &[u8] = piece;
+        while !rest.is_empty() {
+            let row;
+            (row, rest) = postcard::take_from_bytes(rest).map_err(bad_rows)?;
+            rows.push(row);
+        }
+    }
+    Ok(rows)
+}
+
+fn append(packed: &mut Vec<u8>, row: &impl Serialize) -> PyResult<()> {
+    postcard::to_io(row, packed).map(drop).map_err(bad_rows)
+}
+
+fn bad_rows(error: postcard::Error) -> PyErr {
+    PyValueError::new_err(format!("the rows between two stages are damaged: {error}"))
+}

@@ -1,0 +1,116 @@
+//! The writes stage. An identity that plainly took effect at most once is only counted, and a key
+//! that only one write has used is passed over.
+
+use std::hash::Hash;
+
+use foldhash::{HashMap, HashMapExt, HashSet};
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+
+use crate::contract::{APPROVAL, APPROVED, FAILED, SUCCESS, WRITE};
+use crate::rows::{Hashed, Record, unpack};
+
+#[derive(Default, IntoPyObject)]
+struct Sifted<'a> {
+    // These two are handed to Python.
+    by_identity: Vec<Record<'a>>,
+    by_key: Vec<Record<'a>>,
+    // These two count what was set aside.
+    identities: usize,
+    writes: usize,
+}
+
+#[pyfunction]
+#[pyo3(signature = (*, wanted, wanted_names, by_identity = vec![], by_key = vec![]))]
+pub fn sift_writes<'py>(
+    py: Python<'py>,
+    wanted: HashSet<String>,
+    wanted_names: HashSet<String>,
+    by_identity: Vec<PyBackedBytes>,
+    by_key: Vec<PyBackedBytes>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let mut sifted = Sifted::default();
+    each_group(
+        &unpack(&by_identity)?,
+        |row| (row.hash, row.name),
+        |first, others| {
+            let is_wanted = wanted.contains(first.hash) || wanted_names.contains(first.name);
+            if !is_wanted && others.is_empty() && first.is_plain_alone {
+                sifted.set_aside(1);
+                return Ok(());
+            }
+            let group = records_of(first, others)?;
+            if is_wanted || !is_plain(&Vec::from_iter(&group)) {
+                sifted.by_identity.extend(group);
+            } else {
+                sifted.set_aside(group.iter().filter(|record| record.kind == WRITE).count());
+            }
+            Ok(())
+        },
+    )?;
+    each_group(
+        &unpack(&by_key)?,
+        |row| row.hash,
+        |first, others| {
+            let is_wanted = wanted.contains(first.hash);
+            if is_wanted || !others.is_empty() {
+                let group = records_of(first, others)?;
+                if is_wanted || !is_one_write(&Vec::from_iter(&group)) {
+                    sifted.by_key.extend(group);
+                }
+            }
+            Ok(())
+        },
+    )?;
+    sifted.into_pyobject(py).map(Bound::into_any)
+}
+
+impl Sifted<'_> {
+    fn set_aside(&mut self, writes: usize) {
+        self.identities += 1;
+        self.writes += writes;
+    }
+}
+
+/// Nearly every group is one row, so its first is given apart from the list of any others.
+fn each_group<'a, K: Hash + Eq>(
+    rows: &[Hashed<'a>],
+    key: impl Fn(&Hashed<'a>) -> K,
+    mut take: impl FnMut(&Hashed<'a>, &[&Hashed<'a>]) -> PyResult<()>,
+) -> PyResult<()> {
+    let mut places: HashMap<K, usize> = HashMap::with_capacity(rows.len());
+    let mut groups: Vec<(&Hashed, Vec<&Hashed>)> = Vec::with_capacity(rows.len());
+    for row in rows {
+        let place = *places.entry(key(row)).or_insert(groups.len());
+        match groups.get_mut(place) {
+            Some((_, others)) => others.push(row),
+            None => groups.push((row, Vec::new())),
+        }
+    }
+    groups.iter().try_for_each(|(first, others)| take(first, others))
+}
+
+fn records_of<'a>(first: &Hashed<'a>, others: &[&Hashed<'a>]) -> PyResult<Vec<Record<'a>>> {
+    [first].iter().chain(others).map(|row| row.record.unpack()).collect()
+}
+
+/// In one trace: at most one success, and else only sure failures and approvals that were given.
+pub fn is_plain(group: &[&Record]) -> bool {
+    let count =
+        |kind, status| group.iter().filter(|x| (x.kind, x.status) == (kind, status)).count();
+    let (successes, failures) = (count(WRITE, SUCCESS), count(WRITE, FAILED));
+    successes <= 1
+        && successes + failures > 0
+        && successes + failures + count(APPROVAL, APPROVED) == group.len()
+        && group.iter().all(|record| record.basis.is_empty() && !record.identity_hash.is_empty())
+        && all_agree(group, |record| (record.trace_id, record.run_id, record.environment))
+}
+
+fn is_one_write(group: &[&Record]) -> bool {
+    let may_be_several = group.iter().any(|record| record.per_invocation);
+    !may_be_several && all_agree(group, |record| (record.name, record.identity_hash))
+}
+
+fn all_agree<'a, T: PartialEq>(group: &[&Record<'a>], on: impl Fn(&Record<'a>) -> T) -> bool {
+    group.is_sorted_by(|one, next| on(one) == on(next))
+}
