@@ -5,13 +5,20 @@ BIN := $(VENV)/bin
 FRAMEWORKS := $(VENV)-frameworks
 STRANDS := $(VENV)-strands
 
-.PHONY: demo test test-frameworks test-integration mutate fuzz bench bench-peer lint
+RUST := analyzer/compiled/Cargo.toml $(wildcard analyzer/compiled/src/*.rs)
+
+.PHONY: demo test test-pure test-frameworks test-integration mutate fuzz bench bench-peer lint lint-rust
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m examples.refund.demo
 
 test: $(VENV)/.installed-test
 	$(BIN)/python -m pytest -n auto
+
+# The tests that read exports, again without the compiled module.
+test-pure: $(VENV)/.installed-test
+	AGENTIDEM_PURE_PYTHON=1 $(BIN)/python -m pytest -n auto \
+		tests/benchmarks tests/checks tests/contract tests/dialects tests/engine tests/outputs tests/readers
 
 test-frameworks: $(FRAMEWORKS)/.ready $(STRANDS)/.ready
 	$(FRAMEWORKS)/bin/python -m pytest -n auto tests/frameworks --ignore=tests/frameworks/test_strands.py
@@ -29,8 +36,8 @@ fuzz: $(VENV)/.installed-fuzz
 	$(BIN)/python scripts/fuzz.py $(ARGS)
 
 # Generates about 31 GB in the temporary folder. For less: make bench ARGS='--spans 100000'
-bench: $(VENV)/.installed-bench
-	$(BIN)/python -m benchmarks $(ARGS)
+bench: $(VENV)/.installed-bench $(FRAMEWORKS)/.ready
+	$(BIN)/python -m benchmarks --frameworks $(FRAMEWORKS)/bin/python $(ARGS)
 
 bench-peer: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.peer
@@ -43,14 +50,17 @@ lint: $(VENV)/.installed-lint $(FRAMEWORKS)/.ready $(STRANDS)/.ready
 	$(STRANDS)/bin/mypy --strict --cache-dir $(STRANDS)/.mypy_cache -m agentidem_otel.integrations.strands
 	$(BIN)/lint-imports
 
+lint-rust:
+	cd analyzer/compiled && cargo fmt --check && cargo clippy --quiet -- -D warnings
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.installed: pyproject.toml | $(BIN)/python
+$(VENV)/.installed: pyproject.toml $(RUST) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
 	@touch $@
 
-$(VENV)/.installed-%: pyproject.toml | $(BIN)/uv
+$(VENV)/.installed-%: pyproject.toml $(RUST) | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[$*]'
 	@touch $@
 

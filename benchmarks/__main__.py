@@ -14,6 +14,7 @@ from pathlib import Path
 
 import agentidem_analyzer
 import agentidem_otel
+from agentidem_analyzer.engine import compiled
 from agentidem_analyzer.engine.dispatch import cores
 
 from . import table, targets, throughput
@@ -23,12 +24,16 @@ FULL_SIZE = 1_000_000
 
 
 def _options() -> argparse.Namespace:
-    names = [row.name for part in (targets, throughput) for row in part.rows(Path(), FULL_SIZE)]
+    rows = targets.rows(Path(), FULL_SIZE, "") + throughput.rows(Path(), FULL_SIZE)
+    names = [row.name for row in rows]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--spans", type=int, default=FULL_SIZE, metavar="N", help="the base size")
     parser.add_argument("--only", action="append", choices=names, help="this row; repeatable")
     parser.add_argument("--runs", type=int, default=3, help="how many to take the median of")
     parser.add_argument("--data", type=Path, metavar="DIR", help="keep the inputs here for reuse")
+    parser.add_argument(
+        "--frameworks", default=sys.executable, metavar="PYTHON", help="one that has LangGraph"
+    )
     options = parser.parse_args()
     if options.spans < 100 or options.runs < 1:
         parser.error("--spans is at least 100, and --runs at least 1")
@@ -44,6 +49,8 @@ def main() -> None:
         f"Each figure is the median of {options.runs} runs or more.",
         flush=True,
     )
+    if not compiled.is_available():
+        print("The compiled module is not in use, so these are of pure Python.", flush=True)
     for package in (agentidem_analyzer, agentidem_otel):  # as an install would have done
         compileall.compile_dir(package.__path__[0], quiet=1)
     kept = options.data
@@ -53,7 +60,7 @@ def main() -> None:
         first, second = (
             [row for row in rows if row.name in options.only]
             for rows in (
-                targets.rows(folder, options.spans),
+                targets.rows(folder, options.spans, options.frameworks),
                 throughput.rows(folder, options.spans // 5),
             )
         )

@@ -1,17 +1,22 @@
 """The commands that are timed. A time counts only if the answer is the planted one."""
 
 import json
+import os
+import re
 import sys
+
+from agentidem_analyzer.engine.compiled import SWITCH_OFF
 
 from .inputs import Input
 from .measure import Cost, run
 
 
-def analyze(given: Input, *options: str, memory: bool = False) -> Cost:
+def analyze(given: Input, *options: str, memory: bool = False, pure: bool = False) -> Cost:
     command = [sys.executable, "-m", "agentidem_analyzer", "analyze", "--json", str(given.path)]
     if given.shape == "tools":
         command += ["--write", "refund:payment_id"]
-    cost, output = run([*command, *options], exits=(0, 1), memory=memory)
+    env = os.environ | {SWITCH_OFF: str(pure)}
+    cost, output = run([*command, *options], exits=(0, 1), memory=memory, env=env)
     report, truth = json.loads(output), given.truth
     duplicates = [each for each in report["findings"] if each["code"] == "duplicate_write"]
     _check(given, "duplicates", len(duplicates), truth.duplicates)
@@ -22,6 +27,11 @@ def analyze(given: Input, *options: str, memory: bool = False) -> Cost:
     _check(given, "operations", report["counts"]["operations"], truth.operations)
     if given.shape == "identity":
         _check(given, "attempts", duplicates[0]["attempts"], truth.successful_writes)
+    for result in report["invariants"]:
+        refunds = sum(each["operation"] == "refund" for each in duplicates)
+        several = re.search(r"([\d,]+) of [\d,]+ histories", result["message"])
+        broken = int(several[1].replace(",", "")) if several else result["outcome"] == "failed"
+        _check(given, f"breaches of {result['name']}", broken, refunds)
     return cost
 
 

@@ -39,6 +39,9 @@ class Input:
         self.truth_path.unlink(missing_ok=True)
         generator = generator_for(self.shape)
         WRITERS[self.format](generator.spans(self.spans), self.path)
+        if self.format == "journal":  # its start records count as spans that were read
+            with self.path.open("rb") as lines:
+                generator.truth.spans = sum(1 for _ in lines)
         # Last, so that an input which was interrupted is never taken for a whole one.
         self.truth_path.write_text(json.dumps(asdict(generator.truth)))
 

@@ -4,7 +4,7 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from statistics import median
@@ -21,7 +21,11 @@ class Cost:
 
 
 def run(
-    command: Sequence[str], *, exits: Sequence[int] = (0,), memory: bool = False
+    command: Sequence[str],
+    *,
+    exits: Sequence[int] = (0,),
+    memory: bool = False,
+    env: Mapping[str, str] | None = None,
 ) -> tuple[Cost, bytes]:
     """Sampling memory takes CPU time from the command, so it is done only on request."""
     samples, ended = [0], threading.Event()
@@ -32,7 +36,7 @@ def run(
 
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as errors:
         start = time.perf_counter()
-        with subprocess.Popen(command, stdout=out, stderr=errors) as process:
+        with subprocess.Popen(command, stdout=out, stderr=errors, env=env) as process:
             if memory:
                 threading.Thread(target=sample, args=(process.pid,), daemon=True).start()
             status = process.wait()

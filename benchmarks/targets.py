@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -11,11 +11,14 @@ from .clients import CONTRIB
 from .contenders import analyze, duckdb, imports
 from .inputs import Input
 from .measure import run, side_by_side
+from .suite_cost import side_by_side_costs
 from .table import Line, Row, short
 
 COLUMNS = ["Benchmark", "Measured", "Against", "Ratio"]
 # Short measurements are the noisiest, and more of them cost little.
 _MORE_RUNS = 5
+_FORMATS = {"protobuf": ("binpb", "protobuf"), "journal": ("journal", "our journal")}
+_INVARIANT = ["--invariants", "benchmarks.rules"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,23 +35,45 @@ class Target:
         return f"{value:.2f}; target {outcome(self.must)}, aim {outcome(self.aim)}"
 
 
-_AGAINST_DUCKDB = {"mixed": Target(must=1.0, aim=0.5), "dense": Target(must=1.5, aim=1.0)}
+_AGAINST_DUCKDB = Target(must=0.8, aim=0.5)
+_ANOTHER_FORMAT = Target(must=1.5, aim=1.0)
+_AGAINST_PURE_PYTHON = Target(must=0.5, aim=0.25)
+_PURE_PYTHON = Target(must=3.0, aim=2.0)
+_TEST_COMMAND = Target(must=2, aim=1.2)
 _TEN_TIMES_THE_INPUT = Target(must=11, aim=10)
 _MEGABYTES = Target(must=500, aim=250)
-_WRITE = Target(must=1.25, aim=1.0)
+_WRITE = Target(must=1.2, aim=1.0)
 _WRITE_WITH_NO_SDK = Target(must=1.0, aim=0.5)
 _HOOK = Target(must=1.0, aim=0.75)
 _START_UP = Target(must=2.5, aim=1.5)
 
 
-def rows(folder: Path, spans: int) -> list[Row]:
+def rows(folder: Path, spans: int, frameworks: str) -> list[Row]:
     mixed, dense = Input(folder, "mixed", spans), Input(folder, "dense", spans)
     calls = max(100, spans // 100)
     return [
         Row("mixed", [mixed], _against_duckdb),
         Row("dense", [dense], _against_duckdb),
+        *(
+            Row(
+                f"{name}-{each.shape}",
+                [each, replace(each, format=suffix)],
+                partial(_format, label),
+            )
+            for name, (suffix, label) in _FORMATS.items()
+            for each in (mixed, dense)
+        ),
+        Row(
+            "rules",
+            [Input(folder, "tools", spans)],
+            partial(_pure, "tool spans with `--write`", []),
+        ),
+        Row("grace", [dense], partial(_pure, "dense with `--grace`", ["--grace", "1m"])),
+        Row("at-most-once", [dense], partial(_pure, "dense with `at_most_once`", _INVARIANT)),
+        Row("pure", [dense], _pure_against_duckdb),
         Row("scale-mixed", [mixed, Input(folder, "mixed", 10 * spans)], _scale),
         Row("scale-dense", [dense, Input(folder, "dense", 10 * spans)], _scale),
+        Row("test", [], partial(_test_command, frameworks)),
         Row("write", [], partial(_write, "sdk", calls)),
         Row("write-no-sdk", [], partial(_write, "none", calls)),
         Row("clients", [], partial(_clients, max(2, spans // 20_000))),
@@ -67,7 +92,33 @@ def _against_duckdb(runs: int, given: Input) -> Iterator[Line]:
     label = (
         f"`analyze --json` ÷ DuckDB, {short(given.spans)} spans, {given.shape} ({gigabytes:.1f} GB)"
     )
-    yield _ratio(label, ours.seconds, theirs.seconds, "s", _AGAINST_DUCKDB[given.shape])
+    yield _ratio(label, ours.seconds, theirs.seconds, "s", _AGAINST_DUCKDB)
+
+
+def _format(label: str, runs: int, lines: Input, other: Input) -> Iterator[Line]:
+    inputs = (other, lines)
+    costs = side_by_side(runs, *(partial(analyze, each) for each in inputs))
+    ours, theirs = (x.seconds / y.truth.spans * 1e6 for x, y in zip(costs, inputs, strict=True))
+    label = f"time per span, {lines.shape}: {label} ÷ JSON lines"
+    yield _ratio(label, ours, theirs, "µs", _ANOTHER_FORMAT)
+
+
+def _pure(label: str, options: list[str], runs: int, given: Input) -> Iterator[Line]:
+    sides = (partial(analyze, given, *options, pure=pure) for pure in (False, True))
+    ours, theirs = side_by_side(runs, *sides)
+    label = f"compiled ÷ pure Python, {short(given.spans)} spans, {label}"
+    yield _ratio(label, ours.seconds, theirs.seconds, "s", _AGAINST_PURE_PYTHON)
+
+
+def _pure_against_duckdb(runs: int, given: Input) -> Iterator[Line]:
+    ours, theirs = side_by_side(runs, partial(analyze, given, pure=True), partial(duckdb, given))
+    label = f"pure Python ÷ DuckDB, {short(given.spans)} spans, {given.shape}"
+    yield _ratio(label, ours.seconds, theirs.seconds, "s", _PURE_PYTHON)
+
+
+def _test_command(python: str, runs: int) -> Iterator[Line]:
+    label = "`test` on the LangGraph example: the command ÷ `test_agent` in one process"
+    yield _ratio(label, *side_by_side_costs(python, runs), "s", _TEST_COMMAND)
 
 
 def _scale(runs: int, small: Input, large: Input) -> Iterator[Line]:

@@ -13,7 +13,6 @@ from .table import Line, Row
 COLUMNS = ["Input", "Spans", "`--jobs 1`", "All cores"]
 _FORMATS = {
     "json": ("jsonl", "JSON lines"),
-    "protobuf": ("binpb", "length-prefixed protobuf"),
     "gzip": ("jsonl.gz", "one gzip file"),
     "zstd": ("zst", "the Collector's per-message zstd"),
     "folder": ("folder", f"a folder of {SPANS_PER_SMALL_FILE}-span files"),
@@ -26,15 +25,12 @@ def rows(folder: Path, spans: int) -> list[Row]:
         Row(name, [Input(folder, "mixed", spans, suffix)], partial(_times, label))
         for name, (suffix, label) in _FORMATS.items()
     ]
-    tools = Row(
-        "tools", [Input(folder, "tools", spans)], partial(_times, "tool spans, with `--write`")
-    )
     # Two sizes show whether the time grows faster than the input.
     skews = [
         Row(name, [Input(folder, name, spans * n) for n in (1, 5)], partial(_times, label))
         for name, label in _SKEWS.items()
     ]
-    return [*formats, tools, *skews]
+    return [*formats, *skews]
 
 
 def _times(label: str, runs: int, *inputs: Input) -> Iterator[Line]:

@@ -14,6 +14,7 @@ from uuid import UUID
 
 DIGEST_LENGTH = 32
 MAX_DEPTH = 64
+_PLAIN = frozenset({str, int, bool, type(None)})
 
 to_json = json.JSONEncoder(sort_keys=True, separators=(",", ":"), ensure_ascii=False).encode
 
@@ -53,10 +54,12 @@ def _refuse(value: object) -> NoReturn:
 
 def plain(value: Any, unknown: Callable[[object], Any] = _refuse, depth: int = 0) -> Any:
     """Reduce a value to JSON's types. `unknown` decides for what has no canonical form."""
-    if value is None or type(value) in (str, int, bool):
+    if type(value) in _PLAIN:
         return value
     if depth > MAX_DEPTH:
         raise NoCanonicalForm(f"nested more than {MAX_DEPTH} levels deep")
+    if type(value) is dict and _holds_only_plain_values(value):
+        return dict(value)
 
     def inner(item: object) -> Any:
         return plain(item, unknown, depth + 1)
@@ -82,6 +85,10 @@ def plain(value: Any, unknown: Callable[[object], Any] = _refuse, depth: int = 0
         return inner(value.model_dump())
     scalar = _scalar(value)
     return unknown(value) if scalar is None else scalar
+
+
+def _holds_only_plain_values(fields: dict[object, object]) -> bool:
+    return {str} >= set(map(type, fields)) and _PLAIN.issuperset(map(type, fields.values()))
 
 
 def _scalar(value: object) -> str | int | float | None:

@@ -14,7 +14,8 @@ from .spelling import exact, loose
 # What `find` gives for a path that leads nowhere, since None is a value that data can hold.
 ABSENT: Any = object()
 
-
+# A dict is a Mapping, but is recognised far sooner by its own name.
+_OBJECTS = (dict, Mapping)
 _HTTP_NAME = re.compile(r"[A-Za-z]+\s+/")
 
 
@@ -119,10 +120,10 @@ def _without_key_and_nulls(arguments: dict[str, Any], key_path: list[str]) -> di
 
 def find(data: Any, path: str) -> Any:
     """Follow a dotted path through objects and lists. "." is the whole value."""
-    if isinstance(data, Mapping) and path in data:
+    if isinstance(data, _OBJECTS) and path in data:
         return data[path]
     for step in filter(None, path.split(".")):
-        if isinstance(data, Mapping) and step in data:
+        if isinstance(data, _OBJECTS) and step in data:
             data = data[step]
         elif isinstance(data, list) and step.isdecimal() and int(step) < len(data):
             data = data[int(step)]
@@ -133,10 +134,13 @@ def find(data: Any, path: str) -> Any:
 
 def paths_in(data: Any, depth: int = 3) -> list[str]:
     """The dotted paths that `find` could follow through objects, to this depth."""
-    if not isinstance(data, Mapping) or not depth:
+    if not isinstance(data, dict) or not depth:
         return []
-    inner = (f"{name}.{path}" for name, item in data.items() for path in paths_in(item, depth - 1))
-    return [*map(str, data), *inner]
+    paths = list(map(str, data))
+    for name, item in data.items():
+        if isinstance(item, dict):
+            paths += (f"{name}.{path}" for path in paths_in(item, depth - 1))
+    return paths
 
 
 def parsed(value: Any) -> Any:

@@ -14,6 +14,7 @@ from agentidem_analyzer import analyze
 from agentidem_otel import annotate, invocation, read, record_approval, record_probe, write
 from agentidem_otel import attributes as attr
 from benchmarks.formats import WRITERS
+from benchmarks.inputs import Input
 from benchmarks.otlp_text import render_batch
 from benchmarks.shapes import generator_for
 from support import codes, python
@@ -245,8 +246,8 @@ def test_a_baseline_finds_the_planted_duplicates(tmp_path, name):
     + [(shape, "jsonl") for shape in ("identity", "trace", "tools")],
 )
 def test_every_format_and_shape_has_its_planted_answer(tmp_path, shape, suffix):
-    generator, path = generator_for(shape), tmp_path / f"spans.{suffix}"
-    WRITERS[suffix](generator.spans(4000 if shape == "tools" else 1500), path)
-    report = analyze(path, write=["refund:payment_id"] if shape == "tools" else [])
-    assert generator.truth.duplicates > 0
-    assert_planted(report, vars(generator.truth))
+    given = Input(tmp_path, shape, 4000 if shape == "tools" else 1500, suffix)
+    given.generate()
+    report = analyze(given.path, write=["refund:payment_id"] if shape == "tools" else [])
+    assert given.truth.duplicates > 0
+    assert_planted(report, vars(given.truth))

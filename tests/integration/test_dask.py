@@ -8,19 +8,25 @@ import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
 from itertools import islice
+from random import Random
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import boto3
 import pytest
 from distributed import Client
 
 from agentidem_analyzer import analyze
+from agentidem_analyzer.engine import compiled
 from agentidem_analyzer.engine.dispatch import INLINE_BYTES
 from agentidem_analyzer.engine.executors import dask as engine
 from agentidem_analyzer.errors import AgentidemError, InputError
+from agentidem_analyzer.readers.framing import tasks
 from agentidem_analyzer.readers.sources.files import InputFile
 from benchmarks.otlp_text import BATCH_SIZE, render_batch
 from benchmarks.shapes import generator_for
+from engine import traffic
+from engine.test_compiled import outcome, pure_python
 from integration.servers import PATIENCE, free_addresses, wait_until
 
 RULES = """
@@ -196,6 +202,33 @@ def test_tool_spans_agree(s3, cluster, tmp_path_factory, tmp_path):
     assert (
         report_of(tmp_path, f"{tools.url}/*.jsonl*", "--scheduler", cluster.address, *rule) == alone
     )
+
+
+def test_random_exports_give_the_bytes_that_pure_python_gives_here(cluster, tmp_path, monkeypatch):
+    if not compiled.is_available():
+        pytest.skip("the compiled module is not built")
+    monkeypatch.setattr(tasks, "SPLIT_BYTES", 8000)
+    with patch.object(engine, "DaskExecutor", wraps=engine.DaskExecutor) as executor:
+        for seed in range(25):
+            random = Random(seed)
+            (path := tmp_path / f"{seed}").write_bytes(traffic.Traffic(random).export())
+            options = traffic.options(random)
+            if len(options.get("invariants", ())) > 1:
+                del options["invariants"]  # a worker cannot import their module's neighbours
+            with pure_python():
+                expected = outcome(path, **options)
+            assert outcome(path, scheduler=cluster.address, **options) == expected, seed
+    assert all(call.args[1].compiled for call in executor.call_args_list)
+
+
+def test_a_cluster_in_which_one_worker_is_pure_python(cluster, dense):
+    one = [next(iter(cluster.workers))]
+    switch = f"__import__('os').environ.update({compiled.SWITCH_OFF}='%s')"
+    cluster.client.run(eval, switch % 1, workers=one)
+    try:
+        assert_true(analyze(dense.url, scheduler=cluster.address).model_dump(), dense.truth)
+    finally:
+        cluster.client.run(eval, switch % "", workers=one)
 
 
 def holders(client):

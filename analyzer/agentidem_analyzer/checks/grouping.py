@@ -19,6 +19,7 @@ IdentityOf = Callable[[Record], str]
 
 _MAX_CURRENCIES = 64  # keeps the grouping linear
 
+_OTHER_KINDS = frozenset({attr.READ, attr.COMMIT, attr.REQUEST})
 _own_identity: IdentityOf = attrgetter("identity_hash")
 
 
@@ -50,7 +51,7 @@ class LogicalWrite:
 
 def is_about_a_write(record: Record) -> bool:
     """A write, a probe or an approval. The other kinds belong to no logical write."""
-    return record.kind not in (attr.READ, attr.COMMIT, attr.REQUEST)
+    return record.kind not in _OTHER_KINDS
 
 
 def write_key(
@@ -107,8 +108,10 @@ def across_scopes(
 ) -> Iterable[list[Record]]:
     """Group by write key, apart from the scope. `identity_of` can compare another hash."""
 
-    def key(record: Record) -> WriteKey:
-        return write_key(record, settings, identity_hash=identity_of(record), scope="")
+    def key(record: Record) -> tuple[str, ...]:
+        # A plain tuple, since this runs for every record that is checked.
+        trace_id = record.trace_id if settings.per_trace else ""
+        return record.run_id, record.environment, record.name, identity_of(record), trace_id
 
     return group_by(records, key).values()
 
@@ -156,6 +159,8 @@ def _by_currency(records: list[Record]) -> list[list[Record]]:
 
     A record with no sign joins the first group that it does not contradict.
     """
+    if not any(record.currency for record in records):
+        return [records]
     signs: list[str] = []
     groups: list[list[Record]] = []
     group_for: dict[str, list[Record]] = {}

@@ -17,6 +17,8 @@ from ..report import Finding
 from ..resends import each_span_once
 from .findings import finding, plural
 
+_OPERATIONS = frozenset({attr.READ, attr.WRITE})
+
 
 class Member(Struct, gc=False, array_like=True, omit_defaults=True):
     """As much of a record as this check needs. There is one for every record, so it is small."""
@@ -36,7 +38,7 @@ def member_of(record: Record) -> Member:
         start=record.start,
         index=record.request.index if record.request else record.index,
         pending=record.pending,
-        is_operation=record.kind in (attr.READ, attr.WRITE),
+        is_operation=record.kind in _OPERATIONS,
     )
 
 
@@ -105,10 +107,12 @@ class InvocationResult:
 
 def check_invocation(invocation: Invocation, edges: Edges) -> InvocationResult:
     # Of seals that differ, the one that promises most is used.
-    seal = max(invocation.seals, key=_promise, default=None)
+    seals = invocation.seals
+    seal = seals[0] if len(seals) == 1 else max(seals, key=_promise, default=None)
     lost_requests = _lost_requests(invocation, seal) if seal and seal.request_count else 0
     if seal is not None and not lost_requests and _is_plainly_whole(invocation.members, seal):
-        return InvocationResult(seal.operation_count, seal, sealed=True)
+        operations = sum([member.is_operation for member in invocation.members])
+        return InvocationResult(operations, seal, sealed=True)
     members = each_span_once(invocation.members, rank=_completeness)
     operations = sum(member.is_operation for member in members)
     if not invocation.invocation_id:
@@ -151,11 +155,11 @@ def _completeness(member: Member) -> tuple[bool, int, bool, int]:
 
 
 def _is_plainly_whole(members: list[Member], seal: Seal) -> bool:
-    """The usual case, told quickly: each attempt is here once, and has finished."""
+    """The usual case, told quickly: each record is here once, and has finished."""
     expected = seal.operation_count
     if len(members) != expected or seal.unsettled_count:
         return False
-    finished = {each.index for each in members if each.is_operation and not each.pending}
+    finished = {each.index for each in members if not each.pending}
     return finished == set(range(expected))
 
 

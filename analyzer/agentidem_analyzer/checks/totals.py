@@ -13,7 +13,7 @@ from ..dialects.tools import ALWAYS_RECORD_RESULTS
 from ..merging import Mergeable
 from ..model import Problem, Record, Settings
 from ..report import Finding
-from .anomalies.ledger import LedgerKey, SequenceRange, join_ranges
+from .anomalies.ledger import LedgerKey, SequenceRange, ranges_of
 from .anomalies.missing_identity import SameNameWrites, WriteNames
 from .anomalies.tool_rules import has_partial_identity
 from .grouping import WriteKey, group_by
@@ -76,12 +76,8 @@ class InputTotals(Mergeable):
     def note_ledgers(self, writes: Iterable[Record]) -> None:
         numbered = (each for each in writes if each.ledger_id and each.sequence is not None)
         for (ledger_id, run_id), group in group_by(numbered, _ledger_of).items():
-            ranges = [
-                SequenceRange(each.sequence, each.sequence, each.start, each.start)
-                for each in group
-                if each.sequence is not None
-            ]
-            self.ledgers.setdefault(LedgerKey(ledger_id, run_id), []).extend(join_ranges(ranges))
+            ranges = ranges_of([(each.sequence or 0, each.start) for each in group])
+            self.ledgers.setdefault(LedgerKey(ledger_id, run_id), []).extend(ranges)
 
 
 def _ledger_of(write: Record) -> tuple[str, str]:

@@ -117,7 +117,9 @@ def _check_identity(records: list[Record], context: Context, totals: Totals) -> 
     if others and (found := check_unmatched(others, context.write_names, has_writes=bool(writes))):
         totals.findings.append(found)
     elif first.identity_hash:
-        judged = _judge_in_any_order(records, context) if others else _judge(records, context)
+        # An approval that was given changes nothing, wherever it stands.
+        order_matters = any(each.status != attr.APPROVED for each in others)
+        judged = (_judge_in_any_order if order_matters else _judge)(records, context)
         totals.findings += judged.findings
         totals.assumptions |= judged.assumptions
     if first.name in context.write_names.without_identity:
@@ -150,7 +152,7 @@ def _judge(records: list[Record], context: Context) -> _Judged:
 
 
 def _judge_in_any_order(records: list[Record], context: Context) -> _Judged:
-    """The same where there are probes or approvals, whose place among the writes matters."""
+    """The same where there are probes or denials, whose place among the writes matters."""
     records = in_causal_order(records)
     judged = _judge(records, context)
     verdict = safety_of(judged.findings, [])

@@ -30,10 +30,18 @@ for command in (test, analyze, init, record, replay, report, schema):
 
 @app.command()
 def version() -> None:
-    """Print the version."""
+    """Print the version, and whether the analyzer is compiled."""
     from importlib.metadata import version as installed
 
+    from ..engine import compiled
+
     print(f"agentidem-otel {installed('agentidem-otel')}")
+    if compiled.is_available():
+        print("analyzer: compiled")
+    elif compiled.is_switched_off():
+        print(f"analyzer: pure Python, as {compiled.SWITCH_OFF} is set")
+    else:
+        print(f"analyzer: pure Python; for more speed, {compiled.HOW_TO_BUILD}")
 
 
 def main() -> None:

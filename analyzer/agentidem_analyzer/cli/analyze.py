@@ -4,7 +4,7 @@ import gc
 import sys
 from contextlib import redirect_stdout
 from enum import StrEnum
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -12,10 +12,33 @@ from ..errors import InputError
 from . import options as shared
 from . import stores
 
+if TYPE_CHECKING:
+    from ..invariants.evaluation import Invariant
+    from ..readers.sources.files import InputFile
+
 
 class Scope(StrEnum):
     GLOBAL = "global"
     TRACE = "trace"
+
+
+def _load_invariants(names: list[str]) -> "tuple[Invariant, ...]":
+    if not names:
+        return ()  # and the suite, which takes long to import, is left alone
+    from ..suite.targets import load_invariants
+
+    return load_invariants(names)
+
+
+def _hint_at_speed(sources: "list[InputFile]") -> None:
+    from ..engine import compiled, dispatch
+    from ..readers.framing.tasks import weight_of
+
+    if compiled.is_available() or compiled.is_switched_off():
+        return
+    if sum(map(weight_of, sources)) > dispatch.INLINE_BYTES:
+        hint = f"to read large OTLP files several times faster, {compiled.HOW_TO_BUILD}"
+        print(f"hint: the analyzer is pure Python; {hint}.", file=sys.stderr)
 
 
 def analyze(
@@ -79,7 +102,6 @@ def analyze(
     from ..readers.framing.splits import read_all
     from ..readers.read_state import Prefilter
     from ..readers.sources.files import opened
-    from ..suite.targets import load_invariants
     from .outputs import Outputs
     from .progress import progress_bar
 
@@ -103,13 +125,14 @@ def analyze(
     gc.disable()  # rows hold no cycles, and the search for some takes a third of the time
     with opened([*(inputs or ()), *queries], stores.columns_in(rules_file)) as sources:
         outputs.prepare(inputs=(source.location for source in sources))
+        _hint_at_speed(sources)
         with progress_bar() as progress, redirect_stdout(sys.stderr):  # an invariant may print
             report = api.analyze(
                 sources,
                 write=write or (),
                 read=read or (),
                 config=rules_file,
-                invariants=load_invariants(invariants or []),
+                invariants=_load_invariants(invariants or []),
                 scope=scope.value,
                 window=window,
                 key_lifetime=key_lifetime,

@@ -29,12 +29,14 @@ SETTING = (
     "call configure(clients=True), or name a part of the path in the rule. HTTP and RPC "
     "instrumentations have no setting that records a body"
 )
-# One that can write has one of these somewhere in its bytes.
-MARKERS = (b"POST", b"PATCH", b"rpc.method")
+_ACTING_METHODS = ("POST", "PATCH")
 
 HTTP_METHODS = (attr.HTTP_METHOD, "http.method")
 RPC_METHOD = "rpc.method"
 URLS = ("url.full", "http.url")
+
+# One that `is_marked` has one of these somewhere in its bytes.
+MARKERS = tuple(each.encode() for each in (*_ACTING_METHODS, RPC_METHOD))
 
 _METHODS = frozenset({*HTTP_METHODS, RPC_METHOD})
 _OF_A_SERVER = ("http.route", "http.server_name", "client.address", "http.client_ip")
@@ -109,6 +111,13 @@ def read(span: Span, rules: RequestRules | None = None) -> Record | None:
     if rule is not None:
         _identify(record, record.request, request, rule)
     return record
+
+
+def is_marked(span: Span) -> bool:
+    """Whether a repeat of it could matter with no rule to name it."""
+    return (
+        RPC_METHOD in span.attributes or _first(span.attributes, *HTTP_METHODS) in _ACTING_METHODS
+    )
 
 
 def may_write(method: str, url: str, rules: RequestRules) -> bool:

@@ -43,7 +43,7 @@ def names_of(attributes: Iterable[str]) -> dict[str, str]:
 
 
 def labelled(span: Span, names: Mapping[str, str]) -> Labelled | None:
-    if names.keys().isdisjoint(span.attributes):
+    if span.attributes.keys().isdisjoint(names.keys()):  # two views, so it goes through the smaller
         return None
     found = ((called, span.attributes.get(name)) for name, called in names.items())
     values = {called: label_text(value) for called, value in found if value not in (None, "")}

@@ -15,6 +15,7 @@ from ..model import APPROVAL, PROBE, Execution, Problem, Record, RequestFacts, S
 
 _LARGEST_COUNT = 2**53
 _LONGEST_SECONDS = 1e12
+_KINDS = frozenset({attr.READ, attr.WRITE, attr.COMMIT, attr.REQUEST})
 _OBSERVATIONS = frozenset(attr.USUAL_OBSERVATION.values())
 
 _Count = Annotated[int, Meta(ge=0, le=_LARGEST_COUNT)]
@@ -132,7 +133,7 @@ def _converted(attributes: Mapping[str, Any], into: type[_A]) -> _A:
 
 def _attempt(span: Span, given: _Attributes, problems: list[Problem]) -> Record | None:
     kind = (given.kind or "").upper()
-    if kind not in (attr.READ, attr.WRITE, attr.COMMIT, attr.REQUEST):
+    if kind not in _KINDS:
         problems.append(_problem(span, f"its {attr.KIND} is {kind!r}, not READ or WRITE"))
         return None
     status, observation = (given.status or "").upper(), given.observation.upper()
@@ -203,22 +204,21 @@ def _record(
         observation=observation,
         index=given.index,
         invocation_id=given.invocation_id,
-        run_id=given.run_id,
         environment=span.environment,
         process=span.process,
         service=span.service,
-        version=span.version,
         parent_id=span.parent_id,
-        ledger_id=given.ledger_id,
-        sequence=given.sequence,
-        file=given.file,
-        line=given.line,
-        delivery_id=given.delivery_id,
-        fault=given.fault,
-        error=given.error,
-        arguments=given.arguments,
-        result=given.result,
     )
+    # Apart, since Python makes a dict for a call with more than 15 keywords, which is far slower.
+    record.version, record.run_id, record.delivery_id = (
+        span.version,
+        given.run_id,
+        given.delivery_id,
+    )
+    record.ledger_id, record.sequence = given.ledger_id, given.sequence
+    record.file, record.line = given.file, given.line
+    record.fault, record.error = given.fault, given.error
+    record.arguments, record.result = given.arguments, given.result
     if given.basis or given.transactional:
         record.basis, record.transactional = given.basis, _is_true(given.transactional)
     if given.pending:
@@ -227,7 +227,7 @@ def _record(
         record.layer, record.wraps_writes = given.layer, _is_true(given.wraps_writes)
     if kind != attr.READ or given.identity is not None or given.identity_hash:
         _describe_write(record, given)
-        if given.identity_hash and not _is_digest(given.identity_hash):
+        if given.identity_hash and not record.identity_hash:
             reason = f"its identity hash is not {DIGEST_LENGTH} hex digits"
             problems.append(
                 _problem(span, f"{reason}; a length limit or a scrubber has changed it")

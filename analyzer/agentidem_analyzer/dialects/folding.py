@@ -275,7 +275,9 @@ class _Folder:
         rule = self._rules[name]
         # One layer may have the arguments by name, where another has them only by position.
         recorded = [record.arguments for record in chain if record.arguments]
-        call.arguments = min(recorded, key=lambda x: arguments_for(rule, x) is None, default=None)
+        if len(recorded) > 1:
+            recorded.sort(key=lambda each: arguments_for(rule, each) is None)
+        call.arguments = recorded[0] if recorded else None
         call.has_a_wrapper = any(is_nested_in_itself(*pair) for pair in combinations(chain, 2))
         if self._writes(call):
             self._tools[name].note_fields(call, rule)

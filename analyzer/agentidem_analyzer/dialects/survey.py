@@ -1,6 +1,5 @@
 """Which tools an input holds, and which fields their arguments and results have."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -62,7 +61,7 @@ class ToolSeen(Mergeable):
 
 
 def _paths(captured: str | None, wanted: list[str | None]) -> list[str]:
-    value: Any = json.loads(captured or "null")
+    value: Any = tools.loaded(captured or "null")
     if value is None:
         return []
     return paths_in(value) + [path for path in wanted if path and find(value, path) is not ABSENT]

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -76,6 +77,8 @@ SIGNS: dict[str, tuple[str, ...]] = {
     "tool_name": (),
     "traceloop.span.kind": ("agent", "task", "workflow"),
 }
+_ENVELOPES = ("kwargs.", f"{POSITIONAL}.")
+_json = json.JSONEncoder(separators=(",", ":")).encode
 # These write a stand-in where results are hidden, so a span with no result did not finish.
 ALWAYS_RECORD_RESULTS = {"openinference"}
 
@@ -116,7 +119,7 @@ def as_record(span: Span, layer: str, tool: ToolSpan) -> Record:
     has_error = span.failed or tool.has_failed or attr.ERROR_TYPE in span.attributes
     raised = has_error or is_error or interrupted
     status = tool.status or (attr.UNKNOWN if raised else attr.SUCCESS)
-    return Record(
+    record = Record(
         trace_id=span.trace_id,
         span_id=span.span_id,
         start=span.start,
@@ -130,26 +133,33 @@ def as_record(span: Span, layer: str, tool: ToolSpan) -> Record:
         service=span.service,
         version=span.version,
         parent_id=span.parent_id,
-        error=span.error_type if raised else None,
-        arguments=None if arguments is None else _json(arguments),
-        result=None if tool.result is None else _json(result),
         layer=layer,
         foreign=True,
-        is_a_guess=not tool.is_a_tool,
     )
+    record.error, record.is_a_guess = span.error_type if raised else None, not tool.is_a_tool
+    record.arguments = None if arguments is None else _json(arguments)
+    record.result = None if tool.result is None else _json(result)
+    return record
+
+
+@lru_cache(maxsize=4)
+def loaded(captured: str) -> Any:
+    """Captured JSON as data, which must not be changed: several steps ask for each call's."""
+    return json.loads(captured)
 
 
 def arguments_for(rule: ToolRule, captured: str | None) -> Any:
     """A call's arguments as the rule is to see them. None if they may not show its identity."""
-    arguments = captured and json.loads(captured)
+    arguments = captured and loaded(captured)
     if not isinstance(arguments, dict):
         return arguments
     paths = [*(rule.identity or ()), rule.idempotency_key or ""]
-    if any(path.startswith(("kwargs.", f"{POSITIONAL}.")) for path in paths):
+    if any(path.startswith(_ENVELOPES) for path in paths):
         # The rule was written for the envelope that they came in.
         arguments = {"kwargs": arguments, POSITIONAL: list(arguments.values())} | arguments
-    is_missing = any(find(arguments, path) is ABSENT for path in rule.identity or ())
-    return None if is_missing and isinstance(arguments.get(POSITIONAL), list) else arguments
+    if not isinstance(arguments.get(POSITIONAL), list):
+        return arguments
+    return None if any(find(arguments, x) is ABSENT for x in rule.identity or ()) else arguments
 
 
 def under_rule(call: Record, rule: ToolRule) -> Record:
@@ -161,7 +171,7 @@ def under_rule(call: Record, rule: ToolRule) -> Record:
         return record
     attributes = rule.attributes_for(arguments_for(rule, call.arguments))
     if rule.effect_id and call.result and call.status == attr.SUCCESS:
-        result = json.loads(call.result)
+        result = loaded(call.result)
         if not (isinstance(result, str) and attr.is_scrubbed(result)):
             attributes[attr.EFFECT_ID] = rule.effect_id_in(result) or ""
             if not attributes[attr.EFFECT_ID]:  # a rejection, or an error, that came as a result
@@ -172,6 +182,8 @@ def under_rule(call: Record, rule: ToolRule) -> Record:
 
 def within_size_limit(record: Record) -> Record:
     """Hold a tool span's arguments and result to the limit on what we capture ourselves."""
+    if len(record.arguments or "") + len(record.result or "") <= MAX_CHARACTERS:
+        return record
 
     def limited(text: str | None) -> str | None:
         return _json(attr.TOO_LARGE) if text and len(text) > MAX_CHARACTERS else text
@@ -183,7 +195,3 @@ def names_are_related(one: str, other: str) -> bool:
     """Frameworks put the server's name in front of an MCP tool's: `billing_refund`."""
     shorter, longer = sorted((one, other), key=len)
     return longer == shorter or (longer.endswith(shorter) and longer[-len(shorter) - 1] in "_-./:")
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, separators=(",", ":"))

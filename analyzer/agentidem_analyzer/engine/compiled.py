@@ -35,11 +35,16 @@ if TYPE_CHECKING:
     from .._compiled import Decoder
 
 SWITCH_OFF = "AGENTIDEM_PURE_PYTHON"
+HOW_TO_BUILD = "install agentidem-otel again where cargo, Rust's build tool, is on PATH"
+
+
+def is_switched_off() -> bool:
+    return os.environ.get(SWITCH_OFF, "").strip().lower() not in ("", "0", "false", "no")
 
 
 def is_available() -> bool:
     """Whether the module was built for this installation, and is not switched off."""
-    if os.environ.get(SWITCH_OFF, "").strip().lower() not in ("", "0", "false", "no"):
+    if is_switched_off():
         return False
     try:
         from .. import _compiled  # noqa: F401

@@ -54,6 +54,7 @@ class _Mapper:
         self._requests: list[Record] = []
         self._request_rules = job.request_rules
         self._tools: defaultdict[str, ToolSeen] = defaultdict(ToolSeen)
+        self._reads_all = job.prefilter.markers is None
         self._keeps_reads = job.keeps_reads
         self._keeps_parents = job.keeps_parents
         self._context_names = context.names_of(job.attributes)
@@ -68,31 +69,23 @@ class _Mapper:
         if self._job.settings.grace:
             seen.note_end_times([span.end for span in spans if span.end])
         times: list[int] = []
+        has_rules, context_names = bool(self._job.tool_rules), self._context_names
         for span in spans:
             row = contract.parse(span, seen.damaged_spans)
-            if isinstance(row, Record) and row.request:
-                self._add_request(row)
-            elif isinstance(row, Record):
-                outbox.invocation_of(row).members.append(member_of(row))
-                if is_about_a_write(row) or row.layer or self._keeps_reads:
-                    outbox.for_trace(row.trace_id).records.append(row)
-                if row.kind == attr.WRITE:
-                    self._writes.append(row)
-            elif isinstance(row, Seal):
-                outbox.for_invocation(
-                    invocation_id=row.invocation_id, trace_id=row.trace_id, run_id=row.run_id
-                ).seals.append(row)
-            elif client := client_spans.read(span, self._request_rules):
-                self._add_client_span(client)
-                row = client
-            if labelled := context.labelled(span, self._context_names):
+            if isinstance(row, Record):
+                self._add_record(row)
+            elif row is not None:
+                outbox.for_invocation(row.invocation_id, row.trace_id, row.run_id).seals.append(row)
+            else:
+                row = self._add_client_span(span)
+            if labelled := context.labelled(span, context_names):
                 outbox.for_trace(span.trace_id).labelled.setdefault(span.trace_id, []).append(
                     labelled
                 )
-            if labelled or self._keeps_parents or isinstance(row, Seal):
+            if labelled or self._keeps_parents or type(row) is Seal:
                 parents = outbox.for_trace(span.trace_id).parents.setdefault(span.trace_id, {})
                 parents[span.span_id] = max(span.parent_id, parents.get(span.span_id, ""))
-            if self._job.tool_rules:
+            if has_rules:
                 row = self._add_for_tool_rules(span, row)
             if row is not None:
                 times += row.start, row.end
@@ -100,10 +93,25 @@ class _Mapper:
                 seen.damaged_spans.append(Problem(f"trace {span.trace_id}", "", problem))
         seen.note_period(times)
 
-    def _add_client_span(self, request: Record) -> None:
+    def _add_record(self, record: Record) -> None:
+        if record.request:
+            self._add_request(record)
+            return
+        self._outbox.invocation_of(record).members.append(member_of(record))
+        if self._keeps_reads or record.layer or is_about_a_write(record):
+            self._outbox.for_trace(record.trace_id).records.append(record)
+            if record.kind == attr.WRITE:
+                self._writes.append(record)
+
+    def _add_client_span(self, span: Span) -> Record | None:
+        request = client_spans.read(span, self._request_rules)
+        # A reader may give spans that the prefilter would not, which must make no difference.
+        if request is None or not (self._reads_all or client_spans.is_marked(span)):
+            return None
         self._outbox.for_trace(request.trace_id).records.append(request)
         if requests.facts_of(request).rule:
             self._tools[request.name].requests += 1
+        return request
 
     def _add_request(self, request: Record) -> None:
         facts = requests.facts_of(request)

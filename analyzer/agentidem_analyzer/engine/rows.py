@@ -100,21 +100,19 @@ class Outbox:
     def for_trace(self, trace_id: str) -> TraceRows:
         return self._traces[crc32(trace_id.encode()) % self._partitions]
 
-    def for_invocation(self, *, invocation_id: str, trace_id: str, run_id: str) -> Invocation:
+    def for_invocation(self, invocation_id: str, trace_id: str, run_id: str) -> Invocation:
         key = invocation_id or trace_id
         invocation = self._open_invocations.get(key)
         if invocation is None:
             invocation = Invocation(invocation_id=invocation_id, trace_id=trace_id, run_id=run_id)
             self._open_invocations[key] = invocation
             self._invocations[crc32(key.encode()) % self._partitions].invocations[key] = invocation
-        else:
+        elif trace_id != invocation.trace_id or run_id or key == trace_id:
             invocation.note_ids(invocation_id, trace_id, run_id)
         return invocation
 
     def invocation_of(self, record: Record) -> Invocation:
-        return self.for_invocation(
-            invocation_id=record.invocation_id, trace_id=record.trace_id, run_id=record.run_id
-        )
+        return self.for_invocation(record.invocation_id, record.trace_id, record.run_id)
 
     def for_writes(self, key: str) -> WriteRows[Record]:
         return self._writes[crc32(key.encode()) % self._partitions]

@@ -14,7 +14,7 @@ from ..sends import with_sends
 
 def check_approvals(records: list[Record], settings: Settings) -> Iterator[Finding]:
     """Judge the ordered records of one name and identity."""
-    if any(record.kind == APPROVAL for record in records):
+    if any(record.status == attr.DENIED for record in records):
         for group in by_scope(records):
             if message := _violation(group, settings):
                 yield finding("denied_write_executed", message, group)

@@ -4,7 +4,7 @@ A seal shows a span that is missing from an invocation. Only the ledger shows a 
 missing, as after sampling.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -39,7 +39,16 @@ class LedgerResult:
     excused: int
 
 
-def join_ranges(ranges: Iterable[SequenceRange]) -> list[SequenceRange]:
+def ranges_of(writes: list[tuple[int, int]]) -> Iterator[SequenceRange]:
+    """From some writes' sequence numbers, each with its start time."""
+    times = dict(sorted(writes, reverse=True))  # of two copies, the earlier
+    firsts = sorted(number for number in times if number - 1 not in times)
+    lasts = sorted(number for number in times if number + 1 not in times)
+    for first, last in zip(firsts, lasts, strict=True):
+        yield SequenceRange(first, last, times[first], times[last])
+
+
+def _join_ranges(ranges: Iterable[SequenceRange]) -> list[SequenceRange]:
     """The fewest ranges that hold the same numbers, in order."""
     joined: list[SequenceRange] = []
     first, *rest = sorted(ranges)
@@ -54,7 +63,7 @@ def join_ranges(ranges: Iterable[SequenceRange]) -> list[SequenceRange]:
 
 
 def check_ledger(key: LedgerKey, ranges: list[SequenceRange], edges: Edges) -> LedgerResult:
-    present = join_ranges(ranges)
+    present = _join_ranges(ranges)
     gaps = [
         range(before.last + 1, after.first)
         for before, after in pairwise(present)

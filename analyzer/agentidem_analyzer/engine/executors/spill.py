@@ -32,7 +32,7 @@ class Spill:
         try:
             for partition, pieces in self._waiting.items():
                 with self._path(partition, self._writer).open("ab") as file:
-                    file.write(b"".join(pieces))
+                    file.writelines(pieces)
         except OSError as error:
             cause = f"cannot write temporary files in {self._folder.parent}: {error.strerror}"
             raise AgentidemError(f"{cause}. Free some space, or set TMPDIR") from None
