@@ -1,6 +1,6 @@
 """What the checks add up over the whole input, and what they are told of it in return."""
 
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -11,12 +11,12 @@ from ..dialects.requests import RequestContext
 from ..dialects.survey import ToolSeen
 from ..dialects.tools import ALWAYS_RECORD_RESULTS
 from ..merging import Mergeable
-from ..model import Problem, Record, Settings
+from ..model import Problem, Settings
 from ..report import Finding
-from .anomalies.ledger import LedgerKey, SequenceRange, ranges_of
+from .anomalies.ledger import LedgerKey, SequenceRange
 from .anomalies.missing_identity import SameNameWrites, WriteNames
 from .anomalies.tool_rules import has_partial_identity
-from .grouping import WriteKey, group_by
+from .grouping import WriteKey
 from .invocation import Edges, InvocationResult
 
 
@@ -72,16 +72,6 @@ class InputTotals(Mergeable):
     def note_end_times(self, times: list[int]) -> None:
         if times := self.end_times + times:
             self.end_times = [min(times), max(times)]
-
-    def note_ledgers(self, writes: Iterable[Record]) -> None:
-        numbered = (each for each in writes if each.ledger_id and each.sequence is not None)
-        for (ledger_id, run_id), group in group_by(numbered, _ledger_of).items():
-            ranges = ranges_of([(each.sequence or 0, each.start) for each in group])
-            self.ledgers.setdefault(LedgerKey(ledger_id, run_id), []).extend(ranges)
-
-
-def _ledger_of(write: Record) -> tuple[str, str]:
-    return write.ledger_id, write.run_id
 
 
 @dataclass

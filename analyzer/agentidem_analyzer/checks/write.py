@@ -63,13 +63,11 @@ def check_writes(
 
 
 def note_attempts(records: list[Record], totals: Totals) -> None:
-    """The part of the checks that needs whole traces, and sees each write before it is grouped."""
+    """The part of the checks that needs a whole trace, and sees each write before it is grouped."""
     writes = [record for record in records if record.kind == attr.WRITE]
     note_writes(writes, totals)
-    if traces := {write.trace_id for write in writes if may_be_reworded(write)}:
-        candidates = (write for write in writes if write.trace_id in traces)
-        for trace in group_by(candidates, attrgetter("trace_id")).values():
-            totals.findings += check_reworded(in_order(trace))
+    if any(map(may_be_reworded, writes)):
+        totals.findings += check_reworded(in_order(writes))
 
 
 def note_writes(writes: list[Record], totals: Totals) -> None:

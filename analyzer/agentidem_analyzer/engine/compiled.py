@@ -29,7 +29,7 @@ from ..readers.formats import otlp_json, otlp_protobuf
 from ..readers.formats.jaeger_json import WARNINGS
 from ..readers.read_state import Origin, ProblemError
 from .job import Job
-from .rows import InvocationRows, Outbox, Stage, TraceRows, WriteRows
+from .rows import InvocationRows, Outbox, Stage, Trace, TraceRows, WriteRows
 
 if TYPE_CHECKING:
     from .._compiled import Decoder
@@ -147,26 +147,28 @@ def finish_mapping(decoder: "Decoder", job: Job, totals: Totals, outbox: Outbox)
 
 
 def sift_traces(
-    job: Job, parts: list[TraceRows], wanted: Iterable[str], totals: Totals, outbox: Outbox
-) -> TraceRows:
-    """The packed rows of the `wanted` traces, and of any other that is not plain."""
+    job: Job,
+    parts: list[TraceRows],
+    traces: defaultdict[str, Trace],
+    totals: Totals,
+    outbox: Outbox,
+) -> None:
+    """Add to `traces` their packed rows, and any other trace that is not plain."""
     if not (packed := _packed_in(parts)):
-        return TraceRows()
+        return
     from .._compiled import sift_traces
 
-    ids = None if job.needs_histories else set(wanted)
-    sifted = sift_traces(wanted=ids, partitions=job.partitions, **packed)
+    wanted = None if job.needs_histories else set(traces)
+    sifted = sift_traces(wanted=wanted, partitions=job.partitions, **packed)
     outbox.add_packed(Stage.INVOCATIONS, sifted["invocations"])
     outbox.add_packed(Stage.WRITES, sifted["writes"])
     note_writes(_records(sifted["examples"]), totals)
-    return TraceRows(
-        records=_records(sifted["records"]),
-        parents=sifted["parents"],
-        labelled={
-            trace_id: [Labelled(**each) for each in spans]
-            for trace_id, spans in sifted["labelled"].items()
-        },
-    )
+    for record in _records(sifted["records"]):
+        traces[record.trace_id].records.append(record)
+    for trace_id, parents in sifted["parents"].items():
+        traces[trace_id].add_parents(parents)
+    for trace_id, spans in sifted["labelled"].items():
+        traces[trace_id].labelled += (Labelled(**each) for each in spans)
 
 
 def sift_invocations(
@@ -190,15 +192,16 @@ def sift_invocations(
 
 
 class SiftedWrites(NamedTuple):
-    rows: WriteRows[Record]
+    by_identity: list[Record]
+    by_key: list[Record]
     # How many were set aside. None of those identities has more than one effect.
     identities: int = 0
     writes: int = 0
 
 
-def sift_writes(parts: list[WriteRows[Any]], wanted_names: Set[str]) -> SiftedWrites:
+def sift_writes(parts: list[WriteRows], wanted_names: Set[str]) -> SiftedWrites:
     if not (packed := _packed_in(parts)):
-        return SiftedWrites(WriteRows())
+        return SiftedWrites([], [])
     from .._compiled import sift_writes
 
     wanted: set[str] = set()
@@ -206,14 +209,12 @@ def sift_writes(parts: list[WriteRows[Any]], wanted_names: Set[str]) -> SiftedWr
         wanted.update(part.by_identity.hashes, part.by_key.hashes)
         wanted.update(record.identity_hash for record in part.always_checked)
     sifted = sift_writes(wanted=wanted, wanted_names=wanted_names, **packed)
-    rows = WriteRows[Record](always_checked=_records(sifted["by_identity"]))
-    for record in _records(sifted["by_key"]):
-        rows.by_key.add(record.key_hash, record)
-    return SiftedWrites(rows, sifted["identities"], sifted["writes"])
+    by_identity, by_key = _records(sifted["by_identity"]), _records(sifted["by_key"])
+    return SiftedWrites(by_identity, by_key, sifted["identities"], sifted["writes"])
 
 
 def _packed_in(
-    parts: Iterable[TraceRows | InvocationRows | WriteRows[Any]],
+    parts: Iterable[TraceRows | InvocationRows | WriteRows],
 ) -> dict[str, list[bytes]]:
     packed = defaultdict(list)
     for part in parts:

@@ -6,6 +6,7 @@ from functools import cache, lru_cache, partial
 from agentidem_otel import attributes as attr
 
 from ..checks import assumptions
+from ..checks.anomalies.ledger import LedgerKey, ranges_of
 from ..checks.grouping import is_about_a_write
 from ..checks.invocation import member_of
 from ..dialects import client_spans, context, contract, requests, tools, unknown
@@ -50,8 +51,8 @@ class _Mapper:
         self.summary = Summary()
         self._job = job
         self._outbox = Outbox(job.partitions)
-        self._writes: list[Record] = []
-        self._requests: list[Record] = []
+        # By ledger and run: each write's sequence number and start.
+        self._ledgers: defaultdict[tuple[str, str], list[tuple[int, int]]] = defaultdict(list)
         self._request_rules = job.request_rules
         self._tools: defaultdict[str, ToolSeen] = defaultdict(ToolSeen)
         self._reads_all = job.prefilter.markers is None
@@ -99,16 +100,21 @@ class _Mapper:
             return
         self._outbox.invocation_of(record).members.append(member_of(record))
         if self._keeps_reads or record.layer or is_about_a_write(record):
-            self._outbox.for_trace(record.trace_id).records.append(record)
+            self._outbox.send_to_trace(record)
             if record.kind == attr.WRITE:
-                self._writes.append(record)
+                self.summary.totals.input.marked_writes.add(record.name)
+                self._note_in_ledger(record)
+
+    def _note_in_ledger(self, write: Record) -> None:
+        if write.ledger_id and write.sequence is not None:
+            self._ledgers[write.ledger_id, write.run_id].append((write.sequence, write.start))
 
     def _add_client_span(self, span: Span) -> Record | None:
         request = client_spans.read(span, self._request_rules)
         # A reader may give spans that the prefilter would not, which must make no difference.
         if request is None or not (self._reads_all or client_spans.is_marked(span)):
             return None
-        self._outbox.for_trace(request.trace_id).records.append(request)
+        self._outbox.for_trace(request.trace_id).client_spans.append(request)
         if requests.facts_of(request).rule:
             self._tools[request.name].requests += 1
         return request
@@ -117,14 +123,13 @@ class _Mapper:
         facts = requests.facts_of(request)
         if facts.index is not None:
             self._outbox.invocation_of(request).requests.append(member_of(request))
-        if request.ledger_id:
-            self._requests.append(request)
+        self._note_in_ledger(request)
         if self._job.tool_rules:
             requests.apply_rule(request, self._request_rules, self._tools)
         if request.basis == attr.BY_NAME:
             self.summary.totals.assumptions.add(assumptions.of_guessed_read(request))
         if facts.kind != attr.READ or facts.in_operation:
-            self._outbox.for_trace(request.trace_id).records.append(request)
+            self._outbox.send_to_trace(request)
 
     def _add_for_tool_rules(self, span: Span, row: Record | Seal | None) -> Record | Seal | None:
         if isinstance(row, Record) and row.kind in (attr.READ, attr.WRITE):
@@ -137,7 +142,7 @@ class _Mapper:
                 self.summary.totals.layers_with_results.add(layer)
             if self._may_have_a_rule(tool.name):
                 row = tools.as_record(span, layer, tool)
-                self._outbox.for_trace(span.trace_id).records.append(row)
+                self._outbox.send_to_trace(row)
         elif openinference.CREW in span.attributes:
             for name in openinference.tools_of_a_crew(span) & self._job.tool_rules.keys():
                 self._tools[name].crews += 1
@@ -159,7 +164,7 @@ class _Mapper:
         return unknown.LAYER, guess
 
     def finish(self) -> tuple[Summary, Outbox]:
-        self.summary.totals.input.note_ledgers(self._writes + self._requests)
-        self.summary.totals.input.marked_writes = {each.name for each in self._writes}
+        for key, writes in self._ledgers.items():
+            self.summary.totals.input.ledgers[LedgerKey(*key)] = list(ranges_of(writes))
         self.summary.totals.tools = dict(self._tools)
         return self.summary, self._outbox

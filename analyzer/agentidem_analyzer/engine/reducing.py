@@ -1,12 +1,9 @@
 """The stages that follow: each gathers one partition's rows into groups, and calls a check."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import Any
-
-from msgspec import msgpack
 
 from agentidem_otel import attributes as attr
 
@@ -15,7 +12,7 @@ from ..checks.invocation import Invocation, check_invocation, member_of
 from ..checks.totals import Context
 from ..checks.write import check_writes, needs_every_write, note_attempts
 from ..dialects import client_spans
-from ..dialects.context import Labelled, with_context
+from ..dialects.context import with_context
 from ..dialects.folding import fold
 from ..dialects.requests import reached_a_model
 from ..dialects.survey import ToolSeen
@@ -24,9 +21,7 @@ from ..model import Record
 from ..resends import in_order
 from . import compiled
 from .job import Job, Summary
-from .rows import Hashed, InvocationRows, Outbox, Stage, TraceRows, WriteRows
-
-_decode_record = msgpack.Decoder(Record).decode
+from .rows import Hashed, InvocationRows, Outbox, Stage, Trace, TraceRows, WriteRows, decode_record
 
 
 def reduce(job: Job, stage: Stage, context: Context, rows: Iterable[Any]) -> tuple[Summary, Outbox]:
@@ -40,85 +35,66 @@ def _reduce_traces(
     job: Job, context: Context, parts: list[TraceRows], summary: Summary, outbox: Outbox
 ) -> None:
     """Fold the layers of each call, and pass the attempts on."""
-    records = _without_idle_client_spans([record for part in parts for record in part.records])
-    wanted = chain((record.trace_id for record in records), *(part.parents for part in parts))
-    handed = compiled.sift_traces(job, parts, wanted, summary.totals, outbox)
-    records = list(_folded(records + handed.records, [*parts, handed], context, summary, outbox))
-    note_attempts(records, summary.totals)
+    traces = _traces_in(parts)
+    compiled.sift_traces(job, parts, traces, summary.totals, outbox)
+    tools: defaultdict[str, ToolSeen] = defaultdict(ToolSeen)
     needs_histories = job.needs_histories
-    for record in records:
-        if record.kind == attr.REQUEST:
-            outbox.send_unmarked(record)
-            continue
-        needs_seal = needs_delivery_id(record)
-        if needs_seal or needs_histories:
-            outbox.invocation_of(record).records.append(record)
-        if not needs_seal and is_about_a_write(record):
-            outbox.send_write(record)
+    while traces:
+        trace = traces.popitem()[1]
+        records = [*map(decode_record, trace.encoded), *trace.records]
+        if trace.labelled:
+            records = with_context(records, trace.labelled, trace.parents)
+        if any(record.layer or record.request for record in records):
+            records = _folded(records, trace.parents, context, tools, summary, outbox)
+        note_attempts(records, summary.totals)
+        for record in records:
+            if record.kind == attr.REQUEST:
+                outbox.send_unmarked(record)
+                continue
+            needs_seal = needs_delivery_id(record)
+            if needs_seal or needs_histories:
+                outbox.invocation_of(record).records.append(record)
+            if not needs_seal and is_about_a_write(record):
+                outbox.send_write(record)
+    summary.totals.tools = dict(tools)
 
 
-def _without_idle_client_spans(records: list[Record]) -> list[Record]:
-    of_clients = group_by(
-        (x for x in records if x.layer == client_spans.LAYER), attrgetter("trace_id")
-    )
-    telling = {trace for trace, spans in of_clients.items() if client_spans.could_matter(spans)}
-    return [x for x in records if x.layer != client_spans.LAYER or x.trace_id in telling]
+def _traces_in(parts: list[TraceRows]) -> defaultdict[str, Trace]:
+    traces: defaultdict[str, Trace] = defaultdict(Trace)
+    for part in parts:
+        for trace_id, encoded in part.records.items():
+            traces[trace_id].encoded += encoded
+        for trace_id, parents in part.parents.items():
+            traces[trace_id].add_parents(parents)
+        for trace_id, labelled in part.labelled.items():
+            traces[trace_id].labelled += labelled
+    of_clients = (span for part in parts for span in part.client_spans)
+    for trace_id, spans in group_by(of_clients, attrgetter("trace_id")).items():
+        if client_spans.could_matter(spans):
+            traces[trace_id].records += spans
+    return traces
 
 
 def _folded(
     records: list[Record],
-    parts: list[TraceRows],
+    parents: dict[str, str],
     context: Context,
+    tools: defaultdict[str, ToolSeen],
     summary: Summary,
     outbox: Outbox,
-) -> Iterator[Record]:
-    parents = _parents(parts, {x.trace_id for x in records if x.layer or x.request})
-    records = _with_context(records, parts)
-    layered = {record.trace_id for record in records if record.layer or record.request}
-    yield from (record for record in records if record.trace_id not in layered)
-    tools: defaultdict[str, ToolSeen] = defaultdict(ToolSeen)
-    traces = group_by(
-        (each for each in records if each.trace_id in layered), attrgetter("trace_id")
-    )
-    for trace_id, trace in traces.items():
-        attempts = fold(trace, parents[trace_id], context.tools, tools)
-        # The next stage counts each invocation's members. Our own records are members already,
-        # whether or not they were folded away, and those of tool spans become members here.
-        ours = in_order(record for record in trace if not record.foreign)
-        counted = summary.totals.counted
-        counted.operations += sum(not x.foreign and x.kind != attr.REQUEST for x in attempts)
-        counted.operations -= sum(record.kind != attr.REQUEST for record in ours)
-        counted.model_calls += sum(map(reached_a_model, ours))
-        for record in attempts:
-            if record.foreign and record.kind != attr.REQUEST:
-                outbox.invocation_of(record).members.append(member_of(record))
-        yield from attempts
-    summary.totals.tools = dict(tools)
-
-
-def _parents(parts: list[TraceRows], traces: set[str]) -> defaultdict[str, dict[str, str]]:
-    parents: defaultdict[str, dict[str, str]] = defaultdict(dict)
-    for part in parts:
-        for trace_id in part.parents.keys() & traces:
-            known, more = parents[trace_id], part.parents[trace_id]
-            # Of spans with one id, the same one counts in whatever order they were read.
-            known |= more | {x: max(known[x], more[x]) for x in known.keys() & more.keys()}
-    return parents
-
-
-def _with_context(records: list[Record], parts: list[TraceRows]) -> list[Record]:
-    labelled: defaultdict[str, list[Labelled]] = defaultdict(list)
-    for part in parts:
-        for trace_id, spans in part.labelled.items():
-            labelled[trace_id] += spans
-    if not labelled:
-        return records
-    parents = _parents(parts, set(labelled))
-    result = [record for record in records if record.trace_id not in labelled]
-    traces = group_by((x for x in records if x.trace_id in labelled), attrgetter("trace_id"))
-    for trace_id, trace in traces.items():
-        result += with_context(trace, labelled[trace_id], parents[trace_id])
-    return result
+) -> list[Record]:
+    attempts = fold(records, parents, context.tools, tools)
+    # The next stage counts each invocation's members. Our own records are members already,
+    # whether or not they were folded away, and those of tool spans become members here.
+    ours = in_order(record for record in records if not record.foreign)
+    counted = summary.totals.counted
+    counted.operations += sum(not x.foreign and x.kind != attr.REQUEST for x in attempts)
+    counted.operations -= sum(record.kind != attr.REQUEST for record in ours)
+    counted.model_calls += sum(map(reached_a_model, ours))
+    for record in attempts:
+        if record.foreign and record.kind != attr.REQUEST:
+            outbox.invocation_of(record).members.append(member_of(record))
+    return attempts
 
 
 def _reduce_invocations(
@@ -143,21 +119,21 @@ def _reduce_invocations(
 
 
 def _reduce_writes(
-    job: Job, context: Context, parts: list[WriteRows[Any]], summary: Summary, _outbox: Outbox
+    job: Job, context: Context, parts: list[WriteRows], summary: Summary, _outbox: Outbox
 ) -> None:
     """Check the writes, and run the invariants."""
     sifted = compiled.sift_writes(parts, context.write_names.without_identity)
-    parts = [*parts, sifted.rows]
-    always = [record for part in parts for record in part.always_checked]
+    always = [record for part in parts for record in part.always_checked] + sifted.by_identity
     by_identity = [part.by_identity for part in parts]
     if needs_every_write(context):
-        repeated = [_decoded(record) for each in by_identity for record in each.records]
+        repeated = [decode_record(record) for each in by_identity for record in each.records]
     else:
         repeated = _repeated(by_identity, also=[record.identity_hash for record in always])
+    keys = [record.key_hash for record in sifted.by_key]
     summary.totals = check_writes(
         context,
         by_identity=always + repeated,
-        by_key=_repeated([part.by_key for part in parts]),
+        by_key=sifted.by_key + _repeated([part.by_key for part in parts], also=keys),
         by_spelling=_repeated([part.by_spelling for part in parts]),
         unmarked=_repeated([part.unmarked for part in parts]),
     )
@@ -173,21 +149,17 @@ def _reduce_writes(
         check_history(job.invariants, pieces, context, summary.tallies)
 
 
-def _repeated(parts: list[Hashed[Any]], also: Iterable[str] = ()) -> list[Record]:
+def _repeated(parts: list[Hashed], also: Iterable[str] = ()) -> list[Record]:
     """The records whose hash occurs more than once, counting the hashes in `also`."""
     times = Counter(also)
     for part in parts:
         times.update(part.hashes)
     return [
-        _decoded(record)
+        decode_record(record)
         for part in parts
         for its_hash, record in zip(part.hashes, part.records, strict=True)
         if times[its_hash] > 1
     ]
-
-
-def _decoded(record: Any) -> Record:
-    return record if isinstance(record, Record) else _decode_record(record)
 
 
 _STAGES: dict[Stage, Callable[[Job, Context, list[Any], Summary, Outbox], None]] = {

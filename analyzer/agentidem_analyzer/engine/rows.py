@@ -5,7 +5,7 @@ A partition holds every row with some hashes, so a group is never divided betwee
 
 from collections.abc import Iterable, Iterator
 from enum import StrEnum
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 from zlib import crc32
 
 from msgspec import Raw, Struct, field, msgpack
@@ -17,8 +17,13 @@ from ..dialects.requests import writes
 from ..invariants.grouping import HistoryPart
 from ..model import Record
 
-# A `Record`, or one that has come from another process and is still encoded.
-R = TypeVar("R")
+# A record waits for its stage as bytes, since a large heap of objects slows everything down.
+_encode = msgpack.Encoder().encode
+decode_record = msgpack.Decoder(Record).decode
+
+
+def _as_bytes(record: Record) -> Raw:
+    return Raw(_encode(record))
 
 
 class Stage(StrEnum):
@@ -40,11 +45,30 @@ Packed = dict[str, bytes]
 
 
 class TraceRows(Struct, gc=False, array_like=True):
-    records: list[Record] = []
+    # By trace id.
+    records: dict[str, list[Raw]] = {}
+    # Those of other instrumentations' requests, which mostly turn out not to matter.
+    client_spans: list[Record] = []
     # By trace id, the parent of each span that was decoded and is no record.
     parents: dict[str, dict[str, str]] = {}
     labelled: dict[str, list[Labelled]] = {}
     packed: Packed = {}
+
+
+class Trace(Struct, gc=False):
+    """All the rows of one trace."""
+
+    encoded: list[Raw] = []
+    records: list[Record] = []
+    parents: dict[str, str] = {}
+    labelled: list[Labelled] = []
+
+    def add_parents(self, more: dict[str, str]) -> None:
+        """Of spans with one id, the same one counts in whatever order they were read."""
+        known = self.parents
+        if known:
+            more = more | {x: max(known[x], more[x]) for x in known.keys() & more.keys()}
+        known |= more
 
 
 class InvocationRows(Struct, gc=False, array_like=True):
@@ -53,24 +77,24 @@ class InvocationRows(Struct, gc=False, array_like=True):
     packed: Packed = {}
 
 
-class Hashed(Struct, Generic[R], gc=False, array_like=True):
+class Hashed(Struct, gc=False, array_like=True):
     """Records, each beside a hash of it, so that only those whose hash repeats need decoding."""
 
     hashes: list[str] = []
-    records: list[R] = []
+    records: list[Raw] = []
 
-    def add(self, its_hash: str, record: R) -> None:
+    def add(self, its_hash: str, record: Raw) -> None:
         self.hashes.append(its_hash)
         self.records.append(record)
 
 
-class WriteRows(Struct, Generic[R], gc=False, array_like=True):
+class WriteRows(Struct, gc=False, array_like=True):
     # Records that may have a finding even alone, such as an UNKNOWN write or a probe.
     always_checked: list[Record] = []
-    by_identity: Hashed[R] = field(default_factory=Hashed)
-    by_key: Hashed[R] = field(default_factory=Hashed)
-    by_spelling: Hashed[R] = field(default_factory=Hashed)
-    unmarked: Hashed[R] = field(default_factory=Hashed)
+    by_identity: Hashed = field(default_factory=Hashed)
+    by_key: Hashed = field(default_factory=Hashed)
+    by_spelling: Hashed = field(default_factory=Hashed)
+    unmarked: Hashed = field(default_factory=Hashed)
     histories: list[HistoryPart] = []
     packed: Packed = {}
 
@@ -78,7 +102,7 @@ class WriteRows(Struct, Generic[R], gc=False, array_like=True):
 _ROW_TYPES: dict[Stage, Any] = {
     Stage.TRACES: TraceRows,
     Stage.INVOCATIONS: InvocationRows,
-    Stage.WRITES: WriteRows[Raw],
+    Stage.WRITES: WriteRows,
 }
 
 
@@ -89,16 +113,24 @@ class Outbox:
         self._partitions = partitions
         self._traces = [TraceRows() for _ in range(partitions)]
         self._invocations = [InvocationRows() for _ in range(partitions)]
-        self._writes = [WriteRows[Record]() for _ in range(partitions)]
+        self._writes = [WriteRows() for _ in range(partitions)]
         self._stages: dict[Stage, list[Any]] = {
             Stage.TRACES: self._traces,
             Stage.INVOCATIONS: self._invocations,
             Stage.WRITES: self._writes,
         }
+        self._open_traces: dict[str, list[Raw]] = {}
         self._open_invocations: dict[str, Invocation] = {}
 
     def for_trace(self, trace_id: str) -> TraceRows:
         return self._traces[crc32(trace_id.encode()) % self._partitions]
+
+    def send_to_trace(self, record: Record) -> None:
+        records = self._open_traces.get(record.trace_id)
+        if records is None:
+            records = self.for_trace(record.trace_id).records[record.trace_id] = []
+            self._open_traces[record.trace_id] = records
+        records.append(_as_bytes(record))
 
     def for_invocation(self, invocation_id: str, trace_id: str, run_id: str) -> Invocation:
         key = invocation_id or trace_id
@@ -114,27 +146,29 @@ class Outbox:
     def invocation_of(self, record: Record) -> Invocation:
         return self.for_invocation(record.invocation_id, record.trace_id, record.run_id)
 
-    def for_writes(self, key: str) -> WriteRows[Record]:
+    def for_writes(self, key: str) -> WriteRows:
         return self._writes[crc32(key.encode()) % self._partitions]
 
     def send_write(self, record: Record) -> None:
         """Send a write, probe or approval to each check of `checks.write` that takes it."""
-        identity = record.identity_hash
+        identity, encoded = record.identity_hash, _as_bytes(record)
         rows = self.for_writes(identity or record.name)
         if matters_only_if_repeated(record):
-            rows.by_identity.add(identity, record)
+            rows.by_identity.add(identity, encoded)
         else:
             rows.always_checked.append(record)
-        keyed = with_key_on_the_wire(record) if record.sends else record
-        if keyed.key_hash:
-            self.for_writes(keyed.key_hash).by_key.add(keyed.key_hash, keyed)
         if record.loose_hash:
-            self.for_writes(record.loose_hash).by_spelling.add(record.loose_hash, record)
+            self.for_writes(record.loose_hash).by_spelling.add(record.loose_hash, encoded)
+        if record.sends:
+            encoded = _as_bytes(record := with_key_on_the_wire(record))
+        if record.key_hash:
+            self.for_writes(record.key_hash).by_key.add(record.key_hash, encoded)
 
     def send_unmarked(self, request: Record) -> None:
         """Send a request that is not judged, so that a repeat of it can at least be named."""
         if writes(request) and request.identity_hash:
-            self.for_writes(request.identity_hash).unmarked.add(request.identity_hash, request)
+            rows = self.for_writes(request.identity_hash)
+            rows.unmarked.add(request.identity_hash, _as_bytes(request))
 
     def add_packed(self, stage: Stage, packed: dict[str, list[bytes]]) -> None:
         """Each list has the rows of every partition. A task adds rows of one name only once."""
@@ -152,8 +186,7 @@ class Outbox:
                     yield Partition(stage, number), rows
 
     def encode(self) -> EncodedRows:
-        encode = msgpack.Encoder().encode
-        return {partition: encode(rows) for partition, rows in self.rows()}
+        return {partition: _encode(rows) for partition, rows in self.rows()}
 
 
 def decode_rows(stage: Stage, encoded: Iterable[bytes]) -> Iterator[Any]:

@@ -12,7 +12,7 @@ from ..rows import Outbox, Stage
 
 
 class InlineExecutor:
-    """It treats each stage's rows as one partition, and never encodes them."""
+    """It treats each stage's rows as one partition."""
 
     def __init__(self, job: Job) -> None:
         self._job = job

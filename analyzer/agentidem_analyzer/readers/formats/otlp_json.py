@@ -11,8 +11,6 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Raw, Struct, field
 
-from agentidem_otel import attributes as attr
-
 from ...model import Span
 from ..read_state import Leftovers, Origin, ProblemError, ReadState, may_hide_markers, origin_of
 from . import otlp_variants
@@ -76,20 +74,6 @@ class _Request(Struct, gc=False):
     batches: list[_Resource] | None = None
 
 
-class _WholeScope(Struct, gc=False):
-    spans: Annotated[list[_Span], Meta(min_length=1)]
-
-
-class _WholeResource(Struct, gc=False, rename="camel"):
-    scope_spans: Annotated[list[_WholeScope], Meta(min_length=1)]
-    resource: Raw = Raw(b"null")
-
-
-class _WholeRequest(Struct, gc=False, rename="camel"):
-    resource_spans: Annotated[list[_WholeResource], Meta(min_length=1)]
-
-
-_decode_whole = msgspec.json.Decoder(_WholeRequest, strict=False).decode
 _decode_outline = msgspec.json.Decoder(_Request).decode
 _decode_span = msgspec.json.Decoder(_Span, strict=False).decode
 _NOT_STANDARD = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, ProblemError)
@@ -108,17 +92,13 @@ def matches(fields: Collection[str]) -> bool:
 def read(document: bytes, state: ReadState, problems: list[str]) -> list[Span]:
     """The wanted spans of one export request. Each span stays raw bytes until it is wanted."""
     prefilter = state.prefilter
-    if state.dense and (spans := _read_whole(document)):
-        state.spans += len(spans)
-        state.dense = 2 * sum(attr.KIND in span.attributes for span in spans) > len(spans)
-        return spans
     # Searching the whole document at once pays only when few of its spans are wanted.
     search_whole = (
         prefilter.markers is not None and not state.dense and not may_hide_markers(document)
     )
     request = _decode_outline(document)
     scopes, total = list(_scopes(request)), 0
-    spans = []
+    spans: list[Span] = []
     for origin, raws in scopes:
         total += len(raws)
         if prefilter.markers is None:
@@ -139,18 +119,6 @@ def read(document: bytes, state: ReadState, problems: list[str]) -> list[Span]:
     state.spans += total
     state.dense = 2 * len(spans) > total
     return spans
-
-
-def _read_whole(document: bytes) -> list[Span]:
-    """Every span in one pass. None of them, if any needs a closer look."""
-    spans: list[Span] = []
-    try:
-        for each in _decode_whole(document).resource_spans:
-            for scope in each.scope_spans:
-                spans += _convert(scope.spans, read_resource(bytes(each.resource)))
-    except _NOT_STANDARD:
-        return []
-    return spans if all(span.attributes for span in spans) else []
 
 
 def read_leftovers(leftovers: Leftovers, state: ReadState, problems: list[str]) -> list[Span]:
