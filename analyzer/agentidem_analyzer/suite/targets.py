@@ -21,17 +21,29 @@ from ..invariants.evaluation import Invariant
 DEFAULT_ERROR = "default"
 
 
-def load_module(name: str) -> ModuleType:
-    folder, dotted = Path.cwd(), name
-    if name.endswith(".py") or "/" in name or "\\" in name:
-        path = Path(name.removesuffix(".py") + ".py").resolve()
-        if not path.is_file():
-            raise InputError(f"cannot import {name}: there is no such file")
-        _put_on_path(folder)
-        folder, dotted = path.parent, path.stem
-        while (folder / "__init__.py").is_file():
-            folder, dotted = folder.parent, f"{folder.name}.{dotted}"
+def locate(name: str) -> tuple[Path, str]:
+    """The folder from which a module or a file is imported, and its dotted name there."""
+    if not (name.endswith(".py") or "/" in name or "\\" in name):
+        return Path.cwd(), name
+    path = Path(name.removesuffix(".py") + ".py").resolve()
+    if not path.is_file():
+        raise InputError(f"cannot import {name}: there is no such file")
+    folder, dotted = path.parent, path.stem
+    while (folder / "__init__.py").is_file():
+        folder, dotted = folder.parent, f"{folder.name}.{dotted}"
+    return folder, dotted
+
+
+def find_on_path(name: str) -> str:
+    """Extend `sys.path` so that it can be imported, and give the name to import."""
+    folder, dotted = locate(name)
+    _put_on_path(Path.cwd())
     _put_on_path(folder)
+    return dotted
+
+
+def load_module(name: str) -> ModuleType:
+    dotted = find_on_path(name)
     try:
         return importlib.import_module(dotted)
     except (Exception, SystemExit) as error:
