@@ -1,6 +1,5 @@
 from collections.abc import Mapping
 from contextlib import ExitStack
-from functools import partial
 from io import BytesIO
 from pathlib import Path
 from typing import Annotated
@@ -127,7 +126,7 @@ def test(
     from ..readers.framing.text import spans_in
     from ..suite.rerun import doubted_if_masked, of_the_command
     from ..suite.runners.agent import DEFAULT_TIMEOUT, NamedAgent, in_seconds, request_rules
-    from ..suite.runners.fresh_process import run_in_fresh_process
+    from ..suite.runners.fresh_process import fresh_processes
     from ..suite.search import Search
     from ..suite.trials import Runner
     from .outputs import Outputs
@@ -220,7 +219,7 @@ def test(
             _refuse(for_a_command, "is for a command, which needs --upstream or --proxy")
             if len(target) > 1 or ":" not in target[0]:
                 raise InputError(f"{target[0]!r} is not of the form module:function. {_NO_WAY_IN}")
-            name, runner = target[0], partial(run_in_fresh_process, agent)
+            name, runner = target[0], cleanup.enter_context(fresh_processes(agent))
         report = Search(
             runner,
             agent.settings,

@@ -20,6 +20,7 @@ from ..targets import load_callable, load_error, load_invariants
 from .programs import Program, output_of
 
 DEFAULT_TIMEOUT = 60.0
+_LEAST_IMPORT_TIME = 20.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +74,11 @@ class NamedAgent:
     settings: Settings = field(default_factory=Settings)
     request_rules: RequestRules | None = field(default_factory=RequestRules)
     labels: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def import_time(self) -> float:
+        """The seconds allowed for importing it."""
+        return max(self.timeout, _LEAST_IMPORT_TIME)
 
     @property
     def longest_run(self) -> float:

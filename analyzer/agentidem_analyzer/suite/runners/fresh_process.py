@@ -6,8 +6,8 @@ import os
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -25,13 +25,13 @@ from ..runs import DeliveryOutcome, Ending, InvariantOutcome, RunPlan, RunRecord
 from .agent import Agent, NamedAgent, check_timeout
 from .in_process import check_invariants, run_in_process
 from .loops import OwnLoop
+from .preload.template import Forked, Template, template_for
 from .supervisor import continue_supervised
 
 T = TypeVar("T")
 
-# In seconds: the least time allowed for importing the agent, and the time allowed for its exit
-# handlers, which is longer if they have spans to export.
-_IMPORT_TIME = 20.0
+# In seconds: the time allowed for the agent's exit handlers, which is longer if they have spans to
+# export.
 _EXIT_TIME = 2.0
 _EXPORT_TIME = 30.0
 
@@ -40,13 +40,30 @@ class _ProcessLost(Exception):
     """The child died or had to be killed. The message says which."""
 
 
-def run_in_fresh_process(named: NamedAgent, plan: RunPlan) -> RunRecord:
-    named.arguments()  # bad input is refused before any process starts
+@contextmanager
+def fresh_processes(named: NamedAgent) -> Iterator[Callable[[RunPlan], RunRecord]]:
+    """A runner for many runs, which imports the agent's libraries only once where that is safe."""
+    _check(named)
+    with template_for(named) as template:
+        yield partial(run_in_fresh_process, named, template=template)
+
+
+def _check(named: NamedAgent) -> None:
+    """Bad input is refused before any process starts."""
+    named.arguments()
     check_timeout(named.timeout)
-    with tempfile.TemporaryDirectory(prefix="agentidem-") as folder:
+
+
+def run_in_fresh_process(
+    named: NamedAgent, plan: RunPlan, *, template: Template | None = None
+) -> RunRecord:
+    _check(named)
+    within = template.folder if template and template.folder.exists() else None
+    with tempfile.TemporaryDirectory(prefix="agentidem-", dir=within) as folder:
         journal = Path(folder, "spans")
         try:
-            return _in_child(named, partial(_run, plan), folder=Path(folder), journal=journal)
+            work = partial(_run, plan)
+            return _in_child(named, work, folder=Path(folder), journal=journal, template=template)
         except _ProcessLost as lost:
             saved = journal.read_bytes() if journal.exists() else b""
             spans = list(spans_in(saved))
@@ -93,20 +110,20 @@ def _check_saved_spans(
 
 
 def _in_child(
-    named: NamedAgent, work: Callable[[Agent], T], *, folder: Path, journal: Path | None = None
+    named: NamedAgent,
+    work: Callable[[Agent], T],
+    *,
+    folder: Path,
+    journal: Path | None = None,
+    template: Template | None = None,
 ) -> T:
     """Load the agent in a new process, and return what `work` makes of it there."""
-    # The fork server has this package loaded, and never the agent: quick, and still fresh.
-    has_server = "forkserver" in multiprocessing.get_all_start_methods()
-    context: Any = multiprocessing.get_context("forkserver" if has_server else "spawn")
-    context.set_forkserver_preload([__name__])
-    replies, childs_end = context.Pipe(duplex=False)
-    lifeline, hold_on_child = context.Pipe(duplex=False)
+    replies, childs_end = multiprocessing.Pipe(duplex=False)
+    lifeline, hold_on_child = multiprocessing.Pipe(duplex=False)
     output = folder / "output"
-    arguments = {"replies": childs_end, "lifeline": lifeline, "output": output, "journal": journal}
-    child = context.Process(target=_child, args=(named, work), kwargs=arguments)
+    target = partial(_child, named, work, output=output, journal=journal)
     with replies, hold_on_child:
-        child.start()
+        child = _start(target, template, replies=childs_end, lifeline=lifeline)
         childs_end.close()
         lifeline.close()
         try:
@@ -132,11 +149,24 @@ def _in_child(
     return reply  # type: ignore[no-any-return]
 
 
+def _start(
+    target: Callable[..., None], template: Template | None, **ends: Connection
+) -> Forked | multiprocessing.Process:
+    if template and (forked := template.fork(target, **ends)):
+        return forked
+    # The fork server has this package loaded, and never the agent: quick, and still fresh.
+    has_server = "forkserver" in multiprocessing.get_all_start_methods()
+    context: Any = multiprocessing.get_context("forkserver" if has_server else "spawn")
+    context.set_forkserver_preload([__name__])
+    child: multiprocessing.Process = context.Process(target=target, kwargs=ends)
+    child.start()
+    return child
+
+
 def _wait_for_reply(named: NamedAgent, replies: Connection) -> Any:
     """The child sends None once it has loaded the agent, then its result; or else an error."""
-    import_time = max(named.timeout, _IMPORT_TIME)
-    if not replies.poll(import_time):
-        raise InputError(f"importing {named.target} did not finish within {import_time:g} s")
+    if not replies.poll(named.import_time):
+        raise InputError(f"importing {named.target} did not finish within {named.import_time:g} s")
     if (error := replies.recv()) is not None:
         return error
     # The child ends a hung reset or run by itself. This is for a hang that it cannot end.

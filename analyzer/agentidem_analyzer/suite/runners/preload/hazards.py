@@ -1,0 +1,161 @@
+"""What an import must not do if it is to be made once, and inherited by every case.
+
+A fork gives each case its own copy of memory. It does not copy threads, it shares open files, and
+it does not repeat what the import did outside the process or draw its random values again.
+"""
+
+import os
+import random
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import FrameType
+from typing import Any, NoReturn
+
+from ..jobs import OUR_FOLDERS, is_installed, is_standard
+from .opening_imports import Import
+from .ownership import Ownership, places_of
+
+# They keep native state that a fork breaks, or must patch the interpreter before all else.
+_NEVER = frozenset({"eventlet", "gevent", "grpc", "jax", "polars", "tensorflow", "torch"})
+# The beginnings of audit events, other than those on a path.
+_REACHES_OUT = (
+    *("_thread.start", "os.exec", "os.fork", "os.posix_spawn", "os.system", "subprocess."),
+    *("socket.connect", "socket.getaddrinfo", "socket.send", "sqlite3.connect"),
+)
+_CHANGES_A_PATH = ("os.link", "os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.symlink")
+_SYSTEM_FILES = ("/dev/null", "/etc/", "/proc/", "/sys/", "/usr/lib/", "/usr/share/")
+# Modules that do such things to no effect on a run.
+_HARMLESS = frozenset(
+    {
+        "ctypes.util",  # runs ldconfig, to find a library
+        "platform",  # runs uname
+        "langsmith._internal._constants",  # draws a multipart boundary
+        "openai.lib.bedrock",  # draws a key with which it compares credentials in memory
+        "opentelemetry.context",  # draws the names of context keys
+        "rich.style",  # draws the first id of a link
+        "trio._core._run",  # has a generator with which it shuffles tasks
+    }
+)
+
+
+class Guard:
+    """Makes imports, and calls `refuse` at the first hazard: where it can, before it happens."""
+
+    def __init__(self, ownership: Ownership, refuse: Callable[[str], NoReturn]) -> None:
+        self._ownership = ownership
+        self._refuse = refuse
+        self._is_importing = False
+        sys.addaudithook(self._audit)  # Python has no way to remove it
+
+    def load(self, wanted: Import) -> None:
+        known, before = set(sys.modules), _beyond_memory()
+        try:
+            with self._watching():
+                __import__(wanted.module, fromlist=wanted.names)
+        except BaseException as error:
+            self._refuse(f"it raised {type(error).__name__}")
+        for what, now in _beyond_memory().items():
+            if now != before[what]:
+                self._refuse(f"it changed the process's {what}")
+        for name in sys.modules.keys() - known:
+            # Not by `getattr`, which would load a lazy module.
+            spec = _own_attributes(sys.modules[name]).get("__spec__")
+            places = places_of(spec) if spec else []
+            if name in _NEVER or not self._ownership.is_library(name, places):
+                self._refuse(f"it loads {name}")
+
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        # No audit event tells of a random draw.
+        draws = [x for x in random.__all__ if hasattr(getattr(random, x), "__self__")]
+        places = [(os, "urandom"), (random, "_urandom"), *((random, name) for name in draws)]
+        watched = [(x, name, _Watched(getattr(x, name), self._draw)) for x, name in places]
+        seed = random.Random.seed
+
+        def watched_seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
+            if a is None:
+                self._draw()
+            seed(generator, a, version)
+
+        for owner, name, replacement in watched:
+            setattr(owner, name, replacement)
+        random.Random.seed = watched_seed  # type: ignore[method-assign, assignment]
+        self._is_importing = True
+        yield
+        self._is_importing = False
+        random.Random.seed = seed  # type: ignore[method-assign]
+        for owner, name, replacement in watched:
+            if getattr(owner, name) is not replacement:
+                self._refuse(f"it replaces {name}")
+            setattr(owner, name, replacement.original)
+
+    def _draw(self) -> None:
+        if self._is_importing:
+            self._unless_harmless("it uses random numbers")
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if not self._is_importing:
+            return
+        if event == "open" or event in _CHANGES_A_PATH:
+            path = arguments[0]
+            reads = event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR | os.O_CREAT)
+            if not isinstance(path, int) and not _is_allowed(os.fsdecode(path), reads=reads):
+                self._unless_harmless(f"it uses {os.fsdecode(path)}")
+        elif event.startswith(_REACHES_OUT):
+            self._unless_harmless(f"it calls {event}")
+
+    def _unless_harmless(self, reason: str) -> None:
+        if _HARMLESS.isdisjoint(_callers()):
+            self._refuse(reason)
+
+
+class _Watched:
+    """Not a function, which would become a method in a class that keeps it."""
+
+    def __init__(self, original: Callable[..., object], notify: Callable[[], None]) -> None:
+        self.original = original
+        self._notify = notify
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        self._notify()
+        return self.original(*args, **kwargs)
+
+
+def _callers() -> Iterator[str]:
+    """The modules on the stack, back to the one that is being imported."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        yield frame.f_globals.get("__name__", "")
+        frame = None if frame.f_code.co_name == "<module>" else frame.f_back
+
+
+def _is_allowed(path: str, *, reads: bool) -> bool:
+    """Any other file may be one that a case changes, or that the cases would share."""
+    cache = sys.pycache_prefix
+    if "__pycache__" in path or (cache and path.startswith(cache)):
+        return True
+    is_code = is_installed(path) or is_standard(path) or path in sys.path
+    is_metadata = ".dist-info/" in path or ".egg-info/" in path
+    return reads and (is_code or is_metadata or path.startswith((*OUR_FOLDERS, *_SYSTEM_FILES)))
+
+
+def _own_attributes(module: object) -> dict[str, Any]:
+    try:
+        return dict(object.__getattribute__(module, "__dict__"))
+    except AttributeError:
+        return {}
+
+
+def _beyond_memory() -> dict[str, object]:
+    """As the kernel has it, so that what native code did shows too."""
+    process = Path("/proc/self")
+    mappings = (process / "maps").read_bytes().splitlines()
+    return {
+        "threads": set((process / "task").iterdir()),
+        "open files": set((process / "fd").iterdir()),
+        "shared memory": [line for line in mappings if b" rw-s " in line],
+        "signal handlers": [signal.getsignal(each) for each in signal.Signals],
+    }
