@@ -61,14 +61,14 @@ $(VENV)/.installed: pyproject.toml $(RUST) | $(BIN)/python
 	@touch $@
 
 $(VENV)/.installed-%: pyproject.toml $(RUST) | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[$*]'
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable '.[$*]'
 	@touch $@
 
 $(FRAMEWORKS)/.ready: EXTRAS := langchain,pydantic-ai,openai-agents,mcp,test-frameworks
 $(STRANDS)/.ready: EXTRAS := strands
 $(FRAMEWORKS)/.ready $(STRANDS)/.ready: pyproject.toml | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
-	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --editable '.[test,lint,$(EXTRAS)]'
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D)/bin/python --editable '.[test,lint,$(EXTRAS)]'
 	@touch $@
 
 # OpenTelemetry's packages pin each other. pip backtracks over them for minutes, and can give up.

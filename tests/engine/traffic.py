@@ -142,12 +142,14 @@ class Traffic:
             write |= self.text_and_hash(attr.KEY, "shared" if self.sometimes(4) else identity)
         if random.random() < 0.15:
             write[attr.SCOPE] = attr.PER_INVOCATION
-        before = random.choice([[], [], [], [], [attr.FAILED], [attr.UNKNOWN]])
+        before = random.choice([[], [], [], [attr.FAILED], [attr.FAILED], [attr.UNKNOWN]])
         for status in before + [attr.SUCCESS] * (random.random() < 0.9):
             ledger = {attr.LEDGER_ID: "ledger", attr.LEDGER_SEQUENCE: self.sequence}
             self.sequence += 1
             has_id = status == attr.SUCCESS and random.random() < 0.5
             effect = {attr.EFFECT_ID: f"re_{random.randrange(3)}"} if has_id else {}
+            if status == attr.FAILED and random.random() < 0.6:
+                effect = {attr.BASIS: attr.OWN_ERROR, attr.ERROR_TYPE: random.choice("AAB")}
             yield write | ledger | effect | {attr.STATUS: status}
         if self.sometimes(2):
             yield about | {attr.PROBE_COUNT: random.randrange(3), attr.PROBE_SETTLED: True}

@@ -137,6 +137,7 @@ def finding(
         "severity": usual.severity,
         "fix": fix or usual.fix,
         "attempts": len(records),
+        "links": [],  # or pydantic would deep-copy the default
     }
     if records:
         first = next((each for each in records if each.kind == attr.WRITE), records[0])

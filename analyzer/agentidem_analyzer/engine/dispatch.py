@@ -23,6 +23,7 @@ INLINE_BYTES = 24 * MIB
 PARTITION_BYTES = 96 * MIB
 TASK_BYTES = 16 * MIB
 CLUSTER_TASK_BYTES = 64 * MIB
+_MOST_SMALL_PARTITIONS = 64
 
 
 def cores() -> int:
@@ -50,7 +51,9 @@ def run(
     jobs = min(jobs or _default_jobs(), total // tasks.SPLIT_BYTES + 1)
     # Invariants and tool rules keep a row for nearly every span, so their partitions take less.
     partition_bytes = PARTITION_BYTES // (3 if job.keeps_reads else 1)
-    job = replace(job, partitions=max(4 * jobs, total // partition_bytes))
+    # Smaller ones stay in the processor's cache, but many of them make for many small files.
+    smaller = min(total // (partition_bytes // 3), _MOST_SMALL_PARTITIONS)
+    job = replace(job, partitions=max(4 * jobs, smaller, total // partition_bytes))
     meter = Meter(total, progress)
     if scheduler:
         from .executors.dask import dask_executor

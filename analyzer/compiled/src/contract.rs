@@ -3,13 +3,11 @@
 //! `dialects/contract.py` reads all the others: requests, hooks' spans, and any with a value of an
 //! unusual type or spelling. A function gives `None` for those.
 
-use std::borrow::Cow;
-
 use pyo3::prelude::*;
-use sha2::{Digest, Sha256};
+use sha2::{Digest as _, Sha256};
 
 use crate::document::{Document, Span, Value};
-use crate::rows::{Record, Seal, SpanId, TraceId, hex_digit};
+use crate::rows::{Digest, Record, Seal, SpanId, TraceId, from_hex};
 
 pub const READ: &str = "READ";
 pub const WRITE: &str = "WRITE";
@@ -19,6 +17,7 @@ pub const SUCCESS: &str = "SUCCESS";
 pub const FAILED: &str = "FAILED";
 pub const UNKNOWN: &str = "UNKNOWN";
 pub const APPROVED: &str = "APPROVED";
+pub const OWN_ERROR: &str = "own_error";
 pub const SUITE_DELIVERY_PREFIX: &str = "agentidem-suite-";
 
 const DIGEST_LENGTH: usize = 32;
@@ -73,13 +72,13 @@ fields! {
     file: &'a str = text,
     line: u64 = count,
     identity: &'a str = text,
-    identity_hash: &'a str = digest,
+    identity_hash: Digest = digest,
     ledger_id: &'a str = text,
     sequence: u64 = count,
     key: &'a str = text,
-    key_hash: &'a str = digest,
+    key_hash: Digest = digest,
     effect_id: &'a str = text,
-    effect_hash: &'a str = digest,
+    effect_hash: Digest = digest,
     operation_count: u64 = count,
     unsettled_count: u64 = count,
     request_count: u64 = count,
@@ -113,10 +112,11 @@ fn text<'a>(value: &Value, from: &'a Document) -> Option<&'a str> {
     from.text_in(value)
 }
 
-fn digest<'a>(value: &Value, from: &'a Document) -> Option<&'a str> {
-    let is_hex =
-        |so_far, byte: u8| so_far & (byte.is_ascii_digit() | (b'a'..=b'f').contains(&byte));
-    text(value, from).filter(|text| text.len() == DIGEST_LENGTH && text.bytes().fold(true, is_hex))
+fn digest(value: &Value, from: &Document) -> Option<Digest> {
+    let digits = text(value, from).filter(|text| text.len() == DIGEST_LENGTH)?.as_bytes();
+    let has_capitals =
+        digits.iter().fold(false, |so_far, digit| so_far | digit.is_ascii_uppercase());
+    from_hex(digits).filter(|number| *number != 0 && !has_capitals).map(Digest)
 }
 
 fn count(value: &Value, _: &Document) -> Option<u64> {
@@ -152,7 +152,7 @@ pub struct Origin {
 }
 
 /// The hashes of the identity, the key and the effect id.
-pub struct Hashes<'a>([Cow<'a, str>; 3]);
+pub struct Hashes([Digest; 3]);
 
 impl<'a> Given<'a> {
     pub fn is_a_seal(&self) -> bool {
@@ -160,16 +160,15 @@ impl<'a> Given<'a> {
     }
 
     /// An emitter may give only the texts. `is_scrubbed` is Python's.
-    pub fn hashes(&self, is_scrubbed: &Bound<PyAny>) -> PyResult<Hashes<'a>> {
-        let hash = |text: Option<&str>, given: Option<&'a str>| -> PyResult<Cow<'a, str>> {
+    pub fn hashes(&self, is_scrubbed: &Bound<PyAny>) -> PyResult<Hashes> {
+        let hash = |text: Option<&str>, given: Option<Digest>| -> PyResult<Digest> {
             Ok(match (text, given) {
-                (_, Some(hash)) => hash.into(),
+                (_, Some(hash)) => hash,
                 (Some(text), None) if !is_scrubbed.call1((text,))?.is_truthy()? => {
-                    let halves =
-                        Sha256::digest(text).into_iter().flat_map(|byte| [byte >> 4, byte]);
-                    halves.take(DIGEST_LENGTH).map(|half| char::from(hex_digit(half))).collect()
+                    let first_half = Sha256::digest(text).first_chunk().copied();
+                    Digest(first_half.map_or(0, u128::from_be_bytes))
                 }
-                _ => "".into(),
+                _ => Digest::default(),
             })
         };
         Ok(Hashes([
@@ -205,7 +204,7 @@ impl<'a> Given<'a> {
         span: &Span,
         span_name: &'a str,
         origin: &'a Origin,
-        hashes: &'a Hashes,
+        hashes: &Hashes,
     ) -> Option<Record<'a>> {
         let (kind, status, observation) = self.outcome()?;
         let mut record = Record {
@@ -266,9 +265,8 @@ impl<'a> Given<'a> {
         Some((one_of(kind, &[READ, WRITE, "COMMIT"])?, status, observation))
     }
 
-    fn describe_write(&self, record: &mut Record<'a>, hashes: &'a Hashes) {
-        [record.identity_hash, record.key_hash, record.effect_hash] =
-            hashes.0.each_ref().map(|hash| &**hash);
+    fn describe_write(&self, record: &mut Record<'a>, hashes: &Hashes) {
+        [record.identity_hash, record.key_hash, record.effect_hash] = hashes.0;
         record.identity = self.identity;
         record.key = non_empty(self.key);
         record.effect_id = non_empty(self.effect_id);

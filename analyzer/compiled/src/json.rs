@@ -3,25 +3,20 @@
 //! A function gives `None` if the document is not valid JSON or not a plain export request. A span
 //! that is valid JSON and not as the specification says is only marked as odd.
 
-use jiter::{Jiter, Peek};
-
+use crate::cursor::Cursor;
 use crate::document::{Attribute, Document, MAX_DEPTH, Span, Value};
+use crate::rows::from_hex;
 use crate::vocabulary::Vocabulary;
 
 pub fn decode(input: &[u8], vocabulary: &Vocabulary, document: &mut Document) -> Option<()> {
-    // The parser does not check the text that it skips.
-    if !input.starts_with(b"{") || str::from_utf8(input).is_err() {
-        return None;
-    }
-    let json = Jiter::new(input);
-    let mut parser = Parser { input, json, vocabulary, document, span: Span::default() };
+    let json = input.starts_with(b"{").then(|| Cursor::new(input))??;
+    let mut parser = Parser { json, vocabulary, document, span: Span::default() };
     parser.request()?;
-    parser.json.finish().ok()
+    parser.json.peek().is_none().then_some(())
 }
 
 struct Parser<'a> {
-    input: &'a [u8],
-    json: Jiter<'a>,
+    json: Cursor<'a>,
     vocabulary: &'a Vocabulary,
     document: &'a mut Document,
     /// The one that is being read.
@@ -30,20 +25,22 @@ struct Parser<'a> {
 
 /// Runs the arm for each key of an object. Any other key, or one that repeats, makes the span odd.
 macro_rules! object {
-    ($parser:ident { $($bit:literal $key:pat => $arm:expr),* $(,)? }) => {{
+    ($parser:ident { $($bit:literal $key:literal => $arm:expr),* $(,)? }) => {{
         let mut seen = 0_u32;
-        if $parser.is_next(Peek::Object)? {
-            let mut next = $parser.json.next_object_bytes().ok()?;
-            while let Some(key) = next {
-                match key {
-                    $($key if seen & (1 << $bit) == 0 => {
-                        seen |= 1 << $bit;
-                        $arm;
-                    })*
-                    _ => $parser.skip_as_odd()?,
-                }
-                next = $parser.json.next_key_bytes().ok()?;
+        let mut has_more = $parser.opens(b'{', b'}')?;
+        while has_more {
+            if $parser.json.peek()? != b'"' {
+                return None;
+            } $(else if seen & (1 << $bit) == 0 && $parser.json.take_text(concat!('"', $key, '"')) {
+                seen |= 1 << $bit;
+                $parser.json.colon()?;
+                $arm;
+            })* else {
+                $parser.json.skip()?;
+                $parser.json.colon()?;
+                $parser.skip_as_odd()?;
             }
+            has_more = $parser.json.has_more(b'}')?;
         }
         seen
     }};
@@ -51,21 +48,21 @@ macro_rules! object {
 
 impl Parser<'_> {
     fn request(&mut self) -> Option<()> {
-        object!(self { 0 b"resourceSpans" => self.array(Self::resource)? });
+        object!(self { 0 "resourceSpans" => self.array(Self::resource)? });
         (!self.span.is_odd && !self.document.spans.is_empty()).then_some(())
     }
 
     fn resource(&mut self) -> Option<()> {
         let (mut resource, spans_before) = (0..0, self.document.spans.len());
         object!(self {
-            0 b"resource" => {
-                self.json.peek().ok()?;
-                let start = self.json.current_index();
-                self.skip()?;
-                resource = start..self.json.current_index();
+            0 "resource" => {
+                self.json.peek()?;
+                let start = self.json.at;
+                self.json.skip()?;
+                resource = start..self.json.at;
             },
-            1 b"scopeSpans" => self.array(Self::scope)?,
-            2 b"schemaUrl" => self.skip()?,
+            1 "scopeSpans" => self.array(Self::scope)?,
+            2 "schemaUrl" => self.json.skip()?,
         });
         self.document.resources.push(resource);
         (self.document.spans.len() > spans_before).then_some(())
@@ -74,9 +71,9 @@ impl Parser<'_> {
     fn scope(&mut self) -> Option<()> {
         let spans_before = self.document.spans.len();
         object!(self {
-            0 b"scope" => self.skip()?,
-            1 b"spans" => self.array(Self::span)?,
-            2 b"schemaUrl" => self.skip()?,
+            0 "scope" => self.json.skip()?,
+            1 "spans" => self.array(Self::span)?,
+            2 "schemaUrl" => self.json.skip()?,
         });
         (self.document.spans.len() > spans_before).then_some(())
     }
@@ -85,30 +82,31 @@ impl Parser<'_> {
         if self.span.is_odd {
             return None; // it is something around the spans that is odd
         }
-        let (start, first_attribute) = (self.json.current_index(), self.document.attributes.len());
+        self.json.peek()?;
+        let (start, first_attribute) = (self.json.at, self.document.attributes.len());
         let seen = object!(self {
-            0 b"traceId" => self.span.trace_id = self.id(32)?,
-            1 b"spanId" => self.span.span_id = self.id(16)? as u64,
-            2 b"startTimeUnixNano" => self.span.start = self.time()?,
-            3 b"endTimeUnixNano" => self.span.end = self.time()?,
-            4 b"parentSpanId" => self.span.parent_id = self.id(16)? as u64,
-            5 b"name" => if self.is_next(Peek::String)? {
-                self.span.name = self.document.keep(self.json.known_str().ok()?);
+            0 "traceId" => self.span.trace_id = self.id(32)?,
+            1 "spanId" => self.span.span_id = self.id(16)? as u64,
+            2 "startTimeUnixNano" => self.span.start = self.time()?,
+            3 "endTimeUnixNano" => self.span.end = self.time()?,
+            4 "parentSpanId" => self.span.parent_id = self.id(16)? as u64,
+            5 "name" => if self.is_next(b'"')? {
+                self.span.name = self.document.keep(&self.json.string()?);
             },
-            6 b"kind" => self.span.is_server = matches!(self.scalar()?, b"2" | br#""SPAN_KIND_SERVER""#),
-            7 b"attributes" => self.array(Self::attribute)?,
-            8 b"events" => self.array(Self::event)?,
-            9 b"status" => self.status()?,
-            10 b"flags" => self.skip()?,
-            11 b"traceState" => self.skip()?,
-            12 b"links" => self.skip()?,
-            13 b"droppedAttributesCount" => self.skip()?,
-            14 b"droppedEventsCount" => self.skip()?,
-            15 b"droppedLinksCount" => self.skip()?,
+            6 "kind" => self.span.is_server = matches!(self.scalar()?, b"2" | br#""SPAN_KIND_SERVER""#),
+            7 "attributes" => self.array(Self::attribute)?,
+            8 "events" => self.array(Self::event)?,
+            9 "status" => self.status()?,
+            10 "flags" => self.json.scalar()?,
+            11 "traceState" => self.json.skip()?,
+            12 "links" => self.json.skip()?,
+            13 "droppedAttributesCount" => self.json.skip()?,
+            14 "droppedEventsCount" => self.json.skip()?,
+            15 "droppedLinksCount" => self.json.skip()?,
         });
         let mut span = std::mem::take(&mut self.span);
         span.is_odd |= seen & 0b1111 != 0b1111;
-        span.bytes = start..self.json.current_index();
+        span.bytes = start..self.json.at;
         span.resource = self.document.resources.len();
         span.attributes = first_attribute..self.document.attributes.len();
         self.document.spans.push(span);
@@ -119,11 +117,11 @@ impl Parser<'_> {
         // Until the key is known, the value has to be kept.
         let (mut role, mut is_wanted, mut value) = (None, true, Value::Other);
         let seen = object!(self {
-            0 b"key" => if self.is_next(Peek::String)? {
-                role = self.vocabulary.look_up(self.json.known_str().ok()?);
+            0 "key" => if self.is_next(b'"')? {
+                role = self.vocabulary.look_up(&self.json.string()?);
                 is_wanted = role.is_some();
             },
-            1 b"value" => value = self.value(is_wanted, 0)?,
+            1 "value" => value = self.value(is_wanted, 0)?,
         });
         self.span.is_odd |= seen & 1 == 0;
         self.span.has_attributes = true;
@@ -139,24 +137,24 @@ impl Parser<'_> {
         }
         let mut value = Value::Other;
         let seen = object!(self {
-            0 b"stringValue" => if is_wanted && self.json.peek().ok()? == Peek::String {
-                value = Value::Text(self.document.keep(self.json.known_str().ok()?));
+            0 "stringValue" => if is_wanted && self.json.peek()? == b'"' {
+                value = Value::Text(self.document.keep(&self.json.string()?));
             } else {
                 self.scalar()?;
             },
-            1 b"intValue" => value = integer(self.scalar()?).map_or(Value::Other, Value::Integer),
-            2 b"boolValue" => value = match self.scalar()? {
+            1 "intValue" => value = integer(self.scalar()?).map_or(Value::Other, Value::Integer),
+            2 "boolValue" => value = match self.scalar()? {
                 b"true" => Value::Flag(true),
                 b"false" => Value::Flag(false),
                 _ => Value::Other,
             },
-            3 b"doubleValue" => value = real(self.scalar()?).map_or(Value::Other, Value::Real),
-            4 b"bytesValue" => self.scalar()?,
-            5 b"arrayValue" => object!(self {
-                0 b"values" => self.array(|parser| parser.value(false, depth + 1).map(drop))?,
+            3 "doubleValue" => value = real(self.scalar()?).map_or(Value::Other, Value::Real),
+            4 "bytesValue" => self.scalar()?,
+            5 "arrayValue" => object!(self {
+                0 "values" => self.array(|parser| parser.value(false, depth + 1).map(drop))?,
             }),
-            6 b"kvlistValue" => object!(self {
-                0 b"values" => self.array(|parser| parser.unwanted_pair(depth + 1))?,
+            6 "kvlistValue" => object!(self {
+                0 "values" => self.array(|parser| parser.unwanted_pair(depth + 1))?,
             }),
         });
         self.span.is_odd |= seen.count_ones() > 1;
@@ -164,29 +162,29 @@ impl Parser<'_> {
     }
 
     fn unwanted_pair(&mut self, depth: usize) -> Option<()> {
-        object!(self { 0 b"key" => self.scalar()?, 1 b"value" => self.value(false, depth)? });
+        object!(self { 0 "key" => self.scalar()?, 1 "value" => self.value(false, depth)? });
         Some(())
     }
 
     /// Nothing of an event is kept, but Python reports a span whose events are malformed.
     fn event(&mut self) -> Option<()> {
         object!(self {
-            0 b"timeUnixNano" => self.scalar()?,
-            1 b"name" => self.scalar()?,
-            2 b"attributes" => self.array(|parser| parser.unwanted_pair(0))?,
-            3 b"droppedAttributesCount" => self.scalar()?,
+            0 "timeUnixNano" => self.scalar()?,
+            1 "name" => self.scalar()?,
+            2 "attributes" => self.array(|parser| parser.unwanted_pair(0))?,
+            3 "droppedAttributesCount" => self.scalar()?,
         });
         Some(())
     }
 
     fn status(&mut self) -> Option<()> {
         object!(self {
-            0 b"code" => match self.scalar()? {
+            0 "code" => match self.scalar()? {
                 b"2" | br#""STATUS_CODE_ERROR""# => self.span.failed = true,
                 b"0" | b"1" | br#""STATUS_CODE_UNSET""# | br#""STATUS_CODE_OK""# => {}
                 _ => self.span.is_odd = true,
             },
-            1 b"message" => self.scalar()?,
+            1 "message" => self.scalar()?,
         });
         Some(())
     }
@@ -207,48 +205,43 @@ impl Parser<'_> {
     }
 
     fn array(&mut self, mut item: impl FnMut(&mut Self) -> Option<()>) -> Option<()> {
-        if self.is_next(Peek::Array)? {
-            let mut next = self.json.known_array().ok()?;
-            while next.is_some() {
-                item(self)?;
-                next = self.json.array_step().ok()?;
-            }
+        let mut has_more = self.opens(b'[', b']')?;
+        while has_more {
+            item(self)?;
+            has_more = self.json.has_more(b']')?;
         }
         Some(())
     }
 
-    /// Whether a value of this kind comes next. One of any other kind is skipped.
-    #[inline]
-    fn is_next(&mut self, kind: Peek) -> Option<bool> {
-        let is_next = self.json.peek().ok()? == kind;
+    /// Steps into an object or an array, and says whether it has any item.
+    #[inline(always)]
+    fn opens(&mut self, opener: u8, closer: u8) -> Option<bool> {
+        Some(self.is_next(opener)? && self.json.take(opener) && !self.json.take(closer))
+    }
+
+    /// Whether a value that starts with this byte comes next. Any other is skipped.
+    #[inline(always)]
+    fn is_next(&mut self, first: u8) -> Option<bool> {
+        let is_next = self.json.peek()? == first;
         if !is_next {
             self.skip_as_odd()?;
         }
         Some(is_next)
     }
 
-    fn skip(&mut self) -> Option<()> {
-        self.json.next_skip().ok()
-    }
-
     #[cold]
     fn skip_as_odd(&mut self) -> Option<()> {
         self.span.is_odd = true;
-        self.skip()
+        self.json.skip()
     }
 }
 
 impl<'a> Parser<'a> {
     /// The next value as it is written, quotes included.
-    #[inline]
+    #[inline(always)]
     fn scalar(&mut self) -> Option<&'a [u8]> {
-        let (kind, start) = (self.json.peek().ok()?, self.json.current_index());
-        match kind {
-            Peek::String => self.json.known_bytes().map(drop).ok()?,
-            Peek::Object | Peek::Array => self.skip_as_odd()?,
-            _ => self.json.known_skip(kind).ok()?,
-        }
-        self.input.get(start..self.json.current_index())
+        self.span.is_odd |= matches!(self.json.peek()?, b'{' | b'[');
+        self.json.scalar()
     }
 }
 
@@ -272,11 +265,4 @@ fn integer(value: &[u8]) -> Option<i64> {
 
 fn real(value: &[u8]) -> Option<f64> {
     str::from_utf8(value).ok()?.parse().ok()
-}
-
-fn from_hex(digits: &[u8]) -> Option<u128> {
-    // With no branch for each digit: they are random, so it would be mispredicted.
-    let all_are_hex = digits.iter().fold(true, |so_far, digit| so_far & digit.is_ascii_hexdigit());
-    let nibble = |digit: &u8| u128::from((digit & 0xf) + 9 * (digit >> 6));
-    all_are_hex.then(|| digits.iter().fold(0, |id, digit| id << 4 | nibble(digit)))
 }

@@ -6,6 +6,7 @@
 //! `_compiled.pyi` has its types.
 
 mod contract;
+mod cursor;
 mod decoder;
 mod document;
 mod invocations;

@@ -26,6 +26,10 @@ macro_rules! id {
             pub fn hex(self) -> [u8; $digits] {
                 std::array::from_fn(|at| hex_digit((self.0 >> (4 * ($digits - 1 - at))) as u8))
             }
+
+            pub fn is_none(self) -> bool {
+                self.0 == 0
+            }
         }
 
         impl<'py> IntoPyObject<'py> for $name {
@@ -35,18 +39,27 @@ macro_rules! id {
 
             fn into_pyobject(self, py: Python<'py>) -> Result<Self::Output, Infallible> {
                 let digits = self.hex();
-                Ok(PyString::new(py, if self.0 == 0 { "" } else { ascii(&digits) }))
+                Ok(PyString::new(py, if self.is_none() { "" } else { ascii(&digits) }))
             }
         }
     };
 }
 id!(TraceId, u128, 32);
 id!(SpanId, u64, 16);
+id!(Digest, u128, 32);
 
 /// For the lower half of the byte.
-pub fn hex_digit(byte: u8) -> u8 {
+fn hex_digit(byte: u8) -> u8 {
     let half = byte & 0xf;
     half + if half < 10 { b'0' } else { b'a' - 10 }
+}
+
+pub fn from_hex(digits: &[u8]) -> Option<u128> {
+    // With no branch for each digit: they are random, so it would be mispredicted.
+    let all_are_hex = digits.iter().fold(true, |so_far, digit| so_far & digit.is_ascii_hexdigit());
+    let nibble = |digit: &u8| (digit & 0xf) + 9 * (digit >> 6);
+    let half = |half: &[u8]| half.iter().fold(0_u64, |id, x| id << 4 | u64::from(nibble(x)));
+    all_are_hex.then(|| digits.chunks(16).fold(0, |id, each| id << 64 | u128::from(half(each))))
 }
 
 pub fn ascii(digits: &[u8]) -> &str {
@@ -72,7 +85,7 @@ pub struct Record<'a> {
     pub environment: &'a str,
     pub process: &'a str,
     pub identity: Option<&'a str>,
-    pub identity_hash: &'a str,
+    pub identity_hash: Digest,
     pub ledger_id: &'a str,
     pub sequence: Option<u64>,
     pub file: Option<&'a str>,
@@ -82,9 +95,9 @@ pub struct Record<'a> {
     pub version: &'a str,
     pub context: Option<Labels<'a>>,
     pub key: Option<&'a str>,
-    pub key_hash: &'a str,
+    pub key_hash: Digest,
     pub effect_id: Option<&'a str>,
-    pub effect_hash: &'a str,
+    pub effect_hash: Digest,
     pub replayed: bool,
     pub idempotent: bool,
     pub per_invocation: bool,
@@ -130,7 +143,7 @@ fn as_bytes<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Erro
 /// A write, a probe or an approval, beside the hash of its identity or of its key.
 #[derive(Serialize, Deserialize)]
 pub struct Hashed<'a> {
-    pub hash: &'a str,
+    pub hash: Digest,
     pub name: &'a str,
     pub is_plain_alone: bool,
     pub record: PackedRecord<'a>,
@@ -237,10 +250,10 @@ impl WritesOutbox {
     pub fn put(&mut self, record: &Record, packed: PackedRecord) -> PyResult<()> {
         let (hash, name) = (record.identity_hash, record.name);
         let row = Hashed { hash, name, is_plain_alone: is_plain(&[record]), record: packed };
-        self.by_identity.put(if hash.is_empty() { name } else { hash }.as_bytes(), &row)?;
-        if !record.key_hash.is_empty() {
-            self.by_key
-                .put(record.key_hash.as_bytes(), &Hashed { hash: record.key_hash, ..row })?;
+        let digits = hash.hex();
+        self.by_identity.put(if hash.is_none() { name.as_bytes() } else { &digits }, &row)?;
+        if !record.key_hash.is_none() {
+            self.by_key.put(&record.key_hash.hex(), &Hashed { hash: record.key_hash, ..row })?;
         }
         Ok(())
     }

@@ -96,7 +96,7 @@ pub fn sift_traces<'py>(
 fn sort_of<'a>(write: &Record<'a>) -> ([&'a str; 3], [bool; 5]) {
     let flags = [
         write.identity.is_some(),
-        write.identity_hash.is_empty(),
+        write.identity_hash.is_none(),
         write.per_invocation,
         write.delivery_id.is_empty(),
         write.delivery_id.starts_with(SUITE_DELIVERY_PREFIX),
@@ -143,10 +143,10 @@ impl<'r, 'a> Trace<'r, 'a> {
 /// The same again, or the start record that the journal saved before it.
 fn is_copy_of<'a>(kept: &Record<'a>, copy: &Record<'a>) -> bool {
     let place = |each: &Record<'a>| {
-        let texts = [each.kind, each.name, each.identity_hash, each.run_id, each.environment];
-        (texts, each.start, each.parent_id)
+        let texts = [each.kind, each.name, each.run_id, each.environment];
+        (texts, each.identity_hash, each.start, each.parent_id)
     };
-    let has_no_other_key = copy.key_hash.is_empty() || copy.key_hash == kept.key_hash;
+    let has_no_other_key = copy.key_hash.is_none() || copy.key_hash == kept.key_hash;
     copy == kept
         || (copy.pending && !kept.pending && has_no_other_key && place(copy) == place(kept))
 }

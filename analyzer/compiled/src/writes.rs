@@ -7,8 +7,8 @@ use foldhash::{HashMap, HashMapExt, HashSet};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
-use crate::contract::{APPROVAL, APPROVED, FAILED, SUCCESS, WRITE};
-use crate::rows::{Hashed, Record, unpack};
+use crate::contract::{APPROVAL, APPROVED, FAILED, OWN_ERROR, SUCCESS, WRITE};
+use crate::rows::{Digest, Hashed, Record, from_hex, unpack};
 
 #[derive(Default, IntoPyObject)]
 struct Sifted<'a> {
@@ -29,18 +29,24 @@ pub fn sift_writes<'py>(
     by_identity: Vec<PyBackedBytes>,
     by_key: Vec<PyBackedBytes>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let mut sifted = Sifted::default();
+    let digests = wanted.iter().filter_map(|hash| from_hex(hash.as_bytes()));
+    let wanted: HashSet<Digest> = digests.map(Digest).collect();
+    let (mut sifted, mut stories) = (Sifted::default(), HashSet::default());
     each_group(
         &unpack(&by_identity)?,
         |row| (row.hash, row.name),
         |first, others| {
-            let is_wanted = wanted.contains(first.hash) || wanted_names.contains(first.name);
+            let is_wanted = wanted.contains(&first.hash) || wanted_names.contains(first.name);
             if !is_wanted && others.is_empty() && first.is_plain_alone {
                 sifted.set_aside(1);
                 return Ok(());
             }
             let group = records_of(first, others)?;
-            if is_wanted || !is_plain(&Vec::from_iter(&group)) {
+            let mut records = Vec::from_iter(&group);
+            let is_plain = !is_wanted
+                && (is_plain(&records)
+                    || story_of_own_errors(&mut records).is_some_and(|x| !stories.insert(x)));
+            if !is_plain {
                 sifted.by_identity.extend(group);
             } else {
                 sifted.set_aside(group.iter().filter(|record| record.kind == WRITE).count());
@@ -52,7 +58,7 @@ pub fn sift_writes<'py>(
         &unpack(&by_key)?,
         |row| row.hash,
         |first, others| {
-            let is_wanted = wanted.contains(first.hash);
+            let is_wanted = wanted.contains(&first.hash);
             if is_wanted || !others.is_empty() {
                 let group = records_of(first, others)?;
                 if is_wanted || !is_one_write(&Vec::from_iter(&group)) {
@@ -94,15 +100,34 @@ fn records_of<'a>(first: &Hashed<'a>, others: &[&Hashed<'a>]) -> PyResult<Vec<Re
     [first].iter().chain(others).map(|row| row.record.unpack()).collect()
 }
 
-/// In one trace: at most one success, and else only sure failures and approvals that were given.
+/// It has no finding, and nothing is taken on trust.
 pub fn is_plain(group: &[&Record]) -> bool {
+    is_at_most_one_effect(group) && group.iter().all(|record| record.basis.is_empty())
+}
+
+/// A failure by the write's own error has no finding, but is named among the assumptions. This is
+/// all that those sentences depend on, so Python needs only one group with each story.
+fn story_of_own_errors<'a>(group: &mut [&Record<'a>]) -> Option<Vec<[Option<&'a str>; 4]>> {
+    group.sort_unstable_by_key(|record| record.start);
+    let is_simple = is_at_most_one_effect(group)
+        && group.iter().all(|x| x.basis.is_empty() || (x.status, x.basis) == (FAILED, OWN_ERROR))
+        && group.is_sorted_by(|one, next| one.start < next.start)
+        && all_agree(group, |x| {
+            (x.per_invocation, x.delivery_id, x.invocation_id, x.parent_id == Default::default())
+        });
+    let told = |x: &&Record<'a>| [Some(x.name), Some(x.status), Some(x.basis), x.error];
+    is_simple.then(|| group.iter().map(told).collect())
+}
+
+/// In one trace: at most one success, and else only failures and approvals that were given.
+fn is_at_most_one_effect(group: &[&Record]) -> bool {
     let count =
         |kind, status| group.iter().filter(|x| (x.kind, x.status) == (kind, status)).count();
     let (successes, failures) = (count(WRITE, SUCCESS), count(WRITE, FAILED));
     successes <= 1
         && successes + failures > 0
         && successes + failures + count(APPROVAL, APPROVED) == group.len()
-        && group.iter().all(|record| record.basis.is_empty() && !record.identity_hash.is_empty())
+        && group.iter().all(|record| !record.identity_hash.is_none())
         && all_agree(group, |record| (record.trace_id, record.run_id, record.environment))
 }
 

@@ -20,6 +20,8 @@ from ..rows import EncodedRows, Outbox, Partition, Stage, decode_rows
 from .pool import FORKS, Call, Pool, SameProcess, workers
 from .spill import Spill
 
+_LARGE_BLOCK = 31 << 20
+
 
 class _Worker:
     """What runs in each worker process. The pool calls its methods by name."""
@@ -28,6 +30,9 @@ class _Worker:
         self._job: Job = pickle.loads(job) if isinstance(job, bytes) else job
         self._folder = folder
         self._spill = Spill(folder, writer=number)
+        # glibc hands large blocks back to the kernel, which must clear them for the next task.
+        # Once it has seen a block of this size freed, it keeps the smaller ones.
+        bytes(_LARGE_BLOCK)
 
     def keep(self, rows: EncodedRows) -> None:
         self._spill.add(rows)

@@ -8,6 +8,7 @@ from ...errors import AgentidemError
 from ..rows import EncodedRows, Partition
 
 _BUFFER_BYTES = 16 << 20
+_BUFFER_BYTES_FOR_EACH_FILE = 64 << 10
 _LENGTH_BYTES = 8
 
 
@@ -25,7 +26,7 @@ class Spill:
         for partition, encoded in rows.items():
             self._waiting[partition] += (len(encoded).to_bytes(_LENGTH_BYTES), encoded)
             self._size += len(encoded)
-        if self._size > _BUFFER_BYTES:
+        if self._size > min(_BUFFER_BYTES, _BUFFER_BYTES_FOR_EACH_FILE * len(self._waiting)):
             self.flush()
 
     def flush(self) -> None:
