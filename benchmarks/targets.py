@@ -17,6 +17,8 @@ from .table import Line, Row, short
 COLUMNS = ["Benchmark", "Measured", "Against", "Ratio"]
 # Short measurements are the noisiest, and more of them cost little.
 _MORE_RUNS = 5
+# Turns of a few milliseconds, so that a busy spell of the machine falls on both sides.
+_MANY_TURNS = 100
 _FORMATS = {"protobuf": ("binpb", "protobuf"), "journal": ("journal", "our journal")}
 _INVARIANT = ["--invariants", "benchmarks.rules"]
 
@@ -50,7 +52,7 @@ _START_UP = Target(must=2.5, aim=1.5)
 
 def rows(folder: Path, spans: int, frameworks: str) -> list[Row]:
     mixed, dense = Input(folder, "mixed", spans), Input(folder, "dense", spans)
-    calls = max(100, spans // 100)
+    calls = max(10, spans // 2000)
     return [
         Row("mixed", [mixed], _against_duckdb),
         Row("dense", [dense], _against_duckdb),
@@ -133,7 +135,7 @@ def _scale(runs: int, small: Input, large: Input) -> Iterator[Line]:
 
 
 def _write(mode: str, calls: int, runs: int) -> Iterator[Line]:
-    words = [mode, str(calls), str(runs * _MORE_RUNS)]
+    words = [mode, str(calls), str(runs * _MANY_TURNS)]
     output = run([sys.executable, "-m", "benchmarks.overhead", *words])[1]
     ours, theirs = (seconds * 1e6 for seconds in json.loads(output))
     if mode == "sdk":

@@ -82,6 +82,19 @@ impl<'a> Cursor<'a> {
         self.by_jiter(|json| json.next_skip().ok())
     }
 
+    /// The same, but at once if it is the object in `last`, which is then kept up to date.
+    pub fn skip_if_like(&mut self, last: &mut String) -> Option<()> {
+        let (is_an_object, start) = (self.peek()? == b'{', self.at);
+        if !last.is_empty() && self.take_text(last) {
+            return Some(());
+        }
+        self.skip()?;
+        if is_an_object {
+            self.text.get(start..self.at)?.clone_into(last);
+        }
+        Some(())
+    }
+
     #[inline(never)]
     fn by_jiter<T>(&mut self, read: impl FnOnce(&mut Jiter) -> Option<T>) -> Option<T> {
         let mut json = Jiter::new(self.text.as_bytes().get(self.at..)?);

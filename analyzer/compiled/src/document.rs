@@ -50,6 +50,9 @@ pub struct Document {
     pub resources: Vec<Range<usize>>,
     pub spans: Vec<Span>,
     pub attributes: Vec<Attribute>,
+    /// As JSON. A journal repeats them with every span, so they outlast `clear`.
+    pub last_resource: String,
+    pub last_scope: String,
     text: String,
 }
 

@@ -58,7 +58,7 @@ impl Parser<'_> {
             0 "resource" => {
                 self.json.peek()?;
                 let start = self.json.at;
-                self.json.skip()?;
+                self.json.skip_if_like(&mut self.document.last_resource)?;
                 resource = start..self.json.at;
             },
             1 "scopeSpans" => self.array(Self::scope)?,
@@ -71,7 +71,7 @@ impl Parser<'_> {
     fn scope(&mut self) -> Option<()> {
         let spans_before = self.document.spans.len();
         object!(self {
-            0 "scope" => self.json.skip()?,
+            0 "scope" => self.json.skip_if_like(&mut self.document.last_scope)?,
             1 "spans" => self.array(Self::span)?,
             2 "schemaUrl" => self.json.skip()?,
         });
