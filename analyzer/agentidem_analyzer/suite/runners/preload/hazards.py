@@ -8,6 +8,7 @@ import os
 import random
 import signal
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,6 +27,7 @@ _REACHES_OUT = (
     *("socket.connect", "socket.getaddrinfo", "socket.send", "sqlite3.connect"),
 )
 _CHANGES_A_PATH = ("os.link", "os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.symlink")
+_LOOKS = ("stat", "lstat", "access")
 _SYSTEM_FILES = ("/dev/null", "/etc/", "/proc/", "/sys/", "/usr/lib/", "/usr/share/")
 # Modules that do such things to no effect on a run.
 _HARMLESS = frozenset(
@@ -48,6 +50,7 @@ class Guard:
         self._ownership = ownership
         self._refuse = refuse
         self._is_importing = False
+        self._changeable = tuple(f"{each}{os.sep}" for each in (Path.cwd(), tempfile.gettempdir()))
         sys.addaudithook(self._audit)  # Python has no way to remove it
 
     def load(self, wanted: Import) -> None:
@@ -69,10 +72,12 @@ class Guard:
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
-        # No audit event tells of a random draw.
+        # No audit event tells of a random draw, or of a look at whether a file is there.
         draws = [x for x in random.__all__ if hasattr(getattr(random, x), "__self__")]
         places = [(os, "urandom"), (random, "_urandom"), *((random, name) for name in draws)]
+        places += [(os, "getrandom")] * hasattr(os, "getrandom")
         watched = [(x, name, _Watched(getattr(x, name), self._draw)) for x, name in places]
+        watched += [(os, name, _Watched(getattr(os, name), self._look)) for name in _LOOKS]
         seed = random.Random.seed
 
         def watched_seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
@@ -92,9 +97,18 @@ class Guard:
                 self._refuse(f"it replaces {name}")
             setattr(owner, name, replacement.original)
 
-    def _draw(self) -> None:
+    def _draw(self, *_: object) -> None:
         if self._is_importing:
             self._unless_harmless("it uses random numbers")
+
+    def _look(self, path: object = ".", *_: object) -> None:
+        """Only where a case may well make a file. Libraries look for programs all over."""
+        if self._is_importing and isinstance(path, str | bytes | os.PathLike):
+            whole = os.path.abspath(os.fsdecode(path))  # noqa: PTH100
+            is_ours = whole.startswith(sys.prefix) or _is_allowed(whole, reads=True)
+            leads_to_code = any(each.startswith(whole) for each in (*sys.path, *OUR_FOLDERS))
+            if whole.startswith(self._changeable) and not is_ours and not leads_to_code:
+                self._unless_harmless(f"it looks for {whole}")
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if not self._is_importing:
@@ -104,6 +118,8 @@ class Guard:
             reads = event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR | os.O_CREAT)
             if not isinstance(path, int) and not _is_allowed(os.fsdecode(path), reads=reads):
                 self._unless_harmless(f"it uses {os.fsdecode(path)}")
+        elif event in ("os.listdir", "os.scandir"):
+            self._look(arguments[0])
         elif event.startswith(_REACHES_OUT):
             self._unless_harmless(f"it calls {event}")
 
@@ -115,13 +131,20 @@ class Guard:
 class _Watched:
     """Not a function, which would become a method in a class that keeps it."""
 
-    def __init__(self, original: Callable[..., object], notify: Callable[[], None]) -> None:
+    def __init__(self, original: Callable[..., object], notify: Callable[..., None]) -> None:
         self.original = original
         self._notify = notify
 
     def __call__(self, *args: object, **kwargs: object) -> object:
-        self._notify()
+        self._notify(*args)
         return self.original(*args, **kwargs)
+
+    # So that it is found in `os.supports_fd` and the like.
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self.original
+
+    def __hash__(self) -> int:
+        return hash(self.original)
 
 
 def _callers() -> Iterator[str]:
