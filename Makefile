@@ -18,7 +18,8 @@ test: $(VENV)/.installed-test
 # The tests that read exports, again without the compiled module.
 test-pure: $(VENV)/.installed-test
 	AGENTIDEM_PURE_PYTHON=1 $(BIN)/python -m pytest -n auto \
-		tests/benchmarks tests/checks tests/contract tests/dialects tests/engine tests/outputs tests/readers
+		tests/benchmarks tests/checks tests/contract tests/dialects tests/engine tests/outputs tests/readers \
+		tests/state
 
 test-frameworks: $(FRAMEWORKS)/.ready $(STRANDS)/.ready
 	$(FRAMEWORKS)/bin/python -m pytest -n auto tests/frameworks --ignore=tests/frameworks/test_strands.py

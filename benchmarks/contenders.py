@@ -19,25 +19,25 @@ def analyze(given: Input, *options: str, memory: bool = False, pure: bool = Fals
     cost, output = run([*command, *options], exits=(0, 1), memory=memory, env=env)
     report, truth = json.loads(output), given.truth
     duplicates = [each for each in report["findings"] if each["code"] == "duplicate_write"]
-    _check(given, "duplicates", len(duplicates), truth.duplicates)
+    check(given, "duplicates", len(duplicates), truth.duplicates)
     deduplicated = [each for each in report["findings"] if each["code"] == "deduplicated_write"]
-    _check(given, "deduplicated writes", len(deduplicated), truth.deduplicated)
-    _check(given, "findings", len(report["findings"]), truth.duplicates + truth.deduplicated)
-    _check(given, "spans", report["counts"]["spans"], truth.spans)
-    _check(given, "operations", report["counts"]["operations"], truth.operations)
+    check(given, "deduplicated writes", len(deduplicated), truth.deduplicated)
+    check(given, "findings", len(report["findings"]), truth.duplicates + truth.deduplicated)
+    check(given, "spans", report["counts"]["spans"], truth.spans)
+    check(given, "operations", report["counts"]["operations"], truth.operations)
     if given.shape == "identity":
-        _check(given, "attempts", duplicates[0]["attempts"], truth.successful_writes)
+        check(given, "attempts", duplicates[0]["attempts"], truth.successful_writes)
     for result in report["invariants"]:
         refunds = sum(each["operation"] == "refund" for each in duplicates)
         several = re.search(r"([\d,]+) of [\d,]+ histories", result["message"])
         broken = int(several[1].replace(",", "")) if several else result["outcome"] == "failed"
-        _check(given, f"breaches of {result['name']}", broken, refunds)
+        check(given, f"breaches of {result['name']}", broken, refunds)
     return cost
 
 
 def duckdb(given: Input) -> Cost:
     cost, output = run([sys.executable, "-m", "benchmarks.baseline_duckdb", str(given.path)])
-    _check(given, "duplicates by DuckDB", int(output), given.truth.duplicates)
+    check(given, "duplicates by DuckDB", int(output), given.truth.duplicates)
     return cost
 
 
@@ -45,6 +45,6 @@ def imports() -> Cost:
     return run([sys.executable, "-c", "import pydantic, typer, rich.console"])[0]
 
 
-def _check(given: Input, what: str, found: int, planted: int) -> None:
+def check(given: Input, what: str, found: int, planted: int) -> None:
     if found != planted:
         raise SystemExit(f"WRONG ANSWER on {given.path.name}: {found:,} {what}, not {planted:,}")

@@ -83,7 +83,7 @@ def rows(folder: Path, spans: int, frameworks: str) -> list[Row]:
     ]
 
 
-def _ratio(label: str, ours: float, theirs: float, unit: str, target: Target) -> Line:
+def ratio(label: str, ours: float, theirs: float, unit: str, target: Target) -> Line:
     cells = [label, f"{ours:.2f} {unit}", f"{theirs:.2f} {unit}", f"{ours / theirs:.2f}"]
     return Line(cells, target.compare(ours / theirs))
 
@@ -94,7 +94,7 @@ def _against_duckdb(runs: int, given: Input) -> Iterator[Line]:
     label = (
         f"`analyze --json` ÷ DuckDB, {short(given.spans)} spans, {given.shape} ({gigabytes:.1f} GB)"
     )
-    yield _ratio(label, ours.seconds, theirs.seconds, "s", _AGAINST_DUCKDB)
+    yield ratio(label, ours.seconds, theirs.seconds, "s", _AGAINST_DUCKDB)
 
 
 def _format(label: str, runs: int, lines: Input, other: Input) -> Iterator[Line]:
@@ -102,31 +102,31 @@ def _format(label: str, runs: int, lines: Input, other: Input) -> Iterator[Line]
     costs = side_by_side(runs, *(partial(analyze, each) for each in inputs))
     ours, theirs = (x.seconds / y.truth.spans * 1e6 for x, y in zip(costs, inputs, strict=True))
     label = f"time per span, {lines.shape}: {label} ÷ JSON lines"
-    yield _ratio(label, ours, theirs, "µs", _ANOTHER_FORMAT)
+    yield ratio(label, ours, theirs, "µs", _ANOTHER_FORMAT)
 
 
 def _pure(label: str, options: list[str], runs: int, given: Input) -> Iterator[Line]:
     sides = (partial(analyze, given, *options, pure=pure) for pure in (False, True))
     ours, theirs = side_by_side(runs, *sides)
     label = f"compiled ÷ pure Python, {short(given.spans)} spans, {label}"
-    yield _ratio(label, ours.seconds, theirs.seconds, "s", _AGAINST_PURE_PYTHON)
+    yield ratio(label, ours.seconds, theirs.seconds, "s", _AGAINST_PURE_PYTHON)
 
 
 def _pure_against_duckdb(runs: int, given: Input) -> Iterator[Line]:
     ours, theirs = side_by_side(runs, partial(analyze, given, pure=True), partial(duckdb, given))
     label = f"pure Python ÷ DuckDB, {short(given.spans)} spans, {given.shape}"
-    yield _ratio(label, ours.seconds, theirs.seconds, "s", _PURE_PYTHON)
+    yield ratio(label, ours.seconds, theirs.seconds, "s", _PURE_PYTHON)
 
 
 def _test_command(python: str, runs: int) -> Iterator[Line]:
     label = "`test` on the LangGraph example: the command ÷ `test_agent` in one process"
-    yield _ratio(label, *side_by_side_costs(python, runs), "s", _TEST_COMMAND)
+    yield ratio(label, *side_by_side_costs(python, runs), "s", _TEST_COMMAND)
 
 
 def _scale(runs: int, small: Input, large: Input) -> Iterator[Line]:
     less, more = side_by_side(runs, *(partial(analyze, i, memory=True) for i in (small, large)))
     sizes = f"{short(large.spans)} spans ÷ {short(small.spans)}, {large.shape}"
-    yield _ratio(f"time for {sizes}", more.seconds, less.seconds, "s", _TEN_TIMES_THE_INPUT)
+    yield ratio(f"time for {sizes}", more.seconds, less.seconds, "s", _TEN_TIMES_THE_INPUT)
     megabytes = [f"{more.megabytes:.0f} MB", f"{less.megabytes:.0f} MB"]
     yield Line(
         [f"peak memory for {sizes}", *megabytes, f"{more.megabytes / less.megabytes:.2f}"],
@@ -139,10 +139,10 @@ def _write(mode: str, calls: int, runs: int) -> Iterator[Line]:
     output = run([sys.executable, "-m", "benchmarks.overhead", *words])[1]
     ours, theirs = (seconds * 1e6 for seconds in json.loads(output))
     if mode == "sdk":
-        yield _ratio("a `@write` call ÷ a hand-written SDK span", ours, theirs, "µs", _WRITE)
+        yield ratio("a `@write` call ÷ a hand-written SDK span", ours, theirs, "µs", _WRITE)
     else:
         label = "a `@write` call with no SDK ÷ a no-op span"
-        yield _ratio(label, ours, theirs, "µs", _WRITE_WITH_NO_SDK)
+        yield ratio(label, ours, theirs, "µs", _WRITE_WITH_NO_SDK)
 
 
 def _clients(rounds: int, runs: int) -> Iterator[Line]:
@@ -150,10 +150,10 @@ def _clients(rounds: int, runs: int) -> Iterator[Line]:
         output = run([sys.executable, "-m", "benchmarks.clients", client, str(rounds * runs)])[1]
         ours, theirs = (seconds * 1e6 for seconds in json.loads(output))
         label = f"CPU time added to a POST by {client}: our hook ÷ the contrib instrumentation"
-        yield _ratio(label, ours, theirs, "µs", _HOOK)
+        yield ratio(label, ours, theirs, "µs", _HOOK)
 
 
 def _start_up(runs: int, tiny: Input) -> Iterator[Line]:
     ours, theirs = side_by_side(runs * _MORE_RUNS, partial(analyze, tiny), imports)
     label = "`analyze` on a tiny file ÷ importing pydantic, typer and rich"
-    yield _ratio(label, ours.seconds, theirs.seconds, "s", _START_UP)
+    yield ratio(label, ours.seconds, theirs.seconds, "s", _START_UP)

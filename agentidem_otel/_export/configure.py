@@ -8,7 +8,6 @@ import os
 import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
 from weakref import WeakKeyDictionary
 
 from opentelemetry import trace
@@ -17,13 +16,12 @@ from .. import attributes as attr
 from .._context import log
 from ..internal import sdk_internals
 from ..internal.errors import describe
+from ..internal.otlp_export import PROTOCOLS, default_protocol, otlp_exporter, otlp_setting
 from .environment import despite_bad_settings
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
     from opentelemetry.sdk.trace.export import SpanExporter
-
-_PROTOCOLS = ("grpc", "http/protobuf", "http")
 
 _lock = threading.Lock()
 # For each provider, where `configure` has already made it send spans.
@@ -112,17 +110,12 @@ def _new_provider(service_name: str | None) -> TracerProvider:
     return provider
 
 
-def _otlp_setting(name: str) -> str:
-    specific = os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}")
-    return (specific or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")).strip()
-
-
 def _exporter_names(*, default_to_otlp: bool) -> set[str]:
     setting = os.environ.get("OTEL_TRACES_EXPORTER", "")
     names = {name.strip().lower() for name in setting.split(",")} - {""}
     if unknown := names - {"otlp", "console", "none"}:
         log.warning("configure() knows otlp, console and none; ignoring %s", sorted(unknown))
-    return names or ({"otlp"} if default_to_otlp or _otlp_setting("ENDPOINT") else set())
+    return names or ({"otlp"} if default_to_otlp or otlp_setting("ENDPOINT") else set())
 
 
 def _may_export_otlp(provider: Any) -> bool:
@@ -136,41 +129,17 @@ def _may_export_otlp(provider: Any) -> bool:
 
 def _otlp_processor(endpoint: str | None, protocol: str | None) -> SpanProcessor | None:
     """None if the exporter cannot be set up, which must cost neither the app nor the journal."""
-    if protocol and protocol not in _PROTOCOLS:
+    if protocol and protocol not in PROTOCOLS:
         raise ValueError(f"the OTLP protocol is 'grpc' or 'http/protobuf', not {protocol!r}")
-    chosen = protocol or _default_protocol(endpoint or _otlp_setting("ENDPOINT"))
+    chosen = protocol or default_protocol(endpoint or otlp_setting("ENDPOINT"))
     try:
-        return _in_batches(despite_bad_settings(lambda: _otlp_exporter(endpoint, protocol=chosen)))
+        return _in_batches(despite_bad_settings(lambda: otlp_exporter(endpoint, protocol=chosen)))
     except Exception as error:
         log.warning("not exporting over OTLP: its settings cannot be used (%s)", describe(error))
         return None
-
-
-def _default_protocol(address: str) -> str:
-    setting = _otlp_setting("PROTOCOL").lower()
-    if setting in _PROTOCOLS:
-        return setting
-    # An OTLP receiver takes JSON and protobuf at the same HTTP address.
-    is_grpc = not setting.startswith("http") and address.rstrip("/").endswith(":4317")
-    nearest = "grpc" if is_grpc else "http/protobuf"
-    if setting:
-        log.warning("the OTLP protocol %r is not supported; using %s", setting, nearest)
-    return nearest
 
 
 def _in_batches(exporter: SpanExporter) -> SpanProcessor:
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
     return despite_bad_settings(lambda: BatchSpanProcessor(exporter))
-
-
-def _otlp_exporter(endpoint: str | None, *, protocol: str) -> SpanExporter:
-    if protocol == "grpc":
-        from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
-
-        return over_grpc.OTLPSpanExporter(endpoint=endpoint)
-    from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
-
-    if endpoint and urlsplit(endpoint).path in ("", "/"):
-        endpoint = endpoint.rstrip("/") + "/v1/traces"
-    return over_http.OTLPSpanExporter(endpoint=endpoint)

@@ -9,6 +9,14 @@ class InputError(AgentidemError, ValueError):
     """A file, target or option cannot be used."""
 
 
+class NothingThere(InputError):
+    """A folder, a glob or a query has no spans, which may only be so for now."""
+
+
+class StateError(AgentidemError):
+    """The state file cannot be read or saved just now. It still holds all that it held."""
+
+
 class BaselineError(AgentidemError):
     """The agent fails or hangs with no fault injected, so faults would prove nothing."""
 

@@ -1,6 +1,6 @@
 """Adding up results that were computed on separate parts of the input."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Self
 
 
@@ -13,8 +13,7 @@ class Mergeable:
     """
 
     def merge(self, other: Self) -> None:
-        for field in fields(self):
-            name = field.name
+        for name in self.__dataclass_fields__:
             setattr(self, name, _merged(getattr(self, name), getattr(other, name)))
 
 

@@ -205,16 +205,17 @@ class Traffic:
         return span
 
     def export(self):
+        return b"".join(self.damaged(x) if self.sometimes() else x for x in self.documents())
+
+    def documents(self):
         random, spans, documents = self.random, self.spans(), []
         while spans:
             size = 1 if self.is_a_journal else random.randint(1, 30)
             documents.append(_request(spans[:size]))
             spans = spans[size:]
         if random.random() < 0.3:
-            pieces = [len(each).to_bytes(4) + each for each in map(_as_protobuf, documents)]
-        else:
-            pieces = [self.spelled(each).encode() + b"\n" for each in documents]
-        return b"".join(self.damaged(each) if self.sometimes() else each for each in pieces)
+            return [len(each).to_bytes(4) + each for each in map(_as_protobuf, documents)]
+        return [self.spelled(each).encode() + b"\n" for each in documents]
 
     def spelled(self, document):
         random = self.random

@@ -5,6 +5,7 @@ python -m integration.agents WORKLOAD SERVICE ENDPOINT PROTOCOL [ARGUMENT]...
 
 import json
 import sys
+import time
 from collections import Counter
 
 from opentelemetry import trace
@@ -89,6 +90,19 @@ def busy(count):
         tracer.start_span("health", kind=SERVER).end()
         if number % 25 == 0:
             trace.get_tracer_provider().force_flush()
+
+
+def redelivered(count):
+    """For some seconds. Each hundredth message comes again later, under a key or without one."""
+    for number in range(int(count)):
+        earlier = [number - 50 + keyed for keyed in (0, 1)] if number % 100 == 70 else []
+        for message in (number, *earlier):
+            with invocation("redelivered", delivery_id=message):
+                trace.get_current_span().set_attribute("note", "x" * 1000)
+                refund(f"p{message}", f"key{message}" if message % 2 else None)
+        if number % 20 == 0:
+            trace.get_tracer_provider().force_flush()
+            time.sleep(0.12)
 
 
 def late(trace_id):

@@ -32,14 +32,18 @@ class Conclusion:
     not_covered: list[str]
 
 
-def check_input(totals: Totals, unreadable: list[Problem], context: Context) -> Totals:
+def unreadable(problem: Problem) -> Finding:
+    return finding("incomplete_evidence", f"{problem}.", fix=_REPAIR)
+
+
+def check_input(totals: Totals, unread: list[Problem], context: Context) -> Totals:
     """Once everything is read: find the losses that could lie in any trace."""
     result = Totals()
     damaged = sorted({str(problem): problem for problem in totals.input.damaged_spans}.values())
-    problems = unreadable + damaged[:_MAX_DAMAGED_SPANS_NAMED]
+    problems = unread + damaged[:_MAX_DAMAGED_SPANS_NAMED]
     if more := len(damaged[_MAX_DAMAGED_SPANS_NAMED:]):
         problems.append(Problem("the input", "", f"{more:,} more spans are damaged"))
-    result.findings += [finding("incomplete_evidence", f"{p}.", fix=_REPAIR) for p in problems]
+    result.findings += map(unreadable, problems)
     # With `--scope trace` nothing is compared across traces, so a lost trace does not matter.
     if not context.settings.per_trace:
         for key, ranges in totals.input.ledgers.items():

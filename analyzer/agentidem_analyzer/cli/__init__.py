@@ -14,6 +14,7 @@ from .record_replay import record, replay
 from .report import report
 from .schema import schema
 from .test import test
+from .watch import watch
 
 app = typer.Typer(
     help="Did my AI agent do that twice? Exit codes: 0 safe, 1 unsafe, 2 could not run, "
@@ -24,7 +25,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (test, analyze, init, record, replay, report, schema):
+for command in (test, analyze, watch, init, record, replay, report, schema):
     app.command()(command)
 
 

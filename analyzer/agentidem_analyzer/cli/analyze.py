@@ -2,32 +2,20 @@
 
 import gc
 import sys
-from contextlib import redirect_stdout
-from enum import StrEnum
+from collections.abc import Iterator
+from contextlib import ExitStack, redirect_stdout, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from ..errors import InputError
 from . import options as shared
 from . import stores
 
 if TYPE_CHECKING:
-    from ..invariants.evaluation import Invariant
     from ..readers.sources.files import InputFile
-
-
-class Scope(StrEnum):
-    GLOBAL = "global"
-    TRACE = "trace"
-
-
-def _load_invariants(names: list[str]) -> "tuple[Invariant, ...]":
-    if not names:
-        return ()  # and the suite, which takes long to import, is left alone
-    from ..suite.targets import load_invariants
-
-    return load_invariants(names)
+    from .outputs import Outputs
 
 
 def _hint_at_speed(sources: "list[InputFile]") -> None:
@@ -57,17 +45,22 @@ def analyze(
     since: stores.Since = None,
     header: stores.Header = None,
     timeout: stores.Timeout = None,
-    scope: Annotated[Scope, Option(help="With trace, compare within each trace.")] = Scope.GLOBAL,
-    window: Annotated[
-        str | None, Option(metavar="DURATION", help="Ignore repeats further apart, such as 1h.")
-    ] = None,
-    require_sealed: Annotated[
-        bool, Option("--require-sealed", help="Unsealed evidence is inconclusive.")
-    ] = False,
+    scope: shared.Scope = shared.Within.GLOBAL,
+    window: shared.Window = None,
+    require_sealed: shared.RequireSealed = False,
     grace: Annotated[
-        str,
-        Option(metavar="DURATION", help="Excuse invocations cut by the edges of a live export."),
-    ] = "0",
+        str | None,
+        Option(
+            metavar="DURATION",
+            help="Excuse invocations cut by the edges of a live export. With --state, how long a "
+            "doubt may stay open; by default 5m.",
+        ),
+    ] = None,
+    state: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Remember writes between runs, and report only what is new."),
+    ] = None,
+    retain: shared.Retain = None,
     jobs: Annotated[
         int | None,
         Option(min=1, metavar="N", help="Processes to use; by default, one for each core."),
@@ -75,10 +68,7 @@ def analyze(
     scheduler: Annotated[
         str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")
     ] = None,
-    attribute: Annotated[
-        list[str] | None,
-        Option(metavar="NAME", help="Findings carry this span attribute too. Repeatable."),
-    ] = None,
+    attribute: shared.Attribute = None,
     key_lifetime: shared.KeyLifetime = "24h",
     invariants: shared.Invariants = None,
     as_json: shared.Json = False,
@@ -96,7 +86,7 @@ def analyze(
     """Find duplicate writes in exported spans."""
     from agentidem_otel.tools.config import find_config
 
-    from .. import api
+    from ..analysis import Analysis
     from ..engine.dispatch import cores
     from ..engine.job import Job
     from ..readers.framing.splits import read_all
@@ -122,28 +112,56 @@ def analyze(
         accept=accept,
         update_accepted=update_accepted,
     )
+    with redirect_stdout(sys.stderr):  # an invariant may print
+        analysis = Analysis(
+            [*(inputs or ()), *queries],
+            write=write or (),
+            read=read or (),
+            config=rules_file,
+            invariants=shared.load_invariants(invariants),
+            scope=scope.value,
+            window=window,
+            key_lifetime=key_lifetime,
+            require_sealed=require_sealed,
+            grace=grace,
+            attributes=attribute or (),
+            jaeger_ui=jaeger,
+        )
+    if state:
+        _check_for_state(outputs, jobs=jobs, scheduler=scheduler)
+        outputs.prepare(inputs=[str(state), *_files_in(inputs or [])])
+        with ExitStack() as untold:
+            with redirect_stdout(sys.stderr):
+                report = untold.enter_context(analysis.of_news(state, retain))
+            code = outputs.write(report)
+        raise Exit(code)
+    if retain:
+        stores.warn("--retain has no effect without --state FILE")
     gc.disable()  # rows hold no cycles, and the search for some takes a third of the time
-    with opened([*(inputs or ()), *queries], stores.columns_in(rules_file)) as sources:
+    with opened(analysis.inputs, analysis.columns) as sources:
         outputs.prepare(inputs=(source.location for source in sources))
         _hint_at_speed(sources)
-        with progress_bar() as progress, redirect_stdout(sys.stderr):  # an invariant may print
-            report = api.analyze(
-                sources,
-                write=write or (),
-                read=read or (),
-                config=rules_file,
-                invariants=_load_invariants(invariants or []),
-                scope=scope.value,
-                window=window,
-                key_lifetime=key_lifetime,
-                require_sealed=require_sealed,
-                grace=grace,
-                attributes=attribute or (),
-                jaeger_ui=jaeger,
-                jobs=jobs or cores(),
-                scheduler=scheduler,
-                progress=progress,
+        with progress_bar() as progress, redirect_stdout(sys.stderr):
+            report = analysis.of_all(
+                sources, jobs=jobs or cores(), scheduler=scheduler, progress=progress
             )
         # Under tool rules, a bundle needs other instrumentations' spans as well as ours.
         prefilter = Prefilter(markers=None) if write or rules_file or attribute else Job().prefilter
         outputs.finish(report, read_all(sources, prefilter))
+
+
+def _check_for_state(outputs: "Outputs", *, jobs: int | None, scheduler: str | None) -> None:
+    if outputs.bundle:
+        raise InputError("--bundle needs the spans behind a report, which --state does not keep")
+    if outputs.update_accepted:
+        raise InputError("--update-accepted needs all the findings, and --state gives only the new")
+    if jobs or scheduler:
+        stores.warn(f"--{'jobs' if jobs else 'scheduler'} has no effect with --state")
+
+
+def _files_in(inputs: list[str]) -> Iterator[str]:
+    from ..readers.sources.files import expand, is_on_disk
+
+    for name in filter(is_on_disk, inputs):
+        with suppress(InputError, OSError):  # the reading says what is wrong
+            yield from (file.location for file in expand(name))

@@ -2,9 +2,25 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
+
+if TYPE_CHECKING:
+    from ..invariants.evaluation import Invariant
+
+
+def load_invariants(names: list[str] | None) -> "tuple[Invariant, ...]":
+    if not names:
+        return ()  # and the suite, which takes long to import, is left alone
+    from ..suite import targets
+
+    return targets.load_invariants(names)
+
+
+class Within(StrEnum):
+    GLOBAL = "global"
+    TRACE = "trace"
 
 
 class Threshold(StrEnum):
@@ -28,6 +44,21 @@ Invariants = Annotated[
 ]
 KeyLifetime = Annotated[
     str, Option(metavar="DURATION", help="How long services honour an idempotency key.")
+]
+Scope = Annotated[Within, Option(help="With trace, compare within each trace.")]
+Window = Annotated[
+    str | None, Option(metavar="DURATION", help="Ignore repeats further apart, such as 1h.")
+]
+RequireSealed = Annotated[
+    bool, Option("--require-sealed", help="Unsealed evidence is inconclusive.")
+]
+Attribute = Annotated[
+    list[str] | None,
+    Option(metavar="NAME", help="Findings carry this span attribute too. Repeatable."),
+]
+Retain = Annotated[
+    str | None,
+    Option(metavar="DURATION", help="How long the state remembers a write; by default 30d."),
 ]
 Write = Annotated[
     list[str] | None,

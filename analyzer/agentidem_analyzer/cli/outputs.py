@@ -55,7 +55,10 @@ class Outputs:
         check_writable([*paths, self.accept if self.update_accepted else None], inputs)
 
     def finish(self, report: Report | SuiteReport, spans: Iterable[Span] = ()) -> NoReturn:
-        """Write every output, and exit. `spans` is read only to make a bundle."""
+        raise typer.Exit(self.write(report, spans))
+
+    def write(self, report: Report | SuiteReport, spans: Iterable[Span] = ()) -> int:
+        """Write every output, and give the exit code. `spans` is read only to make a bundle."""
         if self.accept and self.update_accepted:
             entries = accepted.update_accepted(self.accept, self._accepted, report)
             added, gone = len(entries.keys() - self._accepted), len(self._accepted.keys() - entries)
@@ -80,7 +83,7 @@ class Outputs:
             "unsafe": 1,
             "inconclusive": 0 if self.fail_on is Threshold.UNSAFE else 3,
         }
-        raise typer.Exit(codes[report.new_safety])
+        return codes[report.new_safety]
 
     def finish_dry_run(self, report: SuiteReport) -> NoReturn:
         """List the cases, and exit. Nothing was tested, so no verdict is given or accepted."""

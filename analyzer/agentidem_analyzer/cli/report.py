@@ -1,4 +1,4 @@
-"""The `report` command: render a bundle's report again."""
+"""The `report` command: render a bundle's report again, or all that a state remembers."""
 
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +9,10 @@ from . import options as shared
 
 
 def report(
-    bundle: Annotated[Path, Argument(metavar="BUNDLE", help="A folder made by --bundle.")],
+    bundle: Annotated[
+        Path,
+        Argument(metavar="BUNDLE", help="A folder made by --bundle, or a file made by --state."),
+    ],
     as_json: shared.Json = False,
     out: shared.Out = None,
     html: shared.Html = None,
@@ -19,8 +22,10 @@ def report(
     verbose: shared.Verbose = False,
     fail_on: shared.FailOn = shared.Threshold.INCONCLUSIVE,
 ) -> None:
-    """Verify a bundle, and render its report again."""
+    """Verify a bundle, and render its report again; or render all the findings of a state."""
     from ..outputs.bundle import MANIFEST, REPORT, SPANS, read_bundle
+    from ..state import stored_report
+    from ..state.database import is_a_database
     from .outputs import Outputs
 
     outputs = Outputs(
@@ -33,5 +38,8 @@ def report(
         verbose=verbose,
         fail_on=fail_on,
     )
+    if is_a_database(bundle):
+        outputs.prepare(inputs=[str(bundle)])
+        outputs.finish(stored_report(bundle))
     outputs.prepare(inputs=map(str, (bundle / name for name in (MANIFEST, REPORT, SPANS))))
     outputs.finish(read_bundle(bundle))

@@ -1,4 +1,4 @@
-"""The options with which `analyze` and `init` query a store."""
+"""The options with which `analyze`, `watch` and `init` query a store."""
 
 from __future__ import annotations
 
@@ -67,11 +67,11 @@ def queries(
         usual = os.environ.get("PHOENIX_PROJECT_NAME") or "default"
         found += (Phoenix(phoenix, name, **options) for name in projects or [usual])
     elif projects:
-        _warn("--project has no effect without --phoenix URL")
+        warn("--project has no effect without --phoenix URL")
     if langfuse:
         found.append(Langfuse(langfuse, **options))
     for name in () if found else options:
-        _warn(f"--{name.removesuffix('s')} is for a query, and has no effect on files")
+        warn(f"--{name.removesuffix('s')} is for a query, and has no effect on files")
     return found
 
 
@@ -84,7 +84,7 @@ def columns_in(config: Path | None) -> Columns | None:
         raise InputError(str(error)) from None
 
 
-def _warn(text: str) -> None:
+def warn(text: str) -> None:
     print(f"warning: {text}", file=sys.stderr)
 
 

@@ -29,7 +29,7 @@ from ..readers.formats import otlp_json, otlp_protobuf
 from ..readers.formats.jaeger_json import WARNINGS
 from ..readers.read_state import Origin, ProblemError
 from .job import Job
-from .rows import InvocationRows, Outbox, Stage, Trace, TraceRows, WriteRows
+from .rows import ONE_FOR_EACH_GROUP, InvocationRows, Outbox, Stage, Trace, TraceRows, WriteRows
 
 if TYPE_CHECKING:
     from .._compiled import Decoder
@@ -133,8 +133,11 @@ def _origin_of(resource: bytes, is_json: bool) -> Origin | None:
 
 def finish_mapping(decoder: "Decoder", job: Job, totals: Totals, outbox: Outbox) -> None:
     mapped, seen = decoder.finish(), totals.input
-    outbox.add_packed(Stage.TRACES, mapped["traces"])
-    outbox.add_packed(Stage.INVOCATIONS, mapped["invocations"])
+    if job.partitions == ONE_FOR_EACH_GROUP:
+        _unpack(mapped["traces"], mapped["invocations"], outbox)
+    else:
+        outbox.add_packed(Stage.TRACES, mapped["traces"])
+        outbox.add_packed(Stage.INVOCATIONS, mapped["invocations"])
     seen.note_period(list(mapped["period"] or ()))
     if job.settings.grace:
         seen.note_end_times(list(mapped["end_times"] or ()))
@@ -144,6 +147,28 @@ def finish_mapping(decoder: "Decoder", job: Job, totals: Totals, outbox: Outbox)
     seen.marked_writes |= mapped["writes"]
     for name, count in mapped["operations"].items():
         totals.tools.setdefault(name, ToolSeen()).own_records += count
+
+
+def _unpack(
+    traces: dict[str, list[bytes]], invocations: dict[str, list[bytes]], outbox: Outbox
+) -> None:
+    """As Python's own rows, for a caller that keeps every group."""
+    from .._compiled import sift_invocations, sift_traces
+
+    handed = sift_traces(wanted=None, partitions=1, **traces)
+    for record in _records(handed["records"]):
+        outbox.send_to_trace(record)
+    for trace_id, parents in handed["parents"].items():
+        for span_id, parent_id in parents.items():
+            outbox.note_parent(trace_id, span_id, parent_id)
+    for trace_id, spans in handed["labelled"].items():
+        labelled = outbox.for_trace(trace_id).labelled.setdefault(trace_id, [])
+        labelled += (Labelled(**each) for each in spans)
+    for fields in sift_invocations(wanted=None, partitions=1, **invocations)[
+        "invocations"
+    ].values():
+        each = _invocation(fields)
+        outbox.for_invocation(each.invocation_id, each.trace_id, each.run_id).merge(each)
 
 
 def sift_traces(
@@ -184,11 +209,14 @@ def sift_invocations(
     totals.counted.operations += sifted["operations"]
     totals.completeness.seals += sifted["sealed"]
     totals.completeness.unsealed += sifted["without_id"]
-    for fields in sifted["invocations"].values():
-        fields["members"] = [Member(*each) for each in fields["members"]]
-        fields["seals"] = [Seal(**each) for each in fields["seals"]]
-        fields["records"] = _records(fields["records"])
-    return InvocationRows({key: Invocation(**x) for key, x in sifted["invocations"].items()})
+    return InvocationRows({key: _invocation(x) for key, x in sifted["invocations"].items()})
+
+
+def _invocation(fields: dict[str, Any]) -> Invocation:
+    fields["members"] = [Member(*each) for each in fields["members"]]
+    fields["seals"] = [Seal(**each) for each in fields["seals"]]
+    fields["records"] = _records(fields["records"])
+    return Invocation(**fields)
 
 
 class SiftedWrites(NamedTuple):

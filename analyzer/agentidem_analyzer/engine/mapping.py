@@ -84,8 +84,7 @@ class _Mapper:
                     labelled
                 )
             if labelled or self._keeps_parents or type(row) is Seal:
-                parents = outbox.for_trace(span.trace_id).parents.setdefault(span.trace_id, {})
-                parents[span.span_id] = max(span.parent_id, parents.get(span.span_id, ""))
+                outbox.note_parent(span.trace_id, span.span_id, span.parent_id)
             if has_rules:
                 row = self._add_for_tool_rules(span, row)
             if row is not None:

@@ -59,7 +59,7 @@ def run(
     totals.counted.spans += spans_read
     totals.merge(check_input(totals, unreadable, context()))
 
-    for stage in (Stage.TRACES, Stage.INVOCATIONS, Stage.WRITES):
+    for stage in Stage:
         for part in executor.reduce(stage, context()):
             summary.merge(part)
 

@@ -3,6 +3,7 @@
 A partition holds every row with some hashes, so a group is never divided between two tasks.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -27,7 +28,7 @@ def _as_bytes(record: Record) -> Raw:
 
 
 class Stage(StrEnum):
-    """The stages that take rows, by what each groups them on."""
+    """The stages that take rows, in their order, by what each groups them on."""
 
     TRACES = "traces"
     INVOCATIONS = "invocations"
@@ -36,8 +37,12 @@ class Stage(StrEnum):
 
 class Partition(NamedTuple):
     stage: Stage
-    number: int
+    # Its number; or the key of its one group, with `ONE_FOR_EACH_GROUP`.
+    place: int | str
 
+
+# In place of a number of partitions.
+ONE_FOR_EACH_GROUP = 0
 
 EncodedRows = dict[Partition, bytes]
 # The compiled module's rows, which only it can read, by their name.
@@ -99,10 +104,10 @@ class WriteRows(Struct, gc=False, array_like=True):
     packed: Packed = {}
 
 
-_ROW_TYPES: dict[Stage, Any] = {
-    Stage.TRACES: TraceRows,
-    Stage.INVOCATIONS: InvocationRows,
-    Stage.WRITES: WriteRows,
+_DECODERS: dict[Stage, msgpack.Decoder[Any]] = {
+    Stage.TRACES: msgpack.Decoder(TraceRows),
+    Stage.INVOCATIONS: msgpack.Decoder(InvocationRows),
+    Stage.WRITES: msgpack.Decoder(WriteRows),
 }
 
 
@@ -111,10 +116,10 @@ class Outbox:
 
     def __init__(self, partitions: int) -> None:
         self._partitions = partitions
-        self._traces = [TraceRows() for _ in range(partitions)]
-        self._invocations = [InvocationRows() for _ in range(partitions)]
-        self._writes = [WriteRows() for _ in range(partitions)]
-        self._stages: dict[Stage, list[Any]] = {
+        self._traces: defaultdict[int | str, TraceRows] = defaultdict(TraceRows)
+        self._invocations: defaultdict[int | str, InvocationRows] = defaultdict(InvocationRows)
+        self._writes: defaultdict[int | str, WriteRows] = defaultdict(WriteRows)
+        self._stages: dict[Stage, dict[int | str, Any]] = {
             Stage.TRACES: self._traces,
             Stage.INVOCATIONS: self._invocations,
             Stage.WRITES: self._writes,
@@ -122,8 +127,11 @@ class Outbox:
         self._open_traces: dict[str, list[Raw]] = {}
         self._open_invocations: dict[str, Invocation] = {}
 
+    def _place(self, key: str) -> int | str:
+        return crc32(key.encode()) % self._partitions if self._partitions else key
+
     def for_trace(self, trace_id: str) -> TraceRows:
-        return self._traces[crc32(trace_id.encode()) % self._partitions]
+        return self._traces[self._place(trace_id)]
 
     def send_to_trace(self, record: Record) -> None:
         records = self._open_traces.get(record.trace_id)
@@ -132,13 +140,17 @@ class Outbox:
             self._open_traces[record.trace_id] = records
         records.append(_as_bytes(record))
 
+    def note_parent(self, trace_id: str, span_id: str, parent_id: str) -> None:
+        parents = self.for_trace(trace_id).parents.setdefault(trace_id, {})
+        parents[span_id] = max(parent_id, parents.get(span_id, ""))
+
     def for_invocation(self, invocation_id: str, trace_id: str, run_id: str) -> Invocation:
         key = invocation_id or trace_id
         invocation = self._open_invocations.get(key)
         if invocation is None:
             invocation = Invocation(invocation_id=invocation_id, trace_id=trace_id, run_id=run_id)
             self._open_invocations[key] = invocation
-            self._invocations[crc32(key.encode()) % self._partitions].invocations[key] = invocation
+            self._invocations[self._place(key)].invocations[key] = invocation
         elif trace_id != invocation.trace_id or run_id or key == trace_id:
             invocation.note_ids(invocation_id, trace_id, run_id)
         return invocation
@@ -147,7 +159,7 @@ class Outbox:
         return self.for_invocation(record.invocation_id, record.trace_id, record.run_id)
 
     def for_writes(self, key: str) -> WriteRows:
-        return self._writes[crc32(key.encode()) % self._partitions]
+        return self._writes[self._place(key)]
 
     def send_write(self, record: Record) -> None:
         """Send a write, probe or approval to each check of `checks.write` that takes it."""
@@ -173,21 +185,19 @@ class Outbox:
     def add_packed(self, stage: Stage, packed: dict[str, list[bytes]]) -> None:
         """Each list has the rows of every partition. A task adds rows of one name only once."""
         for name, partitions in packed.items():
-            for rows, content in zip(self._stages[stage], partitions, strict=True):
+            for number, content in enumerate(partitions):
                 if content:
-                    rows.packed[name] = content
+                    self._stages[stage][number].packed[name] = content
 
     def rows(self) -> Iterator[tuple[Partition, Any]]:
         """The rows for each partition that has any."""
         for stage, partitions in self._stages.items():
-            empty = type(partitions[0])()
-            for number, rows in enumerate(partitions):
-                if rows != empty:
-                    yield Partition(stage, number), rows
+            for place, rows in partitions.items():
+                yield Partition(stage, place), rows
 
     def encode(self) -> EncodedRows:
         return {partition: _encode(rows) for partition, rows in self.rows()}
 
 
 def decode_rows(stage: Stage, encoded: Iterable[bytes]) -> Iterator[Any]:
-    return map(msgpack.Decoder(_ROW_TYPES[stage]).decode, encoded)
+    return map(_DECODERS[stage].decode, encoded)

@@ -85,12 +85,25 @@ def mark_accepted(report: Report | SuiteReport, entries: Entries) -> Report | Su
     )
 
 
+def is_accepted(finding: Finding, entries: Entries) -> bool:
+    """For a finding that comes alone, with no report."""
+    made = _Made()
+    made.add(finding)
+    return finding.fingerprint in entries and made.fit(entries[finding.fingerprint])
+
+
 @dataclass
 class _Made:
     """The effects that the findings with one fingerprint show."""
 
     count: int = 0
     ids: set[str] = field(default_factory=set)
+
+    def add(self, finding: Finding, earlier_in_its_run: int = 0) -> None:
+        if finding.effects:
+            self.count = max(self.count, earlier_in_its_run + finding.effects.most)
+            if finding.run_id is None:  # a test makes its effects afresh
+                self.ids.update(x.effect_id for x in finding.operations if x.effect_id)
 
     def fit(self, entry: dict[str, Any]) -> bool:
         """An entry that does not say how many effects it accepts, or which, accepts any."""
@@ -104,11 +117,8 @@ def _effects_made(report: Report | SuiteReport) -> dict[str, _Made]:
     in_run: Counter[tuple[str, str | None]] = Counter()
     for fingerprint, item in _acceptable(report):
         if isinstance(item, Finding) and item.effects:
+            made[fingerprint].add(item, in_run[fingerprint, item.run_id])
             in_run[fingerprint, item.run_id] += item.effects.most
-            each = made[fingerprint]
-            each.count = max(each.count, in_run[fingerprint, item.run_id])
-            if item.run_id is None:  # a test makes its effects afresh
-                each.ids.update(x.effect_id for x in item.operations if x.effect_id)
     return made
 
 

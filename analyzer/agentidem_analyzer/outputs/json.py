@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from ..report import Report, SuiteReport
+from ..report import CaseResult, Finding, Report, SuiteReport
 
 # JSON allows these raw, but a terminal may act on them.
 _UNSAFE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
@@ -15,11 +15,15 @@ def _escaped(text: str) -> bytes:
     return text.encode()
 
 
+def line_of(item: Finding | CaseResult) -> bytes:
+    return _escaped(item.model_dump_json())
+
+
 def pieces(report: Report | SuiteReport) -> Iterator[bytes]:
     """The report, a finding or a case to a line, so that a large one is never held twice."""
     listed = "findings" if isinstance(report, Report) else "results"
     unclosed = report.model_dump_json(exclude={listed}).removesuffix("}")
     yield _escaped(f'{unclosed},"{listed}":[')
     for number, item in enumerate(getattr(report, listed)):
-        yield (b",\n" if number else b"\n") + _escaped(item.model_dump_json())
+        yield (b",\n" if number else b"\n") + line_of(item)
     yield b"]}\n"

@@ -156,6 +156,14 @@ def facts_of(finding: Finding) -> dict[str, str]:
     return {name: value for name, value in facts.items() if value}
 
 
+def lines_of(finding: Finding) -> list[str]:
+    """For a log."""
+    facts = {"when": clock(finding.last_us) if finding.last_us else "", **facts_of(finding)}
+    facts["trace"] = finding.link or " ".join(finding.all_trace_ids[:2])
+    first = f"{finding.severity} {finding.code}: {finding.message}"
+    return [first, *(f"  {name}: {value}" for name, value in facts.items() if value)]
+
+
 def coverage_of(report: SuiteReport) -> str:
     coverage = report.coverage
     scenarios = {fault.scenario for result in report.results for fault in result.case.faults}

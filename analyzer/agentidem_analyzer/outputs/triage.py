@@ -34,6 +34,7 @@ _HEADINGS = {
     "unmatched_rule": "The rule for {} does not fit the spans",
     "lost_write": "A fault left {} undone",
     "deduplicated_write": "{} was repeated, and took effect once",
+    "broken_invariant": "The invariant {} did not hold",
 }
 _SETTLE_AN_INVARIANT = "Give the invariant the evidence that it lacks, or make it check less."
 _SETTLE_A_CASE = "Remove what kept the fault from firing, or leave its scenario out."

@@ -9,7 +9,7 @@ from .formats.registry import FORMAT_NAMES
 from .read_state import MAX_PROBLEMS_KEPT, ReadState
 from .sources.files import InputFile
 
-_PAGE_IS_MISSING = "it is one page of several, and the page beside it is not in the input"
+PAGE_IS_MISSING = "it is one page of several, and the page beside it is not in the input"
 
 
 def summarize(splits: Iterable[tuple[InputFile, int, ReadState]]) -> tuple[int, list[Problem]]:
@@ -21,12 +21,12 @@ def summarize(splits: Iterable[tuple[InputFile, int, ReadState]]) -> tuple[int, 
     by_file: defaultdict[InputFile, list[ReadState]] = defaultdict(list)
     for file, _, state in sorted(splits, key=_place_in_input):
         by_file[file].append(state)
-    problems = [each for file, states in by_file.items() for each in _problems_of(file, states)]
+    problems = [each for file, states in by_file.items() for each in problems_of(file, states)]
     all_states = [state for states in by_file.values() for state in states]
     pages = {page for state in all_states for page in state.pages}
     for file, states in by_file.items():
         if any(state.pages_needed - pages for state in states):
-            problems.append(_of_whole_file(file, _PAGE_IS_MISSING))
+            problems.append(_of_whole_file(file, PAGE_IS_MISSING))
     if by_file and not any(state.documents for state in all_states):
         raise InputError(_why_nothing_was_read(list(by_file), problems))
     return sum(state.spans for state in all_states), problems
@@ -52,7 +52,7 @@ def _why_nothing_was_read(files: list[InputFile], problems: list[Problem]) -> st
     )
 
 
-def _problems_of(file: InputFile, states: list[ReadState]) -> list[Problem]:
+def problems_of(file: InputFile, states: list[ReadState]) -> list[Problem]:
     """The first few problems of one file, given the states of its splits in order."""
     expects_noise = any(state.among_other_output for state in states)
     total = sum(state.damage_count if expects_noise else state.problem_count for state in states)

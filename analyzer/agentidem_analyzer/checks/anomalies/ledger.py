@@ -48,7 +48,7 @@ def ranges_of(writes: list[tuple[int, int]]) -> Iterator[SequenceRange]:
         yield SequenceRange(first, last, times[first], times[last])
 
 
-def _join_ranges(ranges: Iterable[SequenceRange]) -> list[SequenceRange]:
+def join_ranges(ranges: Iterable[SequenceRange]) -> list[SequenceRange]:
     """The fewest ranges that hold the same numbers, in order."""
     joined: list[SequenceRange] = []
     first, *rest = sorted(ranges)
@@ -63,7 +63,7 @@ def _join_ranges(ranges: Iterable[SequenceRange]) -> list[SequenceRange]:
 
 
 def check_ledger(key: LedgerKey, ranges: list[SequenceRange], edges: Edges) -> LedgerResult:
-    present = _join_ranges(ranges)
+    present = join_ranges(ranges)
     gaps = [
         range(before.last + 1, after.first)
         for before, after in pairwise(present)

@@ -152,7 +152,7 @@ def _share(output: _Output, stage: Stage, task: int, tasks: int) -> list[tuple[P
         (partition, encoded)
         for rows in output.rows
         for partition, encoded in rows.items()
-        if partition.stage == stage and partition.number % tasks == task
+        if partition.stage == stage and int(partition.place) % tasks == task
     ]
 
 

@@ -50,4 +50,4 @@ class Spill:
             path.unlink()
 
     def _path(self, partition: Partition, writer: int) -> Path:
-        return self._folder / f"{partition.stage}-{partition.number}-{writer}"
+        return self._folder / f"{partition.stage}-{partition.place}-{writer}"

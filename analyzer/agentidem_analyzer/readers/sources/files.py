@@ -15,7 +15,7 @@ from typing import IO, Protocol
 
 from agentidem_otel.tools.config import Columns
 
-from ...errors import InputError
+from ...errors import InputError, NothingThere
 from ..read_state import MIB
 from . import object_stores
 
@@ -86,15 +86,24 @@ def opened(
                         InputFile(name=url, location=url, size=size)
                         for url, size in object_stores.list_objects(each)
                     ]
-                elif each == "-" or Path(each).is_fifo() or Path(each).is_char_device():
+                elif is_a_pipe(each):
                     files = [_spool(each, scratch())]
                 else:
-                    files = _expand(each)
+                    files = expand(each)
                 for input_file in files:
                     found.setdefault(input_file.location, input_file)
             except OSError as error:
                 raise InputError(f"{error.filename or each}: {error.strerror}") from None
         yield [replace(each, columns=each.columns or columns) for each in found.values()]
+
+
+def is_on_disk(name: str) -> bool:
+    """Whether it is for `expand`: a file, a folder or a glob on this machine."""
+    return not _URL.match(name) and not is_a_pipe(name)
+
+
+def is_a_pipe(name: str) -> bool:
+    return name == "-" or Path(name).is_fifo() or Path(name).is_char_device()
 
 
 def _spool(name: str, into: Path) -> InputFile:
@@ -112,7 +121,7 @@ def _spool(name: str, into: Path) -> InputFile:
     )
 
 
-def _expand(name: str) -> list[InputFile]:
+def expand(name: str) -> list[InputFile]:
     if not name:
         raise InputError("an input's name is empty")
     paths = [name]
@@ -124,7 +133,9 @@ def _expand(name: str) -> list[InputFile]:
     seen: set[Path] = set()
     files = [input_file for path in paths for input_file in _walk(Path(path), seen)]
     if not files:
-        raise InputError(f"{name}: no files {'in this folder' if Path(name).is_dir() else 'match'}")
+        raise NothingThere(
+            f"{name}: no files {'in this folder' if Path(name).is_dir() else 'match'}"
+        )
     return files
 
 

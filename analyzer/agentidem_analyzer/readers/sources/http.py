@@ -15,12 +15,17 @@ from ..read_state import MAX_RECORD_BYTES, TOO_LARGE
 if TYPE_CHECKING:
     import httpx
 
-_TRANSIENT = (408, 429, 500, 502, 503, 504)
+TRANSIENT = (408, 429, 500, 502, 503, 504)
 _LONGEST_PAUSE = 60
+BROKE_OFF = "the query broke off"
 
 
 class Failed(Exception):
     """A request gave no usable answer."""
+
+
+class NoMatch(Failed):
+    """The store answered, and has no such spans."""
 
 
 class TooLarge(Failed):
@@ -66,11 +71,16 @@ class Api:
             reason = f"HTTP {reply.status_code}: {body[:200].decode(errors='replace').strip()}"
             if reply.status_code in (401, 403) or reply.is_redirect:
                 reason += f" ({self._how_to_log_in})"
-            if reply.status_code not in _TRANSIENT:
+            if reply.status_code not in TRANSIENT:
                 break
-            pause = reply.headers.get("retry-after", "")
-            asked_to_wait = min(int(pause), _LONGEST_PAUSE) if pause.isdecimal() else 0
+            asked_to_wait = retry_after(reply)
         raise Failed(reason)
+
+
+def retry_after(reply: httpx.Response) -> int:
+    """The seconds that it asks us to wait, within reason."""
+    pause = reply.headers.get("retry-after", "")
+    return min(int(pause), _LONGEST_PAUSE) if pause.isdecimal() else 0
 
 
 @contextmanager

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from ...durations import Duration, microseconds
-from ...errors import InputError
+from ...errors import InputError, NothingThere
 from ..framing import text
 from ..read_state import Prefilter, ReadState
 from .files import InputFile
-from .http import Api, Failed, TooLarge, client_for, public_address, timestamp
+from .http import BROKE_OFF, Api, Failed, NoMatch, TooLarge, client_for, public_address, timestamp
 
 _CLOCK_SKEW = 60_000_000  # how many microseconds an agent's clock may be ahead of ours
 _DEEPEST_SEARCH = 10_000  # some back ends refuse more
@@ -60,8 +60,9 @@ class Jaeger:
                 search.run(window)
             except Failed as error:
                 if not search.found:
-                    raise InputError(f"Jaeger at {name}: {error}") from None
-                search.problems.append(f"the query broke off: {error}")
+                    kind = NothingThere if isinstance(error, NoMatch) else InputError
+                    raise kind(f"Jaeger at {name}: {error}") from None
+                search.problems.append(f"{BROKE_OFF}: {error}")
         return InputFile(
             name=f"Jaeger at {name}",
             location=str(into),
@@ -131,7 +132,7 @@ class _Search:
             earlier, later = window.split_at((window.first + window.last) // 2)
             windows += [later, earlier]
         if not self.found:
-            raise Failed(self._why_nothing())
+            raise self._why_nothing()
 
     def _detect_lower_limit(self, window: _Window, reply: _Reply) -> None:
         """A server or a proxy may allow fewer traces than were asked for.
@@ -178,15 +179,16 @@ class _Search:
     def _get(self, path: str, parameters: dict[str, str]) -> bytes:
         return self._api.get(path, parameters) or b""  # a 404 is how Jaeger says "no match"
 
-    def _why_nothing(self) -> str:
+    def _why_nothing(self) -> Failed:
         import json
 
         service, body = self._query.service, self._get("/api/v3/services", {})
         try:
             known = [str(name) for name in json.loads(body).get("services") or ()]
         except (ValueError, AttributeError, TypeError):
-            return f"no traces of {service!r}, and no /api/v3/services: is this Jaeger's UI port?"
+            question = "is this Jaeger's UI port?"
+            return Failed(f"no traces of {service!r}, and no /api/v3/services: {question}")
         if service in known:
-            return f"no traces of {service!r} in the last {self._query.since}"
+            return NoMatch(f"no traces of {service!r} in the last {self._query.since}")
         near = ", ".join(get_close_matches(service, known, 5, 0)) or "none"
-        return f"it knows no service {service!r}; the nearest are: {near}"
+        return NoMatch(f"it knows no service {service!r}; the nearest are: {near}")

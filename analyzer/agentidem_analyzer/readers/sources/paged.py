@@ -13,9 +13,9 @@ from urllib.parse import quote, unquote
 from agentidem_otel.tools.rules import find, nearest
 
 from ...durations import Duration, microseconds
-from ...errors import InputError
+from ...errors import InputError, NothingThere
 from .files import InputFile
-from .http import Api, Failed, TooLarge, client_for, public_address, timestamp
+from .http import BROKE_OFF, Api, Failed, NoMatch, TooLarge, client_for, public_address, timestamp
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,11 +65,12 @@ class _Query:
                     file.write(json.dumps(row) + "\n")
             except Failed as error:
                 if not file.tell():
-                    raise InputError(f"{name}: {error}") from None
-                problems.append(f"the query broke off: {error}")
+                    kind = NothingThere if isinstance(error, NoMatch) else InputError
+                    raise kind(f"{name}: {error}") from None
+                problems.append(f"{BROKE_OFF}: {error}")
         if not (size := into.stat().st_size):
             when = "" if self.since is None else f" in the last {self.since}"
-            raise InputError(f"{name}: it has no spans{when}")
+            raise NothingThere(f"{name}: it has no spans{when}")
         return InputFile(
             name=name, location=str(into), size=size, problems=tuple(problems), is_temporary=True
         )
@@ -142,7 +143,7 @@ class Phoenix(_Query):
         except _NotFound:
             projects = self._rows(api, "/v1/projects", {}, "next_cursor")
             near = nearest(self.project, (str(find(each, "name")) for each in projects))
-            raise Failed(f"it has no project {self.project!r}; the nearest are: {near}") from None
+            raise NoMatch(f"it has no project {self.project!r}; the nearest are: {near}") from None
 
 
 @dataclass(frozen=True)

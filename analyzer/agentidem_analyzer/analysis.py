@@ -1,0 +1,172 @@
+"""The inputs and options of one analysis, checked, and the two ways to run it."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+from agentidem_otel.tools.config import ConfigError, load_columns, load_rules
+
+from .durations import Duration, microseconds, spell
+from .engine import dispatch
+from .engine.job import Job
+from .engine.progress import Progress
+from .errors import InputError
+from .invariants.evaluation import Check, Invariant, as_invariants
+from .model import Settings, Span
+from .readers.sources.files import InputFile, Query
+from .readers.sources.jaeger import Jaeger, jaeger_address
+from .readers.sources.paged import Langfuse, Phoenix
+from .readers.sources.sdk import from_sdk
+from .report import Finding, Report
+
+if TYPE_CHECKING:
+    from .state import State
+
+_MAX_INPUTS_NAMED = 100
+_GRACE_WITH_STATE = "5m"
+_RETAIN = "30d"
+
+
+class Analysis:
+    """`api.analyze` describes the arguments."""
+
+    def __init__(
+        self,
+        inputs: Iterable[Any],
+        *,
+        write: Iterable[str],
+        read: Iterable[str],
+        config: str | os.PathLike[str] | None,
+        invariants: Iterable[Invariant | Check],
+        scope: str,
+        window: Duration | None,
+        key_lifetime: Duration,
+        require_sealed: bool,
+        grace: Duration | None,
+        attributes: Iterable[str],
+        jaeger_ui: str | None,
+    ) -> None:
+        if scope not in ("global", "trace"):
+            raise InputError(f"scope is 'global' or 'trace', not {scope!r}")
+        settings = Settings(
+            key_lifetime=microseconds(key_lifetime, "key lifetime"),
+            window=None if window is None else microseconds(window, "window"),
+            per_trace=scope == "trace",
+            require_sealed=require_sealed,
+            grace=microseconds(0 if grace is None else grace, "grace"),
+        )
+        write, read, attributes = (_listed(each) for each in (write, read, attributes))
+        try:
+            rules = load_rules(write=write, read=read, config=config)
+            self.columns = load_columns(config)
+        except ConfigError as error:
+            raise InputError(str(error)) from None
+        self._job = Job(
+            settings=settings,
+            invariants=as_invariants(invariants),
+            tool_rules=rules,
+            attributes=tuple(attributes),
+        )
+        self._grace = grace
+        self.inputs, self._spans = _sort_inputs(inputs)
+        jaeger_ui = jaeger_ui or next((x.url for x in self.inputs if isinstance(x, Jaeger)), None)
+        self._jaeger_ui = jaeger_ui and jaeger_address(jaeger_ui)
+        self._options: dict[str, list[str]] = {
+            "write": list(write),
+            "read": list(read),
+            "config": [] if config is None else [os.fsdecode(config)],
+            "invariants": [each.name for each in self._job.invariants],
+            "scope": [scope] * settings.per_trace,
+            "window": [spell(settings.window)] if settings.window is not None else [],
+            "key-lifetime": [spell(settings.key_lifetime)],
+            "require-sealed": [""] * require_sealed,
+            "grace": [spell(settings.grace)] if settings.grace else [],
+            "attribute": list(attributes),
+        }
+
+    def of_all(
+        self,
+        files: list[InputFile],
+        *,
+        jobs: int | None,
+        scheduler: str | None,
+        progress: Progress | None,
+    ) -> Report:
+        """Read all of the inputs, opened as `files`, and remember nothing."""
+        if jobs is not None and jobs < 1:
+            raise InputError(f"jobs is at least 1, not {jobs}")
+        report = dispatch.run(
+            self._job, files, self._spans, jobs=jobs, scheduler=scheduler, progress=progress
+        )
+        return self._described(report, [file.name for file in files])
+
+    @contextmanager
+    def of_news(self, path: Path, retain: Duration | None) -> Iterator[Report]:
+        """Read what is new. Unless the block ends well, the next run reports the same again."""
+        with self.state(path, retain) as state:
+            reading = state.read(self.inputs, self._spans, self.columns)
+            if reading.errors:
+                raise reading.errors[0]
+            news = state.findings.news()
+            self._options["state"] = [os.fsdecode(path)]
+            yield self._described(state.report(news, reading), reading.inputs)
+            with state.transaction():
+                state.findings.mark_as_told(news, counted=news)
+
+    def state(self, path: Path, retain: Duration | None) -> AbstractContextManager[State]:
+        from .state import open_state
+
+        grace = microseconds(_GRACE_WITH_STATE if self._grace is None else self._grace, "grace")
+        kept = microseconds(_RETAIN if retain is None else retain, "retain")
+        if not kept:
+            raise InputError("retain is more than 0, or nothing would be remembered")
+        return open_state(path, self._job, grace=grace, retain=kept)
+
+    def with_links(self, finding: Finding) -> Finding:
+        if not (address := self._jaeger_ui):
+            return finding
+        links = {each: f"{address}/trace/{quote(each, safe='')}" for each in finding.all_trace_ids}
+        last = finding.operations[-1].trace_id if finding.operations else finding.trace_id
+        changes = {"link": links.get(last or ""), "links": list(links.values())}
+        return finding.model_copy(update=changes)
+
+    def _described(self, report: Report, inputs: list[str]) -> Report:
+        given = ((name, value) for name, values in self._options.items() for value in values)
+        about = {
+            "inputs": inputs[:_MAX_INPUTS_NAMED],
+            "input_count": len(inputs),
+            "options": [f"--{k} {v and shlex.quote(v)}".strip() for k, v in given],
+        }
+        changes: dict[str, Any] = {"about": report.about and report.about.model_copy(update=about)}
+        return report.model_copy(
+            update=changes | {"findings": list(map(self.with_links, report.findings))}
+        )
+
+
+def _listed(given: Iterable[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
+
+
+def _sort_inputs(inputs: Iterable[Any]) -> tuple[list[str | InputFile | Query], list[Span]]:
+    names: list[str | InputFile | Query] = []
+    spans: list[Span] = []
+    for each in inputs:
+        if isinstance(each, str | os.PathLike):
+            names.append(os.fsdecode(each))
+        elif isinstance(each, InputFile | Jaeger | Phoenix | Langfuse):
+            names.append(each)
+        elif hasattr(each, "get_span_context"):
+            spans.append(from_sdk(each))
+        elif isinstance(each, Iterable) and not isinstance(each, bytes | dict):
+            more_names, more_spans = _sort_inputs(each)
+            names += more_names
+            spans += more_spans
+        else:
+            raise InputError(f"analyze takes paths or finished spans, not {type(each).__name__}")
+    return names, spans

@@ -1,0 +1,240 @@
+"""The state file: its tables, its one writer, and refusing one that is damaged or newer."""
+
+import os
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+from zlib import crc32
+
+from msgspec import DecodeError, msgpack
+
+from ..errors import InputError, StateError
+
+T = TypeVar("T")
+
+VERSION = 1
+_APPLICATION_ID = int.from_bytes(b"AIDM")
+_MAGIC = b"SQLite format 3\0"
+_WAIT_SECONDS = 60  # for a reader, or for a writer's transaction
+_CHECKSUM_BYTES = 4
+
+# Each `content` is `packed`. A `time` is that of the newest span when the row was last added to.
+_TABLES = {
+    "memory": "(id INTEGER PRIMARY KEY, content BLOB)",
+    "groups": "(id INTEGER PRIMARY KEY, stage TEXT, key TEXT, time INT, is_sensitive INT,"
+    " is_stale INT, content BLOB)",
+    "same_name": "(name TEXT, write_key BLOB, owner TEXT, time INT, with_identity INT)",
+    "ledgers": "(key TEXT PRIMARY KEY, time INT, is_waiting INT, content BLOB)",
+    "findings": "(id INTEGER PRIMARY KEY, owner TEXT, time INT, is_news INT, span_time INT,"
+    " wall_time INT, began INT, content BLOB)",
+    "files": "(location BLOB PRIMARY KEY, content BLOB)",
+    "fetched": "(span BLOB PRIMARY KEY, query TEXT, wall_time INT)",
+    "alerts": "(id INTEGER PRIMARY KEY, receiver TEXT, topic TEXT, is_composed INT, wall_time INT,"
+    " content BLOB)",
+}
+_INDEXES = (
+    "UNIQUE INDEX groups_by_key ON groups (key, stage)",
+    "INDEX groups_by_time ON groups (time)",
+    "INDEX stale_groups ON groups (stage) WHERE is_stale",
+    "INDEX same_name_by_key ON same_name (write_key, with_identity)",
+    "INDEX same_name_by_owner ON same_name (owner)",
+    "INDEX same_name_by_time ON same_name (time)",
+    "INDEX ledgers_by_time ON ledgers (time)",
+    "INDEX waiting_ledgers ON ledgers (key) WHERE is_waiting",
+    "INDEX findings_by_owner ON findings (owner)",
+    "INDEX findings_by_time ON findings (time)",
+    "INDEX news ON findings (id) WHERE is_news",
+    "INDEX alerts_by_topic ON alerts (receiver, is_composed, topic)",
+)
+
+
+class _DamagedRow(Exception):
+    pass
+
+
+def now() -> int:
+    """The wall clock, in microseconds as the times of spans are."""
+    return time.time_ns() // 1000
+
+
+def packed(value: object) -> bytes:
+    """With a checksum: SQLite does not notice a changed byte inside a value."""
+    content = msgpack.encode(value)
+    return crc32(content).to_bytes(_CHECKSUM_BYTES) + content
+
+
+def unpacked(content: bytes, into: type[T]) -> T:
+    try:
+        return _decoder(into).decode(_verified(content))  # type: ignore[no-any-return,arg-type]
+    except DecodeError as error:
+        raise _DamagedRow(str(error)) from None
+
+
+@cache
+def _decoder(into: type) -> msgpack.Decoder[Any]:
+    return msgpack.Decoder(into)
+
+
+def _verified(content: object) -> bytes:
+    if isinstance(content, bytes):
+        checksum, rest = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
+        if crc32(rest).to_bytes(_CHECKSUM_BYTES) == checksum:
+            return rest
+    raise _DamagedRow("a row does not match its checksum")
+
+
+@contextmanager
+def explained(path: Path) -> Iterator[None]:
+    """Turns SQLite's errors into ours."""
+    try:
+        yield
+    except (sqlite3.DatabaseError, _DamagedRow, UnicodeDecodeError) as error:
+        code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
+        if code == sqlite3.SQLITE_NOTADB:
+            raise InputError(f"{path}: it is damaged, or is no state file") from None
+        if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_ERROR):
+            advice = "Restore a copy, or move it away to start afresh"
+            raise InputError(f"{path}: it is damaged ({error}). {advice}") from None
+        cause = f"{error}; is the disk full?" if code == sqlite3.SQLITE_IOERR else f"{error}."
+        raise StateError(f"cannot use {path}: {cause} Nothing is lost") from None
+
+
+@contextmanager
+def transaction(database: sqlite3.Connection) -> Iterator[None]:
+    try:
+        database.execute("BEGIN IMMEDIATE")
+        yield
+        database.execute("COMMIT")
+    finally:
+        database.rollback()  # which does nothing after a commit
+
+
+@contextmanager
+def for_writing(path: Path) -> Iterator[sqlite3.Connection]:
+    """The file is made if it is not there."""
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path}: a state must be a plain file")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as held:
+        held.enter_context(explained(path))
+        if not path.exists():
+            path.touch(0o600)  # it holds identities, and the arguments of tools
+        database = held.enter_context(closing(_connect(path)))
+        with suppress(sqlite3.OperationalError):  # a writer is busy, which the lock will tell
+            database.execute("PRAGMA busy_timeout = 0")
+            _is_ours(database, path)
+        database.execute(f"PRAGMA busy_timeout = {_WAIT_SECONDS * 1000}")
+        lock = held.enter_context(closing(_locked(path)))
+        if not _is_ours(database, path):
+            _create(database)
+        elif lock.execute("SELECT * FROM left_as").fetchall() != [(signature(path.stat()),)]:
+            _check(database)  # it takes a while, so not if the file is just as we left it
+        try:
+            yield database
+        except KeyboardInterrupt:
+            _note_how_it_is_left(lock, path)
+            raise
+        _note_how_it_is_left(lock, path)
+
+
+@contextmanager
+def for_reading(path: Path) -> Iterator[sqlite3.Connection]:
+    """A writer may be at work meanwhile."""
+    with explained(path), closing(_connect(path)) as database:
+        if not _is_ours(database, path):
+            raise InputError(f"{path}: the file is empty")
+        yield database
+
+
+def is_a_database(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(len(_MAGIC)) == _MAGIC
+    return False
+
+
+def own_files(path: Path) -> set[str]:
+    return {f"{path.resolve()}{suffix}" for suffix in ("", "-journal", ".lock")}
+
+
+def signature(stat: os.stat_result) -> str:
+    """It differs after any change to the file."""
+    return f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+
+
+def give_back_space(database: sqlite3.Connection) -> None:
+    """New rows take the place of forgotten ones, so this is needed only after a large backlog."""
+    [free], [size] = (
+        database.execute(f"PRAGMA {x}_count").fetchone() for x in ("freelist", "page")
+    )
+    if 2 * free > size:
+        database.executescript("PRAGMA incremental_vacuum")
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    return sqlite3.connect(path.resolve(), timeout=_WAIT_SECONDS, isolation_level=None)
+
+
+def _locked(path: Path) -> sqlite3.Connection:
+    """A small database beside the state. Its lock ends with the process, on any system."""
+    name = f"{path.resolve()}.lock"
+    lock = sqlite3.connect(name, timeout=0, isolation_level=None)
+    try:
+        lock.executescript(
+            "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;"
+            "BEGIN EXCLUSIVE; CREATE TABLE IF NOT EXISTS left_as (signature TEXT); COMMIT"
+        )
+    except sqlite3.DatabaseError as error:
+        lock.close()
+        if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+            raise InputError(f"{path}: it is in use by another analyze or watch") from None
+        if error.sqlite_errorcode in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            raise InputError(f"{name}: it is damaged, and can be deleted") from None
+        raise
+    return lock
+
+
+def _note_how_it_is_left(lock: sqlite3.Connection, path: Path) -> None:
+    with suppress(sqlite3.Error, OSError):
+        lock.execute(
+            "REPLACE INTO left_as (rowid, signature) VALUES (1, ?)", [signature(path.stat())]
+        )
+
+
+def _is_ours(database: sqlite3.Connection, path: Path) -> bool:
+    """False for an empty file. Anything else that is not a state that we can read is refused."""
+    [application], [version], [pages] = (
+        database.execute(f"PRAGMA {name}").fetchone()
+        for name in ("application_id", "user_version", "page_count")
+    )
+    if not pages and not path.stat().st_size:
+        return False
+    if application != _APPLICATION_ID or version < 1:
+        raise InputError(f"{path}: it is damaged, or is no state file")
+    if version > VERSION:
+        raise InputError(f"{path}: its version is newer; upgrade agentidem-otel")
+    return True
+
+
+def _create(database: sqlite3.Connection) -> None:
+    statements = [f"CREATE TABLE {name} {columns}" for name, columns in _TABLES.items()]
+    statements += (f"CREATE {index}" for index in _INDEXES)
+    statements += f"PRAGMA application_id = {_APPLICATION_ID}", f"PRAGMA user_version = {VERSION}"
+    # In one transaction, so that a kill leaves an empty file and never half a state.
+    database.execute("PRAGMA auto_vacuum = INCREMENTAL")
+    with transaction(database):
+        for statement in statements:
+            database.execute(statement)
+
+
+def _check(database: sqlite3.Connection) -> None:
+    [verdict] = database.execute("PRAGMA integrity_check(1)").fetchone()
+    if verdict != "ok":
+        raise _DamagedRow(verdict.splitlines()[-1])
+    for name, columns in _TABLES.items():
+        if "content" in columns:
+            for [content] in database.execute(f"SELECT content FROM {name}"):
+                _verified(content)

@@ -1,0 +1,295 @@
+"""The stored groups: each trace, invocation, identity, key and history, with all of its rows.
+
+A group is a partition of its own. When a batch touches one, the engine's stage runs on it again,
+and what it now sends to later stages takes the place of what it sent before.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from hashlib import blake2b
+from sqlite3 import Connection
+from typing import Any, NamedTuple
+
+from msgspec import Struct, msgpack
+from msgspec.structs import replace
+
+from agentidem_otel import attributes as attr
+
+from ..checks.anomalies.missing_identity import SameNameWrites
+from ..checks.grouping import WriteKey
+from ..checks.totals import Context, Totals, context_of
+from ..checks.write import needs_every_write
+from ..engine.job import Job, Summary
+from ..engine.reducing import reduce
+from ..engine.rows import Outbox, Partition, Stage, WriteRows, decode_record, decode_rows
+from ..report import Finding
+from . import breaches
+from .database import packed, unpacked
+from .findings import AT_ONCE, Findings, Found, Moment
+from .memory import Memory
+
+_STALE_AT_ONCE = 5000
+_MAX_NAMES_COUNTED = 200
+
+
+class _Part(NamedTuple):
+    time: int
+    rows: bytes
+
+
+class _Counted(NamedTuple):
+    """A group's share of the totals, which is taken back when it is judged again."""
+
+    operations: int = 0
+    model_calls: int = 0
+    seals: int = 0
+    unsealed: int = 0
+
+
+class _Stored(Struct, array_like=True):
+    # By the group that sent each. One from the input goes by its digest, so a copy adds nothing.
+    parts: dict[str, _Part] = {}
+    sent_to: list[Partition] = []
+    counted: _Counted = _Counted()
+    has_findings: bool = False
+
+
+@dataclass(slots=True)
+class _Group:
+    stored: _Stored
+    row: int | None = None
+    time: int = 0
+    is_touched: bool = False
+    # Its findings can change with what is learned from other groups.
+    is_sensitive: bool = False
+
+
+class Groups:
+    """For one transaction."""
+
+    def __init__(
+        self, database: Connection, memory: Memory, findings: Findings, job: Job, forget_before: int
+    ) -> None:
+        self._database = database
+        self._memory = memory
+        self._findings = findings
+        self._job = job
+        self._forget_before = forget_before
+        self._loaded: dict[Stage, dict[str, _Group]] = {stage: {} for stage in Stage}
+
+    def add(self, outbox: Outbox) -> None:
+        for partition, rows in outbox.encode().items():
+            self._put(partition, blake2b(rows, digest_size=8).hexdigest(), rows)
+
+    def add_stale(self) -> None:
+        """Take some of those whose context has changed."""
+        for stage, key in self._stale(_STALE_AT_ONCE):
+            self._load(Partition(Stage(stage), key)).is_touched = True
+
+    def has_stale(self) -> bool:
+        return bool(self._stale(1))
+
+    def _stale(self, limit: int) -> list[tuple[str, str]]:
+        select = "SELECT stage, key FROM groups WHERE is_stale ORDER BY stage LIMIT ?"
+        return self._database.execute(select, [limit]).fetchall()
+
+    def judge(self, since: Moment) -> None:
+        """Judge and save all that are touched. No grace begins before `since`."""
+        for stage, groups in self._loaded.items():
+            context = context_in(self._memory, self._job)
+            self._mark_stale(stage, context)
+            # Writes with no identity are compared with all the others of their name, so come last.
+            last = context.write_names.without_identity if stage is Stage.WRITES else set()
+            for key in [key for key in groups if key not in last]:
+                self._judge(Partition(stage, key), context, since)
+            for key in sorted(last & groups.keys()):
+                self._judge(Partition(stage, key), context, since)
+            self._save(stage)
+
+    def _load(self, partition: Partition) -> _Group:
+        stage, key = partition.stage, str(partition.place)
+        if (group := self._loaded[stage].get(key)) is None:
+            select = "SELECT id, time, content FROM groups WHERE key = ? AND stage = ?"
+            if found := self._database.execute(select, (key, stage.value)).fetchone():
+                group = _Group(unpacked(found[2], _Stored), row=found[0], time=found[1])
+                if stage is not Stage.INVOCATIONS:  # part of one would look like a loss
+                    parts = group.stored.parts.items()
+                    group.stored.parts = {k: x for k, x in parts if x.time >= self._forget_before}
+            else:
+                group = _Group(_Stored())
+            self._loaded[stage][key] = group
+        return group
+
+    def _put(self, partition: Partition, sender: str, rows: bytes | None) -> None:
+        group = self._load(partition)
+        before = group.stored.parts.get(sender)
+        if (before.rows if before else None) == rows:
+            return
+        group.is_touched = True
+        if rows is None:
+            del group.stored.parts[sender]
+        else:
+            group.time = self._memory.newest
+            group.stored.parts[sender] = _Part(group.time, rows)
+        if partition.stage is Stage.WRITES:
+            self._count_writes(rows, 1)
+            self._count_writes(before.rows if before else None, -1)
+
+    def _count_writes(self, encoded: bytes | None, sign: int) -> None:
+        counts = self._memory.writes_by_name
+        for rows in decode_rows(Stage.WRITES, [encoded] if encoded else []):
+            for record in (*rows.always_checked, *map(decode_record, rows.by_identity.records)):
+                if record.kind == attr.WRITE and record.maybe_same_as is None:
+                    has_room = record.name in counts or len(counts) < _MAX_NAMES_COUNTED
+                    name = record.name if has_room else "other"
+                    counts[name] = counts.get(name, 0) + sign
+                    self._memory.counted.writes += sign
+
+    def _judge(self, partition: Partition, context: Context, since: Moment) -> None:
+        stage, key = partition.stage, str(partition.place)
+        group = self._loaded[stage][key]
+        if not group.is_touched:
+            return
+        stored, owner = group.stored, f"{stage.value} {key}"
+        rows = list(decode_rows(stage, [part.rows for part in stored.parts.values()]))
+        if stage is Stage.WRITES and not stored.has_findings and _is_plain(rows, context):
+            return
+        summary, outbox = reduce(self._job, stage, context, rows)
+        sent = outbox.encode()
+        for target in {*stored.sent_to, *sent}:
+            self._put(target, owner, sent.get(target))
+        stored.sent_to = list(sent)
+        self._memory.learn(summary.totals)
+        self._recount(stored, summary.totals)
+        if stage is Stage.WRITES and needs_every_write(context):
+            summary.totals.findings += self._of_same_name(owner, summary.totals.same_name_writes)
+        found = list(self._found_in(summary, stage, rows, since))
+        if found or stored.has_findings:
+            # An invocation, or a history, that is still being added to is not over.
+            is_open = stage is Stage.INVOCATIONS or any(x.began is None for x in found)
+            self._findings.replace(owner, found, restart=is_open)
+        stored.has_findings = bool(found)
+        group.is_sensitive = bool(found) or _is_sensitive(stage, rows)
+
+    def _recount(self, stored: _Stored, totals: Totals) -> None:
+        memory, before, whole = self._memory, stored.counted, totals.completeness
+        after = stored.counted = _Counted(
+            operations=totals.counted.operations,
+            model_calls=totals.counted.model_calls,
+            seals=whole.seals,
+            unsealed=whole.unsealed - whole.incomplete_invocations,
+        )
+        memory.counted.operations += after.operations - before.operations
+        memory.counted.model_calls += after.model_calls - before.model_calls
+        memory.seals += after.seals - before.seals
+        memory.unsealed += after.unsealed - before.unsealed
+
+    def _of_same_name(
+        self, owner: str, counted: dict[WriteKey, SameNameWrites]
+    ) -> Iterator[Finding]:
+        """A group with an identity leaves its count, and that of the name adds them all up."""
+        execute = self._database.execute
+        earlier = execute("SELECT name FROM same_name WHERE owner = ?", [owner]).fetchall()
+        for name in {name for [name] in earlier} | {key.name for key in counted}:
+            self._load(Partition(Stage.WRITES, name)).is_touched = True
+        execute("DELETE FROM same_name WHERE owner = ?", [owner])
+        for key, writes in counted.items():
+            if writes.with_identity:
+                row = (key.name, packed(key), owner, self._memory.newest, writes.with_identity)
+                execute("INSERT INTO same_name VALUES (?, ?, ?, ?, ?)", row)
+            elif writes.without_identity:
+                select = "SELECT total(with_identity) FROM same_name WHERE write_key = ?"
+                writes.with_identity = int(execute(select, [packed(key)]).fetchone()[0])
+                yield from writes.findings()
+
+    def _found_in(
+        self, summary: Summary, stage: Stage, rows: list[Any], since: Moment
+    ) -> Iterator[Found]:
+        def after(time: int) -> Moment:
+            return since._replace(span_time=min(max(since.span_time, time), self._memory.newest))
+
+        for finding in summary.totals.findings:
+            if stage is Stage.INVOCATIONS:
+                times = list(_times_in(rows))
+                yield Found(finding, after(max(times)), began=min(times))
+            else:
+                yield Found(finding, after(finding.last_us or 0), began=finding.first_us or 0)
+        for position, tally in summary.tallies.items():
+            invariant = self._job.invariants[position]
+            if finding_of_it := breaches.as_finding(invariant, tally):
+                is_certain = invariant.only_counts_repeats and tally.failed
+                ends = (x.end for each in rows for part in each.histories for x in part.records)
+                latest = after(max(ends, default=self._memory.newest))
+                yield Found(finding_of_it, AT_ONCE if is_certain else latest, number=tally.failed)
+
+    def _mark_stale(self, stage: Stage, context: Context) -> None:
+        """When something that a stage is told of the whole input has changed."""
+        job, names = self._job, context.write_names
+        invariants = [(each.name, each.per) for each in job.invariants]
+        for_all: list[object] = [context.settings, job.tool_rules, invariants]
+        for_sensitive: list[object] = []
+        if stage is Stage.TRACES:
+            for_sensitive += [context.tools]
+        elif stage is Stage.WRITES:
+            for_all += [names.without_identity]
+            for_sensitive += [names.all, names.without_explicit_identity]
+            for_sensitive += [context.tools_with_partial_identity]
+        for name, told, condition in (
+            (f"all {stage}", for_all, "1"),
+            (f"sensitive {stage}", for_sensitive, "is_sensitive"),
+        ):
+            digest = digest_of(told)
+            if self._memory.judged_under.get(name) != digest:
+                self._memory.judged_under[name] = digest
+                update = f"UPDATE groups SET is_stale = 1 WHERE stage = ? AND {condition}"
+                self._database.execute(update, [stage.value])
+
+    def _save(self, stage: Stage) -> None:
+        touched = [(key, group) for key, group in self._loaded[stage].items() if group.is_touched]
+        touched.sort(key=lambda each: each[0])  # the index's order, so each page is visited once
+        self._database.executemany(
+            "REPLACE INTO groups VALUES (?, ?, ?, ?, ?, 0, ?)",
+            ((x.row, stage.value, k, x.time, x.is_sensitive, packed(x.stored)) for k, x in touched),
+        )
+
+
+def context_in(memory: Memory, job: Job) -> Context:
+    """No gap is excused here. Its finding waits instead."""
+
+    return context_of(memory.totals(), replace(job.settings, grace=0), job.tool_rules)
+
+
+def digest_of(value: object) -> str:
+    return blake2b(msgpack.encode(value, order="sorted"), digest_size=16).hexdigest()
+
+
+def forget_groups(database: Connection, before: int) -> bool:
+    """Whether there were any that old."""
+    database.execute("DELETE FROM same_name WHERE time < ?", [before])
+    return database.execute("DELETE FROM groups WHERE time < ?", [before]).rowcount > 0
+
+
+def _is_plain(parts: list[WriteRows], context: Context) -> bool:
+    """The usual case: a hash that has been seen once, of a write that matters only if repeated."""
+    if len(parts) != 1 or needs_every_write(context):
+        return False
+    [rows] = parts
+    hashed = (rows.by_identity, rows.by_key, rows.by_spelling, rows.unmarked)
+    return not (rows.always_checked or rows.histories or any(x.hashes[1:] for x in hashed))
+
+
+def _is_sensitive(stage: Stage, parts: list[Any]) -> bool:
+    """A trace that has something to fold, or an identity that has a probe or an approval."""
+    if stage is Stage.TRACES:
+        encoded = (x for rows in parts for each in rows.records.values() for x in each)
+        has_layers = any(x.layer or x.request for x in map(decode_record, encoded))
+        return has_layers or any(rows.client_spans for rows in parts)
+    if stage is Stage.WRITES:
+        return any(x.kind != attr.WRITE for rows in parts for x in rows.always_checked)
+    return False
+
+
+def _times_in(parts: list[Any]) -> Iterator[int]:
+    for invocation in (each for rows in parts for each in rows.invocations.values()):
+        yield from (each.start for each in (*invocation.members, *invocation.requests))
+        yield from (time for seal in invocation.seals for time in (seal.start, seal.end))

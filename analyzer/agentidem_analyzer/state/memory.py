@@ -1,0 +1,72 @@
+"""The little that the state knows of the input as a whole. It is saved with every transaction."""
+
+from sqlite3 import Connection
+
+from msgspec import Struct, field
+
+from ..checks.anomalies.missing_identity import WriteNames
+from ..checks.totals import Completeness, Counted, InputTotals, Totals
+from ..dialects.survey import ToolSeen
+from .database import packed, unpacked
+
+
+class Memory(Struct):
+    # When the newest span ended, though never later than it was read.
+    newest: int = 0
+    has_forgotten: bool = False
+    counted: Counted = field(default_factory=Counted)
+    writes_by_name: dict[str, int] = {}
+    # How many have been reported, by code, severity, operation and cause.
+    told: dict[tuple[str, str, str, str], int] = {}
+    seals: int = 0
+    # Traces and ledgers that nothing can prove whole.
+    unsealed: int = 0
+    # These are as in `Totals`. They only grow.
+    write_names: WriteNames = field(default_factory=WriteNames)
+    marked_writes: set[str] = set()
+    tools: dict[str, ToolSeen] = {}
+    layers_with_results: set[str] = set()
+    assumptions: set[str] = set()
+    not_covered: set[str] = set()
+    has_tool_spans: bool = False
+    # The pages of saved replies that were read, and the name of a file that needs each other one.
+    pages: set[str] = set()
+    pages_needed: dict[str, str] = {}
+    # Digests of what the stored groups were judged under, by the names that `groups` gives them.
+    judged_under: dict[str, str] = {}
+    # By the newest span's time then.
+    rules_changed_at: int | None = None
+    # By the name of each query, when its last whole answer was asked for.
+    fetched_at: dict[str, int] = {}
+
+    @classmethod
+    def load(cls, database: Connection) -> "Memory":
+        row = database.execute("SELECT content FROM memory").fetchone()
+        return unpacked(row[0], cls) if row else cls()
+
+    def save(self, database: Connection) -> None:
+        database.execute("REPLACE INTO memory VALUES (1, ?)", [packed(self)])
+
+    def learn(self, totals: Totals) -> None:
+        """Of what a stage has found. Learning the same twice does no harm."""
+        if totals.write_names.all:
+            self.write_names.merge(totals.write_names)
+        for name, seen in totals.tools.items():
+            self.tools.setdefault(name, ToolSeen()).merge(seen)
+        self.marked_writes |= totals.input.marked_writes
+        self.layers_with_results |= totals.layers_with_results
+        self.assumptions |= totals.assumptions
+        self.not_covered |= totals.not_covered
+
+    def totals(self) -> Totals:
+        """With no loss in them: each loss is a finding of its own, and is reported once."""
+        return Totals(
+            assumptions=self.assumptions,
+            not_covered=self.not_covered,
+            counted=self.counted,
+            completeness=Completeness(seals=self.seals, unsealed=self.unsealed),
+            input=InputTotals(marked_writes=self.marked_writes),
+            write_names=self.write_names,
+            tools=self.tools,
+            layers_with_results=self.layers_with_results,
+        )

@@ -1,0 +1,98 @@
+"""Following Jaeger, Phoenix or Langfuse.
+
+A store finds spans by when they began, and gets them only after they end. So each query reaches
+back some way before the last one, and the spans that it brings again are left out.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from hashlib import blake2b
+from itertools import islice
+from sqlite3 import Connection
+
+from agentidem_otel.tools.config import Columns
+
+from ..durations import spell
+from ..engine.job import Job
+from ..errors import InputError, NothingThere
+from ..model import Problem, Span
+from ..readers.framing.splits import read_all
+from ..readers.read_state import Prefilter
+from ..readers.sources.files import opened
+from ..readers.sources.http import BROKE_OFF, public_address
+from ..readers.sources.jaeger import Jaeger
+from ..readers.sources.paged import Langfuse, Phoenix
+from .batches import Batch
+from .database import now
+from .memory import Memory
+
+Store = Jaeger | Phoenix | Langfuse
+
+_BATCH_SPANS = 10_000
+
+
+def name_of(query: Store) -> str:
+    store = type(query).__name__
+    address = public_address(query.url, store=store, example="http://127.0.0.1:PORT")
+    whose = getattr(query, "service", None) or getattr(query, "project", None)
+    return f"{store} at {address}" + (f" ({whose})" if whose else "")
+
+
+class Queries:
+    """For one reading."""
+
+    def __init__(
+        self, database: Connection, memory: Memory, job: Job, overlap: int, oldest_doubt: int | None
+    ) -> None:
+        """A query reaches back `overlap` before the last, or before `oldest_doubt` began."""
+        self._database = database
+        self._memory = memory
+        self._job = job
+        self._overlap = overlap
+        self._oldest_doubt = oldest_doubt
+
+    def batches(self, query: Store, columns: Columns | None) -> Iterator[Batch]:
+        """Raises `NothingThere` after the last, if the answer was empty."""
+        name, asked_at = name_of(query), now()
+        last_asked_at = self._memory.fetched_at.get(name, 0)
+        start = min(last_asked_at, self._oldest_doubt or last_asked_at) - self._overlap
+        if last_asked_at:
+            query = replace(query, since=spell(max(asked_at - start, self._overlap)))
+        problems: list[Problem] = []
+        last = Batch.of_spans(self._job, [], asked_at)
+        last.remember = partial(self._save_time, name, asked_at, forget_before=start)
+        try:
+            with opened([query], columns) as files:
+                spans = filter(self._is_new, read_all(files, Prefilter(None), problems))
+                while some := list(islice(spans, _BATCH_SPANS)):
+                    ended = max(last_asked_at, *(each.end for each in some))
+                    batch = Batch.of_spans(self._job, some, min(ended, asked_at))
+                    batch.remember = partial(self._save_spans, name, some, asked_at)
+                    yield batch
+        except NothingThere:
+            yield last
+            raise
+        if broke_off := next((each for each in problems if each.cause.startswith(BROKE_OFF)), None):
+            raise InputError(str(broke_off))  # the next query covers this time again
+        last.problems = problems
+        yield last
+
+    def _is_new(self, span: Span) -> bool:
+        select = "SELECT 1 FROM fetched WHERE span = ?"
+        return self._database.execute(select, [_id_of(span)]).fetchone() is None
+
+    def _save_spans(self, name: str, spans: list[Span], asked_at: int) -> None:
+        rows = ((_id_of(span), name, asked_at) for span in spans)
+        self._database.executemany("REPLACE INTO fetched VALUES (?, ?, ?)", rows)
+
+    def _save_time(self, name: str, asked_at: int, forget_before: int) -> None:
+        self._memory.fetched_at[name] = asked_at
+        delete = "DELETE FROM fetched WHERE query = ? AND wall_time < ?"
+        self._database.execute(delete, (name, forget_before))
+
+
+def _id_of(span: Span) -> bytes:
+    """Some stores show a span as it starts, and fill in the rest later."""
+    shown = (span.trace_id, span.span_id, span.start, span.end, span.failed, len(span.attributes))
+    return blake2b(ascii(shown).encode(), digest_size=16).digest()

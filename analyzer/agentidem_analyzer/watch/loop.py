@@ -1,0 +1,115 @@
+"""Read, tell what is new, send the alerts, and wait a moment; until it is stopped."""
+
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NoReturn
+
+from agentidem_otel.internal.masking import mask_text
+
+from ..analysis import Analysis
+from ..errors import StateError
+from ..outputs.accepted import Entries, is_accepted
+from ..outputs.text import visible
+from ..report import Finding
+from ..state import State
+from ..state.database import explained
+from .alerts import Queue, Receiver
+from .metrics import Figures
+
+_TOLD_AT_ONCE = 1000
+# During a long reading, such as that of a backlog.
+_SECONDS_BETWEEN_TELLINGS = 5
+_SECONDS_BETWEEN_WARNINGS = 600
+
+
+class Watch:
+    def __init__(
+        self,
+        analysis: Analysis,
+        state: State,
+        *,
+        receivers: list[Receiver],
+        accepted: Entries,
+        figures: Figures,
+        show: Callable[[Finding], None],
+    ) -> None:
+        self._analysis, self._state, self._accepted = analysis, state, accepted
+        self._figures, self._show = figures, show
+        self._queues = [Queue(state, each, self._warn) for each in receivers]
+        self._told_at = time.monotonic()
+        self._warned_at: dict[str, float] = {}
+        # The keys of those that were shown, and could not yet be marked as told.
+        self._shown: set[str] = set()
+        self._blind_spots: set[str] = set()
+        figures.copy_from(state)
+
+    def run(self, interval: float) -> NoReturn:
+        while True:
+            began = time.monotonic()
+            self.step()
+            time.sleep(max(0, began + interval - time.monotonic()))
+
+    def step(self) -> None:
+        """Only a damaged state stops it. Whatever else fails is tried again."""
+        for part in (self._read, self._tell, *(queue.deliver for queue in self._queues)):
+            try:
+                with explained(self._state.path):
+                    part()
+                    self._update_figures()
+            except StateError as error:
+                self._warn(str(error))
+
+    def _read(self) -> None:
+        analysis = self._analysis
+        reading = self._state.read(analysis.inputs, [], analysis.columns, self._after_a_batch)
+        for error in reading.errors:
+            self._warn(f"{error}; trying again")
+        if not reading.errors:
+            self._figures.caught_up_at = reading.began / 1e6
+            blind_spots = set(self._state.blind_spots(reading))
+            for sentence in sorted(blind_spots - self._blind_spots):
+                print(visible(mask_text(f"note: {sentence}")), file=sys.stderr)
+            self._blind_spots = blind_spots
+
+    def _after_a_batch(self) -> None:
+        if time.monotonic() > self._told_at + _SECONDS_BETWEEN_TELLINGS:
+            self._tell()
+            for queue in self._queues:
+                queue.deliver()
+            self._update_figures()
+            self._told_at = time.monotonic()
+
+    def _tell(self) -> None:
+        findings = self._state.findings
+        while news := findings.news(_TOLD_AT_ONCE):
+            wanted = [
+                replace(each, finding=self._analysis.with_links(each.finding))
+                for each in sorted(news, key=lambda each: each.finding.severity != "ERROR")
+                if not is_accepted(each.finding, self._accepted)
+            ]
+            for each in wanted:
+                if each.key not in self._shown:
+                    self._show(each.finding)
+                    self._shown.add(each.key)
+            with self._state.transaction():
+                findings.mark_as_told(news, counted=wanted)
+                for queue in self._queues:
+                    for each in wanted:
+                        if each.finding.severity != "INFO":
+                            queue.add(each)
+            self._shown.clear()
+        self._told_at = time.monotonic()
+
+    def _update_figures(self) -> None:
+        self._figures.copy_from(self._state)
+        self._figures.undelivered = {queue.receiver.name: len(queue) for queue in self._queues}
+
+    def _warn(self, text: str) -> None:
+        """The same trouble is not repeated every second."""
+        since = time.monotonic() - _SECONDS_BETWEEN_WARNINGS
+        self._warned_at = {each: at for each, at in self._warned_at.items() if at > since}
+        if text not in self._warned_at:
+            self._warned_at[text] = time.monotonic()
+            print(visible(mask_text(f"warning: {text}")), file=sys.stderr)

@@ -1,0 +1,108 @@
+"""Alerts as JSON for a webhook, with a `text` that Slack shows."""
+
+import json
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from html import escape
+from urllib.parse import urlsplit
+
+import httpx
+
+from agentidem_otel.internal.canonical import digest
+
+from ..checks.findings import plural
+from ..outputs.text import causes_of, facts_of, source_of, visible
+from ..outputs.triage import Bug, bugs_of
+from ..readers.sources.http import TRANSIENT, public_address, retry_after
+from ..report import Counts, Finding, Report, group_key
+from .alerts import MOST_IN_A_MESSAGE, Alert, Message, NotTaken
+
+# A flood is more findings of one bug than this, with no calm of that many seconds between two.
+_MOST_SENT_ALONE = 5
+_CALM_SECONDS = 600
+# Between the messages of a flood. The wait doubles from the first to the longest.
+_FIRST_WAIT, _LONGEST_WAIT = 2, 300
+_IDENTITIES_IN_TEXT = 10
+_MAX_LINE = 500
+TIMEOUT_SECONDS = 10
+
+
+@dataclass
+class _Flood:
+    findings: int = 0
+    sent_at: float = 0
+    wait: float = 0
+
+
+class Webhook:
+    name = "webhook"
+
+    def __init__(self, url: str) -> None:
+        # Its path is Slack's secret, so messages name only the host.
+        address = public_address(url, store="The webhook", example="https://hooks.example.com/a1")
+        self._url, self._host = url, urlsplit(address).netloc
+        self._floods: defaultdict[str, _Flood] = defaultdict(_Flood)
+
+    def topic_of(self, finding: Finding) -> str:
+        return ascii(group_key(finding))
+
+    def compose(self, topic: str, alerts: list[Alert]) -> list[Message]:
+        flood, now = self._floods[topic], time.monotonic()
+        if now > flood.sent_at + _CALM_SECONDS:
+            flood = self._floods[topic] = _Flood()
+        if now < flood.sent_at + flood.wait:
+            return []
+        flood.findings += len(alerts)
+        flood.sent_at = now
+        if flood.findings <= _MOST_SENT_ALONE:
+            return [_message([each]) for each in alerts]
+        has_more = len(alerts) == MOST_IN_A_MESSAGE
+        longer = min(max(_FIRST_WAIT, 2 * flood.wait), _LONGEST_WAIT)
+        flood.wait = _FIRST_WAIT if has_more else longer
+        return [_message(alerts)]
+
+    def send(self, message: Message) -> None:
+        headers = {"Content-Type": "application/json", "Idempotency-Key": message.key}
+        try:
+            with httpx.stream(
+                "POST", self._url, content=message.body, headers=headers, timeout=TIMEOUT_SECONDS
+            ) as reply:
+                status = reply.status_code
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise NotTaken(f"no reply from {self._host} ({type(error).__name__})") from None
+        if not reply.is_success:
+            raise NotTaken(
+                f"{self._host} answered HTTP {status}",
+                is_a_refusal=status not in TRANSIENT,
+                retry_after=retry_after(reply),
+            )
+
+
+def _message(alerts: list[Alert]) -> Message:
+    findings = [each.finding for each in alerts]
+    nothing = Counts(spans=0, operations=0, writes=0)
+    [bug] = bugs_of(Report(evidence="unsealed", counts=nothing, findings=findings, invariants=[]))
+    left_out = {"operations", "fix"} if len(findings) > 1 else None
+    body = {
+        "text": _text(bug),
+        "group": bug.group.model_dump(mode="json"),
+        "findings": [each.model_dump(mode="json", exclude=left_out) for each in findings],
+    }
+    return Message(digest(" ".join(each.key for each in alerts)), json.dumps(body).encode())
+
+
+def _text(bug: Bug) -> str:
+    group, example = bug.group, bug.example
+    facts = facts_of(example)
+    lines = [f"{group.severity}: {bug.heading}", example.message]
+    if group.count > 1:
+        lines = [f"{lines[0]} ({plural(group.count, 'finding')})", f"For example: {lines[1]}"]
+        named = [each.identity for each in bug.findings if each.identity]
+        shown = ", ".join(named[:_IDENTITIES_IN_TEXT]) + ", …" * bool(named[_IDENTITIES_IN_TEXT:])
+        facts = {"identities": shown, "cause": causes_of(group), "fix": group.fix or ""}
+        facts |= {"at": source_of(group) or "", "trace": example.link or ""}
+    facts["trace"] = facts.get("trace") or " ".join(example.all_trace_ids[:2])
+    lines += (f"{name}: {value}" for name, value in facts.items() if value)
+    # Slack reads <!channel> and <address|label> as markup.
+    return "\n".join(escape(visible(line[:_MAX_LINE]), quote=False) for line in lines)
