@@ -8,7 +8,7 @@ from pathlib import Path
 from agentidem_otel.tools.config import load_rules
 
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-_SETUP = ("python3 -m venv ", "pip install ", "make ")
+_NOT_RUN = ("python3 -m venv ", "pip install ", "make ", "agentidem-otel watch ")
 
 
 def follow(page: Path, folder: Path, programs: Path) -> list[str]:
@@ -24,7 +24,7 @@ def follow(page: Path, folder: Path, programs: Path) -> list[str]:
             assert load_rules(config=folder / "shown.toml")
         elif language == "sh":
             for line in body.splitlines():
-                if not line.startswith(_SETUP):
+                if not line.startswith(_NOT_RUN):
                     output = _run(line, folder, programs)
                     commands.append(line)
         else:

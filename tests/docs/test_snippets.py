@@ -31,6 +31,10 @@ def test_the_page_on_commands(tmp_path, monkeypatch):
         assert follow(ROOT / "docs/commands.md", tmp_path, PROGRAMS)
 
 
+def test_the_page_on_keeping_watch(tmp_path):
+    assert follow(ROOT / "docs/watch.md", tmp_path, PROGRAMS)
+
+
 def test_the_page_on_requests(tmp_path):
     assert follow(ROOT / "docs/requests.md", tmp_path, PROGRAMS)
 

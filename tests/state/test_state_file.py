@@ -40,6 +40,7 @@ def rewritten(rewrite):
         (rewritten(lambda data: data[:-100]), "damaged"),
         (rewritten(lambda data: data[:-9000] + bytes(5000) + data[-4000:]), "damaged"),
         (rewritten(lambda data: data.replace(b"p123", b"p124")), "checksum"),
+        (rewritten(lambda data: data.replace(b"writes0", b"writes1")), "hash"),
     ],
 )
 def test_it_is_refused_and_left_untouched(cron, change, words):

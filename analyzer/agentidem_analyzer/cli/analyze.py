@@ -127,6 +127,7 @@ def analyze(
             attributes=attribute or (),
             jaeger_ui=jaeger,
         )
+    gc.disable()  # rows hold no cycles, and the search for some takes a third of the time
     if state:
         _check_for_state(outputs, jobs=jobs, scheduler=scheduler)
         outputs.prepare(inputs=[str(state), *_files_in(inputs or [])])
@@ -137,7 +138,6 @@ def analyze(
         raise Exit(code)
     if retain:
         stores.warn("--retain has no effect without --state FILE")
-    gc.disable()  # rows hold no cycles, and the search for some takes a third of the time
     with opened(analysis.inputs, analysis.columns) as sources:
         outputs.prepare(inputs=(source.location for source in sources))
         _hint_at_speed(sources)

@@ -1,5 +1,6 @@
 """The `watch` command: judge spans as they come, and alert on each new finding."""
 
+import gc
 import sys
 from contextlib import ExitStack, redirect_stdout, suppress
 from functools import partial
@@ -114,6 +115,9 @@ def watch(
         )
         if metrics:
             running.enter_context(serving(metrics, figures))
+        # Rows hold no cycles, and a search for some after every few would take much of the time.
+        gc.freeze()
+        gc.set_threshold(200_000, 1, 1)
         print("Watching. Ctrl-C stops it, and loses nothing.", file=sys.stderr)
         watching.run(seconds)
 

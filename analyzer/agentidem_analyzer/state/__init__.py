@@ -5,7 +5,7 @@
     findings         which findings are new or have grown, and which must still wait
     state            one reading, from the input to a report
 
-A batch is saved in one transaction, together with how far its input has been read.
+A batch is saved in the same transaction as how far its input has been read.
 """
 
 from .state import State, open_state, stored_report

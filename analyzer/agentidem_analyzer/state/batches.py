@@ -1,4 +1,4 @@
-"""New input, in the pieces that are each saved in one transaction."""
+"""New input, in pieces that are each saved whole or not at all."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field

@@ -21,12 +21,13 @@ _APPLICATION_ID = int.from_bytes(b"AIDM")
 _MAGIC = b"SQLite format 3\0"
 _WAIT_SECONDS = 60  # for a reader, or for a writer's transaction
 _CHECKSUM_BYTES = 4
+_CACHE_KIB = 8 * 1024
 
 # Each `content` is `packed`. A `time` is that of the newest span when the row was last added to.
 _TABLES = {
     "memory": "(id INTEGER PRIMARY KEY, content BLOB)",
-    "groups": "(id INTEGER PRIMARY KEY, stage TEXT, key TEXT, time INT, is_sensitive INT,"
-    " is_stale INT, content BLOB)",
+    "groups": "(id INTEGER PRIMARY KEY, stage TEXT, key TEXT, hash INT, time INT,"
+    " is_sensitive INT, is_stale INT, content BLOB)",
     "same_name": "(name TEXT, write_key BLOB, owner TEXT, time INT, with_identity INT)",
     "ledgers": "(key TEXT PRIMARY KEY, time INT, is_waiting INT, content BLOB)",
     "findings": "(id INTEGER PRIMARY KEY, owner TEXT, time INT, is_news INT, span_time INT,"
@@ -37,7 +38,8 @@ _TABLES = {
     " content BLOB)",
 }
 _INDEXES = (
-    "UNIQUE INDEX groups_by_key ON groups (key, stage)",
+    # A small index, since a batch changes pages all over it.
+    "INDEX groups_by_hash ON groups (hash)",
     "INDEX groups_by_time ON groups (time)",
     "INDEX stale_groups ON groups (stage) WHERE is_stale",
     "INDEX same_name_by_key ON same_name (write_key, with_identity)",
@@ -65,6 +67,10 @@ def packed(value: object) -> bytes:
     """With a checksum: SQLite does not notice a changed byte inside a value."""
     content = msgpack.encode(value)
     return crc32(content).to_bytes(_CHECKSUM_BYTES) + content
+
+
+def hash_of(stage: str, key: str) -> int:
+    return crc32(f"{stage} {key}".encode())
 
 
 def unpacked(content: bytes, into: type[T]) -> T:
@@ -128,6 +134,7 @@ def for_writing(path: Path) -> Iterator[sqlite3.Connection]:
             database.execute("PRAGMA busy_timeout = 0")
             _is_ours(database, path)
         database.execute(f"PRAGMA busy_timeout = {_WAIT_SECONDS * 1000}")
+        database.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
         lock = held.enter_context(closing(_locked(path)))
         if not _is_ours(database, path):
             _create(database)
@@ -234,6 +241,9 @@ def _check(database: sqlite3.Connection) -> None:
     [verdict] = database.execute("PRAGMA integrity_check(1)").fetchone()
     if verdict != "ok":
         raise _DamagedRow(verdict.splitlines()[-1])
+    for stage, key, its_hash in database.execute("SELECT stage, key, hash FROM groups"):
+        if hash_of(stage, key) != its_hash:
+            raise _DamagedRow("a key does not match its hash")
     for name, columns in _TABLES.items():
         if "content" in columns:
             for [content] in database.execute(f"SELECT content FROM {name}"):

@@ -33,7 +33,7 @@ from .batches import Batch
 from .database import now, packed, signature, unpacked
 from .findings import NEVER, Findings, Found, Moment
 
-BATCH_BYTES = 16 * MIB
+BATCH_BYTES = 4 * MIB
 _DIGESTED_BYTES = 4096
 # What the Collector and logrotate put into the name of a file that they rotate.
 _ROTATED = r"({stem}-\d{{4}}-\d\d-\d\dT[\w.-]+{suffix}|{name}[.-]\d[\d_-]*)(\.gz|\.zst)?"
@@ -194,10 +194,10 @@ class _Reader:
             data = self._rest + more
             cut = _last_cut(self.cursor.framing, data)
             cut = cut or (len(data) if len(data) > MAX_RECORD_BYTES else 0)
-            self._rest = data[cut:]
+            data, self._rest, more = data[:cut], data[cut:], b""
             if cut:
-                batch, state = self._read(data[:cut])
-                self._move_past(data[:cut], state)
+                batch, state = self._read(data)
+                self._move_past(data, state)
                 yield batch
 
     def the_rest(self, packing: list[str]) -> tuple[Batch, list[Problem]]:

@@ -97,6 +97,9 @@ class Findings:
             same = (x for span in stored.spans for x in places.get((stored.subject, span), ()))
             row = next((x for x in same if x in earlier), None)
             before, since = earlier.pop(row, (None, None))
+            is_the_same = before and (before.finding, before.size) == (stored.finding, stored.size)
+            if is_the_same and not (restart and since):
+                continue
             if before:
                 stored.told = _Size(*map(min, before.told, stored.size))
             if _is_certain(each.finding, stored):

@@ -21,10 +21,10 @@ from ..checks.totals import Context, Totals, context_of
 from ..checks.write import needs_every_write
 from ..engine.job import Job, Summary
 from ..engine.reducing import reduce
-from ..engine.rows import Outbox, Partition, Stage, WriteRows, decode_record, decode_rows
+from ..engine.rows import Outbox, Partition, Stage, decode_record, decode_rows
 from ..report import Finding
 from . import breaches
-from .database import packed, unpacked
+from .database import hash_of, packed, unpacked
 from .findings import AT_ONCE, Findings, Found, Moment
 from .memory import Memory
 
@@ -65,7 +65,7 @@ class _Group:
 
 
 class Groups:
-    """For one transaction."""
+    """For one batch."""
 
     def __init__(
         self, database: Connection, memory: Memory, findings: Findings, job: Job, forget_before: int
@@ -109,8 +109,9 @@ class Groups:
     def _load(self, partition: Partition) -> _Group:
         stage, key = partition.stage, str(partition.place)
         if (group := self._loaded[stage].get(key)) is None:
-            select = "SELECT id, time, content FROM groups WHERE key = ? AND stage = ?"
-            if found := self._database.execute(select, (key, stage.value)).fetchone():
+            select = "SELECT id, time, content FROM groups WHERE hash = ? AND key = ? AND stage = ?"
+            place = (hash_of(stage, key), key, str(stage))
+            if found := self._database.execute(select, place).fetchone():
                 group = _Group(unpacked(found[2], _Stored), row=found[0], time=found[1])
                 if stage is not Stage.INVOCATIONS:  # part of one would look like a loss
                     parts = group.stored.parts.items()
@@ -150,16 +151,17 @@ class Groups:
         group = self._loaded[stage][key]
         if not group.is_touched:
             return
-        stored, owner = group.stored, f"{stage.value} {key}"
+        stored, owner = group.stored, f"{stage} {key}"
         rows = list(decode_rows(stage, [part.rows for part in stored.parts.values()]))
-        if stage is Stage.WRITES and not stored.has_findings and _is_plain(rows, context):
+        if not (stored.has_findings or stored.sent_to) and _is_plain(stage, rows, context):
             return
         summary, outbox = reduce(self._job, stage, context, rows)
         sent = outbox.encode()
         for target in {*stored.sent_to, *sent}:
             self._put(target, owner, sent.get(target))
         stored.sent_to = list(sent)
-        self._memory.learn(summary.totals)
+        if stage is not Stage.INVOCATIONS:
+            self._memory.learn(summary.totals)
         self._recount(stored, summary.totals)
         if stage is Stage.WRITES and needs_every_write(context):
             summary.totals.findings += self._of_same_name(owner, summary.totals.same_name_writes)
@@ -242,15 +244,16 @@ class Groups:
             if self._memory.judged_under.get(name) != digest:
                 self._memory.judged_under[name] = digest
                 update = f"UPDATE groups SET is_stale = 1 WHERE stage = ? AND {condition}"
-                self._database.execute(update, [stage.value])
+                self._database.execute(update, [str(stage)])
 
     def _save(self, stage: Stage) -> None:
-        touched = [(key, group) for key, group in self._loaded[stage].items() if group.is_touched]
-        touched.sort(key=lambda each: each[0])  # the index's order, so each page is visited once
-        self._database.executemany(
-            "REPLACE INTO groups VALUES (?, ?, ?, ?, ?, 0, ?)",
-            ((x.row, stage.value, k, x.time, x.is_sensitive, packed(x.stored)) for k, x in touched),
+        name = stage.value
+        rows = (
+            (x.row, name, key, hash_of(name, key), x.time, x.is_sensitive, packed(x.stored))
+            for key, x in self._loaded[stage].items()
+            if x.is_touched
         )
+        self._database.executemany("REPLACE INTO groups VALUES (?, ?, ?, ?, ?, ?, 0, ?)", rows)
 
 
 def context_in(memory: Memory, job: Job) -> Context:
@@ -269,9 +272,11 @@ def forget_groups(database: Connection, before: int) -> bool:
     return database.execute("DELETE FROM groups WHERE time < ?", [before]).rowcount > 0
 
 
-def _is_plain(parts: list[WriteRows], context: Context) -> bool:
-    """The usual case: a hash that has been seen once, of a write that matters only if repeated."""
-    if len(parts) != 1 or needs_every_write(context):
+def _is_plain(stage: Stage, parts: list[Any], context: Context) -> bool:
+    """A trace with no record; or a hash seen once, of a write that matters only if repeated."""
+    if stage is Stage.TRACES:
+        return not any(rows.records or rows.client_spans for rows in parts)
+    if stage is Stage.INVOCATIONS or len(parts) != 1 or needs_every_write(context):
         return False
     [rows] = parts
     hashed = (rows.by_identity, rows.by_key, rows.by_spelling, rows.unmarked)

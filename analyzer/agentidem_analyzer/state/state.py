@@ -1,9 +1,11 @@
 """One reading: all that is new in the inputs is judged with what is remembered, and saved."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from sqlite3 import Connection
 
@@ -36,6 +38,8 @@ from .queries import Queries, Store, name_of
 
 # However short the grace, a writer gets this long to finish a line, and a store to show a span.
 _LEAST_WAIT = 60_000_000
+# A commit waits for the disk, so several batches share one.
+_SECONDS_IN_A_TRANSACTION = 1
 
 
 @dataclass(kw_only=True)
@@ -97,7 +101,7 @@ class State:
         inputs: list[str | InputFile | Query],
         spans: list[Span],
         columns: Columns | None,
-        after_each_batch: Callable[[], None] = lambda: None,
+        after_each_commit: Callable[[], None] = lambda: None,
     ) -> Reading:
         memory = self.memory
         reading = Reading(
@@ -112,13 +116,18 @@ class State:
         files = Files(self.database, self.findings, self._job, max(0, _LEAST_WAIT - self.grace))
         overlap = max(self.grace, _LEAST_WAIT)
         queries = Queries(self.database, memory, self._job, overlap, oldest_doubt)
-        for batch in self._batches(inputs, spans, columns, files, queries, reading):
+        batches = self._batches(inputs, spans, columns, files, queries, reading)
+        for first in batches:
             with self.transaction():
-                self._add(batch, reading)
-                batch.remember()
-            after_each_batch()
+                deadline = time.monotonic() + _SECONDS_IN_A_TRANSACTION
+                for batch in chain([first], batches):
+                    self._add(batch, reading)
+                    batch.remember()
+                    if time.monotonic() > deadline:
+                        break
+            after_each_commit()
         while self._judge_stale(reading):
-            after_each_batch()
+            after_each_commit()
         if not reading.errors:
             self._finish(files, reading)
         return reading

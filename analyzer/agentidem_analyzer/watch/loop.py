@@ -63,7 +63,7 @@ class Watch:
 
     def _read(self) -> None:
         analysis = self._analysis
-        reading = self._state.read(analysis.inputs, [], analysis.columns, self._after_a_batch)
+        reading = self._state.read(analysis.inputs, [], analysis.columns, self._after_a_commit)
         for error in reading.errors:
             self._warn(f"{error}; trying again")
         if not reading.errors:
@@ -73,7 +73,7 @@ class Watch:
                 print(visible(mask_text(f"note: {sentence}")), file=sys.stderr)
             self._blind_spots = blind_spots
 
-    def _after_a_batch(self) -> None:
+    def _after_a_commit(self) -> None:
         if time.monotonic() > self._told_at + _SECONDS_BETWEEN_TELLINGS:
             self._tell()
             for queue in self._queues:
