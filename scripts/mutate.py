@@ -25,7 +25,9 @@ MUTANTS = COPY / "mutants"
 MODULES = [
     "checks",
     "invariants",
+    "dialects/calls.py",
     "dialects/folding.py",
+    "dialects/overlap.py",
     "dialects/same_write.py",
     "resends.py",
     "suite/verdict",

@@ -109,13 +109,15 @@ class Analysis:
     @contextmanager
     def of_news(self, path: Path, retain: Duration | None) -> Iterator[Report]:
         """Read what is new. Unless the block ends well, the next run reports the same again."""
+        from .state import report_of_news
+
         with self.state(path, retain) as state:
             reading = state.read(self.inputs, self._spans, self.columns)
             if reading.errors:
                 raise reading.errors[0]
             news = state.findings.news()
             self._options["state"] = [os.fsdecode(path)]
-            yield self._described(state.report(news, reading), reading.inputs)
+            yield self._described(report_of_news(state, news, reading), reading.inputs)
             with state.transaction():
                 state.findings.mark_as_told(news, counted=news)
 

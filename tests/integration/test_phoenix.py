@@ -75,3 +75,14 @@ def test_our_own_spans_through_the_command(phoenix):
     assert (done.returncode, found) == (1, {name for name, n in effects.items() if n > 1})
     with pytest.raises(InputError, match="no project 'defualt'; the nearest are: default"):
         analyze(Phoenix(phoenix, "defualt"))
+
+
+def test_a_state_follows_it(phoenix, tmp_path, monkeypatch):
+    monkeypatch.setenv("OTEL_RESOURCE_ATTRIBUTES", "openinference.project.name=followed")
+    found = []
+    for runs in (1, 2):
+        agents.run("busy", "shop", {"http/protobuf": phoenix}, "http/protobuf", 1)
+        wait_for(phoenix, "followed", 4 * runs)
+        report = analyze(Phoenix(phoenix, "followed"), state=tmp_path / "state.db")
+        found.append((report.counts.spans, report.safety))
+    assert found == [(4, "safe"), (4, "unsafe")]

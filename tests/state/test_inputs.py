@@ -109,6 +109,14 @@ def test_jaeger_is_asked_only_for_recent_spans_and_each_counts_once(server, cron
     assert codes(ask()) == ["duplicate_write"]
 
 
+def test_a_misspelled_service_is_named_beside_one_that_has_spans(server, cron):  # noqa: F811
+    server.spans = [op(at=ago(1000))]
+    for _ in range(2):
+        report = analyze(Jaeger(server.url, "shop"), Jaeger(server.url, "shpo"), state=cron.state)
+        [sentence] = [each for each in report.not_covered if "Jaeger" in each]
+        assert "no service 'shpo'" in sentence
+
+
 def test_a_query_reaches_back_for_the_seal_of_a_long_invocation(server, cron, wait):  # noqa: F811
     began = ago(0)
     for index in range(4):

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from agentidem_otel import attributes as attr
 
-from ..dialects.folding import without_other_views
+from ..dialects.overlap import without_other_views
 from ..durations import spell
 from ..model import Record
 from ..report import Finding, safety_of

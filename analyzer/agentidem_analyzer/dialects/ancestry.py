@@ -8,6 +8,8 @@ from ..model import Record
 
 # More layers than any real call has. The limit keeps the work linear in a deep trace.
 MAX_LAYERS = 16
+# How many calls in flight each is compared with, which keeps the work linear in a busy trace.
+MAX_NEIGHBOURS = 256
 
 
 class Ancestry:

@@ -10,12 +10,11 @@ the span of a `@write`. Counted as they stand they would look like duplicates, s
 - A request is innermost of all, and goes among the `sends` of its write (see `requests`).
 - Each innermost record stays an attempt of its own, so a retry inside a call is never lost.
 
-Parent ids say which record is inside which. Some instrumentations keep a tree of their own, and
-exports lose spans, so calls that parents leave apart are then joined if they overlap in time and
-are evidently the same.
+Parent ids say which record is inside which. Calls that they leave apart are then joined if they
+overlap in time and are evidently the same (see `overlap`).
 """
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import combinations
@@ -29,18 +28,14 @@ from ..model import APPROVAL, PROBE, Record
 from ..resends import in_order
 from . import client_spans
 from .ancestry import MAX_LAYERS, Ancestry
+from .calls import Call, combine, is_same_identity, layer_of, place_in
 from .nesting import calls_itself, is_nested_in_itself
+from .overlap import Overlaps
 from .requests import RequestContext, place
-from .same_write import Match, match_of, may_share_a_value
+from .same_write import Match, match_of
 from .survey import ToolSeen
 from .tools import arguments_for, names_are_related, under_rule, within_size_limit
 from .unknown import without_lesser_views
-
-# How many calls in flight each is compared with, which keeps the work linear in a busy trace.
-_MAX_NEIGHBOURS = 256
-
-# The microseconds that may lie between the spans of two decorators on one function.
-_DECORATOR_TIME = 20_000
 
 _UNSEEN_WRITE = "a write that is not among its spans"
 
@@ -55,14 +50,6 @@ class ToolContext:
     # The tools that leave a span of ours whenever they really run.
     tools_with_own_spans: frozenset[str] = frozenset()
     requests: RequestContext = field(default_factory=RequestContext)
-
-
-@dataclass
-class _Call:
-    """One attempt so far, and the records that it stands for, innermost first."""
-
-    record: Record
-    layers: list[Record]
 
 
 def fold(
@@ -106,37 +93,6 @@ def fold(
     return place(attempts, requests + sends, owner_of, context.requests)
 
 
-def without_other_views(records: list[Record]) -> list[Record]:
-    """One identity's ordered records, less the second view of a call that is in two traces.
-
-    Some instrumentations start traces of their own, where `fold` never sees both spans.
-    """
-    kept: list[Record] = []
-    in_flight: list[tuple[Record, set[str]]] = []
-    for record in records:
-        if not record.foreign:
-            kept.append(record)
-            continue
-        in_flight = [each for each in in_flight[-_MAX_NEIGHBOURS:] if each[0].end >= record.start]
-        for outer, layers in in_flight:
-            if record.layer not in layers and _is_another_view(outer, record):
-                layers.add(record.layer)
-                break
-        else:
-            kept.append(record)
-            in_flight.append((record, {record.layer}))
-    return kept
-
-
-def _is_another_view(outer: Record, inner: Record) -> bool:
-    same_place = (outer.service, outer.process) == (inner.service, inner.process)
-    if outer.trace_id == inner.trace_id or not same_place or outer.status != inner.status:
-        return False
-    if {outer.result, inner.result} <= {None, "null", '"null"'}:  # only the times can tell
-        return max(inner.start - outer.start, abs(outer.end - inner.end)) <= _DECORATOR_TIME
-    return outer.result == inner.result and inner.end <= outer.end + _DECORATOR_TIME
-
-
 class _Folder:
     def __init__(
         self,
@@ -167,7 +123,7 @@ class _Folder:
             last_inside |= {id(outer): chain for outer in chain}
         calls = [call for chain in chains if (call := self._call_of(chain, last_inside))]
         attempts = []
-        for call in self._join_overlapping(calls):
+        for call in Overlaps(self._parents, self._is_its_write).joined(calls):
             attempts.append(self._finished(call))
             for layer in _as_far_as_ours(call.layers):
                 self._attempts_in[id(layer)].append(attempts[-1])
@@ -211,14 +167,14 @@ class _Folder:
 
     def _is_same_call(self, outer: Record, inner: Record) -> bool:
         if inner.foreign:
-            if _layer_of(outer) == _layer_of(inner) and outer.arguments and inner.arguments:
+            if layer_of(outer) == layer_of(inner) and outer.arguments and inner.arguments:
                 return outer.name == inner.name
             hides_a_write = outer.kind == attr.READ and self._writes(inner)
             return _names_agree(outer, inner) and not hides_a_write
         if inner.kind == attr.READ:
             return outer.foreign and outer.name == inner.name and not self._writes(outer)
         if not outer.layer:  # nested `@write`s each count; one around a hook may be the same call
-            return bool(inner.layer) and _is_same_identity(outer, inner)
+            return bool(inner.layer) and is_same_identity(outer, inner)
         return self._is_its_write(outer, inner)
 
     def _is_its_write(self, call: Record, write: Record) -> bool:
@@ -237,27 +193,27 @@ class _Folder:
         rule = self._rules.get(tool_span.name)
         return rule is not None and rule.kind == "write"
 
-    def _call_of(self, chain: list[Record], last_inside: dict[int, list[Record]]) -> _Call | None:
+    def _call_of(self, chain: list[Record], last_inside: dict[int, list[Record]]) -> Call | None:
         """The attempt that a chain's innermost record stands for, if it is one."""
         size = next((n for n, x in enumerate(chain) if last_inside[id(x)] is not chain), len(chain))
         layers = chain[:size]
         if not all(record.foreign for record in layers):
-            return _Call(_combine(layers), chain)
+            return Call(combine(layers), chain)
         last = last_inside[id(chain[size])] if size < len(chain) else chain
         if all(record.foreign for record in last):
             return self._call_under_rule(chain, layers)
         # Only tool spans saw this, beside a later attempt that has a record of ours.
-        beside = last[_place_in(last, chain[size]) - 1]
-        if _layer_of(beside) != _layer_of(layers[-1]):
+        beside = last[place_in(last, chain[size]) - 1]
+        if layer_of(beside) != layer_of(layers[-1]):
             if layers[-1].start <= beside.end and beside.start <= layers[-1].end:
                 return None  # another instrumentation's view of that same attempt
             return self._call_under_rule(chain, layers)
         if beside.arguments != layers[-1].arguments:
             return self._call_under_rule(layers, layers)
-        retry = _combine(last).as_tried_in(_combine(layers))
-        return _Call(replace(retry, fault=None), chain)
+        retry = combine(last).as_tried_in(combine(layers))
+        return Call(replace(retry, fault=None), chain)
 
-    def _call_under_rule(self, chain: list[Record], layers: list[Record]) -> _Call | None:
+    def _call_under_rule(self, chain: list[Record], layers: list[Record]) -> Call | None:
         """A call that only tool spans saw. `layers` are those that speak of this attempt."""
         chain = [record for record in chain if record.foreign]
         name = max(
@@ -267,7 +223,7 @@ class _Folder:
         )
         if name is None:
             return None
-        call = _combine([self._unknown_if_unfinished(record) for record in layers])
+        call = combine([self._unknown_if_unfinished(record) for record in layers])
         reply_lost = call.status == attr.SUCCESS and call.observation == attr.LOST
         if not reply_lost:
             call.result = next((record.result for record in layers if record.result), None)
@@ -284,11 +240,11 @@ class _Folder:
         record = under_rule(call, rule)
         inner = self._called_itself.get(id(chain[0]))
         passes_on = inner and inner.result == chain[0].result
-        if inner and passes_on and _is_same_identity(record, under_rule(inner, rule)):
+        if inner and passes_on and is_same_identity(record, under_rule(inner, rule)):
             # All that its span shows is how the inner call went.
             record = replace(record, status=attr.UNKNOWN, observation=attr.LOST)
             record.effect_id, record.effect_hash = None, ""
-        return _Call(record, chain)
+        return Call(record, chain)
 
     def _unknown_if_unfinished(self, record: Record) -> Record:
         """A call that should have a result and has none may have paused, after its effect."""
@@ -301,70 +257,7 @@ class _Folder:
             return replace(record, status=attr.UNKNOWN, observation=attr.LOST)
         return record
 
-    def _join_overlapping(self, calls: list[_Call]) -> list[_Call]:
-        """Each call takes in at most one record of each other layer, so no attempt is lost."""
-        joined: list[_Call] = []
-        recent: deque[_Call] = deque(maxlen=_MAX_NEIGHBOURS)
-        by_identity: defaultdict[tuple[str, str], deque[_Call]] = defaultdict(
-            lambda: deque(maxlen=_MAX_NEIGHBOURS)
-        )
-        for call in sorted(calls, key=lambda each: (each.record.start, -each.record.end)):
-            alike = by_identity[call.record.name, call.record.identity_hash]
-            for in_flight in (alike, recent):
-                while in_flight and _end_of(in_flight[0]) < call.record.start:
-                    in_flight.popleft()
-            outer = next((x for x in (*alike, *recent) if self._is_around(x, call)), None)
-            if outer is None:
-                for calls_so_far in (joined, recent, alike):
-                    calls_so_far.append(call)
-            else:
-                joined_record = _combine([call.record, outer.record])
-                if joined_record.foreign and not joined_record.identity_hash:
-                    how = {"status": joined_record.status, "observation": joined_record.observation}
-                    joined_record = replace(outer.record, **how)
-                outer.record = joined_record
-                outer.layers = call.layers + _not_in(call.layers, outer.layers)
-        return joined
-
-    def _is_around(self, earlier: _Call, later: _Call) -> bool:
-        """Whether `later`, which parents do not place inside `earlier`, is the same call."""
-        outer, inner = earlier.record, later.record
-        only_outer = _not_in(later.layers, earlier.layers)
-        only_inner = _not_in(earlier.layers, later.layers)
-        if not only_outer or inner.start > max(record.end for record in only_outer):
-            return False
-        if set(map(_layer_of, only_outer)) & set(map(_layer_of, only_inner)):
-            return False  # one layer does not see a call twice
-        if outer.effect_hash and inner.effect_hash not in ("", outer.effect_hash):
-            return False
-        if outer.foreign and inner.foreign:
-            # These may be two agents at work at once. Only an equal result shows one call.
-            same_result = outer.result is not None and outer.result == inner.result
-            return (same_result and _is_same_identity(outer, inner)) or self._is_cut_off(
-                later, outer
-            )
-        if outer.foreign:
-            return _is_beside_its_tool_span(later, outer)
-        if inner.foreign:
-            ends_inside = inner.end <= max(record.end for record in only_outer)
-            return ends_inside and _is_beside_its_tool_span(earlier, inner)
-        if not outer.layer or (not inner.layer and inner.parent_id == outer.parent_id):
-            return False  # a write inside a hook would not be its sibling
-        if outer.wraps_writes and inner.kind == attr.WRITE and inner.ledger_id == outer.ledger_id:
-            hook = next(record for record in earlier.layers if record.span_id == outer.span_id)
-            same_tool = any(record.name == outer.name for record in later.layers)
-            return self._is_its_write(hook, inner) or same_tool
-        return _is_same_identity(outer, inner)
-
-    def _is_cut_off(self, call: _Call, tool: Record) -> bool:
-        """MCP's span of this tool's call, whose parent a filter has dropped."""
-        top = call.layers[-1]
-        is_an_orphan = bool(top.parent_id) and top.parent_id not in self._parents
-        is_inside = top.end <= tool.end and top.parent_id != tool.parent_id
-        is_bare = top.layer == "mcp" and not top.arguments
-        return is_bare and is_an_orphan and is_inside and names_are_related(tool.name, top.name)
-
-    def _finished(self, call: _Call) -> Record:
+    def _finished(self, call: Call) -> Record:
         record = within_size_limit(call.record) if call.record.foreign else call.record
         if record.kind != attr.WRITE or record.status == attr.FAILED:
             return record
@@ -388,66 +281,11 @@ def _as_far_as_ours(layers: list[Record]) -> list[Record]:
     return layers[: next((n + 1 for n, x in enumerate(layers) if not x.foreign), MAX_LAYERS)]
 
 
-def _end_of(call: _Call) -> int:
-    return max(record.end for record in call.layers)
-
-
-def _combine(layers: list[Record]) -> Record:
-    """One new record for these layers of one attempt, which come innermost first."""
-    ours = [record for record in layers if not record.foreign]
-    # A tool span shows only that there was an error, where our own spans have classified it.
-    judge = ours[0] if ours else layers[0]
-    status = judge.status
-    if status == attr.UNKNOWN and (judge.error or judge.pending):
-        status = attr.SUCCESS if layers[0].status == attr.SUCCESS else status
-    observation, basis = judge.observation, judge.basis if status == judge.status else ""
-    if basis == attr.OWN_ERROR and layers[0].status == attr.SUCCESS:
-        # The app raised after a call that returned. That call may have refused, or acted.
-        status, observation, basis = attr.UNKNOWN, attr.LOST, attr.UNCLASSIFIED
-    callers = layers[_place_in(layers, judge) :]
-    if status == attr.SUCCESS and any(each.observation != attr.RECEIVED for each in callers):
-        observation = attr.LOST
-    declared = next((record for record in ours if not record.layer), judge)
-    fault = next((record.fault for record in layers if record.fault), None)
-    return replace(declared, status=status, observation=observation, basis=basis, fault=fault)
-
-
-def _is_beside_its_tool_span(ours: _Call, tool_span: Record) -> bool:
-    """Some instrumentations keep a tree of their own, which leaves our span outside theirs."""
-    record = ours.record
-    if any(each.foreign for each in ours.layers):
-        # Two instrumentations, of which one is around our span already.
-        same_result = any(x.result == tool_span.result for x in ours.layers if x.result)
-        return same_result and _is_same_identity(record, tool_span)
-    hides_a_write = record.kind == attr.READ and tool_span.kind == attr.WRITE
-    same_name = any(each.name == tool_span.name for each in ours.layers)
-    return same_name and not hides_a_write and may_share_a_value(tool_span, record)
-
-
-def _layer_of(record: Record) -> tuple[str, bool]:
-    """Our hook for a framework has the same name as that framework's own spans."""
-    return record.layer, record.foreign
-
-
 def _names_agree(outer: Record, inner: Record) -> bool:
     over_mcp = inner.layer.partition(".")[0] == "mcp"
     return outer.name == inner.name or (over_mcp and names_are_related(outer.name, inner.name))
 
 
-def _is_same_identity(one: Record, other: Record) -> bool:
-    both_write = one.kind == other.kind == attr.WRITE
-    same = (one.name, one.identity_hash) == (other.name, other.identity_hash)
-    return both_write and same and bool(one.identity_hash)
-
-
 def _specificity(rule: ToolRule) -> tuple[bool, bool, bool]:
     """Each layer of a call may have a rule under its own name. The highest of these is used."""
     return (rule.from_command_line, rule.kind == "write", bool(rule.identity))
-
-
-def _place_in(records: list[Record], wanted: Record) -> int:
-    return next(at for at, record in enumerate(records) if record is wanted)
-
-
-def _not_in(known: list[Record], records: list[Record]) -> list[Record]:
-    return [record for record in records if not any(record is each for each in known)]

@@ -13,7 +13,7 @@ from typing import Any, Final
 from agentidem_otel.tools.rules import ABSENT, ToolRule, find
 
 from ..model import Record, Span
-from .ancestry import Ancestry
+from .ancestry import MAX_NEIGHBOURS, Ancestry
 from .nesting import is_nested_in_itself
 from .tool_span import ToolSpan, arguments_of
 
@@ -36,7 +36,6 @@ _KINDS = (
     "langsmith.span.kind",
     "mlflow.spanType",
 )
-_MAX_NEIGHBOURS = 256
 
 
 def ruled_name(name: str, rules: Mapping[str, ToolRule]) -> str | None:
@@ -105,7 +104,7 @@ def without_lesser_views(records: list[Record], parents: Mapping[str, str]) -> l
     recent: defaultdict[str, list[Record]] = defaultdict(list)
     for record in records:
         alike = recent[record.name.rpartition(".")[2]]
-        for other in alike[-_MAX_NEIGHBOURS:]:
+        for other in alike[-MAX_NEIGHBOURS:]:
             is_one_call = record.end <= other.end and record.parent_id != other.parent_id
             if is_one_call and record.is_a_guess != other.is_a_guess:
                 lesser.add(id(record if record.is_a_guess else other))

@@ -8,7 +8,7 @@ from ..checks.grouping import across_scopes, group_by, is_about_a_write, write_k
 from ..checks.invocation import Invocation, InvocationResult
 from ..checks.ordering import in_causal_order
 from ..checks.totals import Context
-from ..dialects.folding import without_other_views
+from ..dialects.overlap import without_other_views
 from ..model import Execution, Record, Settings
 from ..resends import in_order
 from .evaluation import Invariant, Per, Tally, Verdict, evaluate

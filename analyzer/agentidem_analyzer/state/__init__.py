@@ -1,13 +1,14 @@
 """What `--state` remembers between runs. It holds no rule: the engine's stages judge its groups.
 
-    files, queries   what is new in the input, as batches
-    groups, ledgers  what the batches have added up to, judged again wherever one touches it
-    findings         which findings are new or have grown, and which must still wait
-    state            one reading, from the input to a report
+    reading, files, queries  what is new in the input, as batches
+    groups, ledgers          what the batches add up to, judged again wherever one touches it
+    findings                 which findings are new or have grown, and which must still wait
+    state, reports           the order of all that, and what comes of it
 
 A batch is saved in the same transaction as how far its input has been read.
 """
 
-from .state import State, open_state, stored_report
+from .reports import blind_spots, report_of_news, stored_report
+from .state import State, open_state
 
-__all__ = ["State", "open_state", "stored_report"]
+__all__ = ["State", "blind_spots", "open_state", "report_of_news", "stored_report"]

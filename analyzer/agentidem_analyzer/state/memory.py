@@ -38,6 +38,7 @@ class Memory(Struct):
     rules_changed_at: int | None = None
     # By the name of each query, when its last whole answer was asked for.
     fetched_at: dict[str, int] = {}
+    queries_with_spans: set[str] = set()
 
     @classmethod
     def load(cls, database: Connection) -> "Memory":

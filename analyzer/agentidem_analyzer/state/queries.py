@@ -53,7 +53,7 @@ class Queries:
         self._oldest_doubt = oldest_doubt
 
     def batches(self, query: Store, columns: Columns | None) -> Iterator[Batch]:
-        """Raises `NothingThere` after the last, if the answer was empty."""
+        """Raises `NothingThere` after the last, if the query has never given a span."""
         name, asked_at = name_of(query), now()
         last_asked_at = self._memory.fetched_at.get(name, 0)
         start = min(last_asked_at, self._oldest_doubt or last_asked_at) - self._overlap
@@ -70,9 +70,11 @@ class Queries:
                     batch = Batch.of_spans(self._job, some, min(ended, asked_at))
                     batch.remember = partial(self._save_spans, name, some, asked_at)
                     yield batch
-        except NothingThere:
+        except NothingThere as error:
             yield last
-            raise
+            if name not in self._memory.queries_with_spans:
+                raise NothingThere(str(error).partition(" in the last ")[0]) from None
+            return
         if broke_off := next((each for each in problems if each.cause.startswith(BROKE_OFF)), None):
             raise InputError(str(broke_off))  # the next query covers this time again
         last.problems = problems
@@ -83,6 +85,7 @@ class Queries:
         return self._database.execute(select, [_id_of(span)]).fetchone() is None
 
     def _save_spans(self, name: str, spans: list[Span], asked_at: int) -> None:
+        self._memory.queries_with_spans.add(name)
         rows = ((_id_of(span), name, asked_at) for span in spans)
         self._database.executemany("REPLACE INTO fetched VALUES (?, ?, ?)", rows)
 

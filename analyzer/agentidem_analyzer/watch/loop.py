@@ -13,7 +13,7 @@ from ..errors import StateError
 from ..outputs.accepted import Entries, is_accepted
 from ..outputs.text import visible
 from ..report import Finding
-from ..state import State
+from ..state import State, blind_spots
 from ..state.database import explained
 from .alerts import Queue, Receiver
 from .metrics import Figures
@@ -66,12 +66,12 @@ class Watch:
         reading = self._state.read(analysis.inputs, [], analysis.columns, self._after_a_commit)
         for error in reading.errors:
             self._warn(f"{error}; trying again")
-        if not reading.errors:
+        if reading.is_whole:
             self._figures.caught_up_at = reading.began / 1e6
-            blind_spots = set(self._state.blind_spots(reading))
-            for sentence in sorted(blind_spots - self._blind_spots):
+            sentences = set(blind_spots(self._state, reading))
+            for sentence in sorted(sentences - self._blind_spots):
                 print(visible(mask_text(f"note: {sentence}")), file=sys.stderr)
-            self._blind_spots = blind_spots
+            self._blind_spots = sentences
 
     def _after_a_commit(self) -> None:
         if time.monotonic() > self._told_at + _SECONDS_BETWEEN_TELLINGS:

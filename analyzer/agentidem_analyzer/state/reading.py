@@ -1,0 +1,83 @@
+"""One pass over all the inputs, each followed in its own way."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from agentidem_otel.tools.config import Columns
+
+from ..checks.totals import Counted, InputTotals
+from ..engine.job import Job
+from ..errors import InputError, NothingThere
+from ..model import Span
+from ..readers.sources.files import InputFile, Query, is_on_disk, opened
+from .batches import Batch
+from .files import Files, files_named
+from .queries import Queries, Store, name_of
+
+
+@dataclass(kw_only=True)
+class Reading:
+    """How one went."""
+
+    began: int
+    # What the state had counted until then.
+    newest_before: int
+    counted_before: Counted
+    unsealed_before: int
+    inputs: list[str] = field(default_factory=list)
+    seen: InputTotals = field(default_factory=InputTotals)
+    # Why an input had no spans, and why one could not be read.
+    empty: list[str] = field(default_factory=list)
+    errors: list[InputError] = field(default_factory=list)
+    # False after an error, or if a file went away before it was read.
+    is_whole: bool = True
+
+
+def batches_in(
+    inputs: list[str | InputFile | Query],
+    spans: list[Span],
+    columns: Columns | None,
+    files: Files,
+    queries: Queries,
+    reading: Reading,
+    *,
+    job: Job,
+    ours: set[str],
+) -> Iterator[Batch]:
+    """`ours` are the state's own files, which may lie among the input."""
+    if spans:
+        yield Batch.of_spans(job, spans, reading.began)
+    listed: dict[str, InputFile] = {}
+    for each in inputs:
+        with _noting_failure(reading):
+            if isinstance(each, Store):
+                reading.inputs.append(name_of(each))
+                yield from queries.batches(each, columns)
+            elif isinstance(each, str) and is_on_disk(each):
+                reading.inputs.append(each)
+                listed |= {x.location: replace(x, columns=columns) for x in files_named(each)}
+            else:
+                with opened([each], columns) as others:
+                    reading.inputs += (file.name for file in others)
+                    for file in files.changed(others):
+                        yield from files.batches(file)
+    for file in files.changed([x for x in listed.values() if x.location not in ours]):
+        with _noting_failure(reading, file):
+            yield from files.batches(file)
+
+
+@contextmanager
+def _noting_failure(reading: Reading, listed: InputFile | None = None) -> Iterator[None]:
+    """One input that cannot be read keeps none of the others from it."""
+    try:
+        yield
+    except NothingThere as error:
+        reading.empty.append(str(error))
+    except (InputError, OSError) as error:
+        reading.is_whole = False
+        if isinstance(error, OSError):
+            error = InputError(f"{error.filename}: {error.strerror}")
+        if listed is None or Path(listed.location).exists():  # else it has just been rotated
+            reading.errors.append(error)
