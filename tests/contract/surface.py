@@ -1,10 +1,12 @@
 """Everything that users program against, a line each. `python surface.py` prints it."""
 
 import inspect
+import sys
 
 import typer
 
 import agentidem_analyzer
+import agentidem_analyzer.watch.loop
 import agentidem_otel
 from agentidem_analyzer import Report, SuiteReport
 from agentidem_analyzer.checks.anomalies.causes import EXPLANATIONS
@@ -34,7 +36,19 @@ def python_names():
     yield from (f"agentidem_analyzer.test_agent({option})" for option in Options.__annotations__)
 
 
+def stored_by_position():
+    """A state file holds these, so a field may be added only at the end."""
+    for name, module in list(sys.modules.items()):
+        for each in vars(module).values() if name.startswith("agentidem_analyzer") else ():
+            config = getattr(each, "__struct_config__", None)
+            if isinstance(each, type) and config and config.array_like and each.__module__ == name:
+                short = each.__name__ if each.__name__[0] != "_" else name.rpartition(".")[2]
+                for at, field in enumerate(each.__struct_fields__):
+                    yield f"stored {short}.{field} at {at}"
+
+
 def surface():
+    yield from stored_by_position()
     yield from python_names()
     for name, command in typer.main.get_command(app).commands.items():
         yield f"command {name}"

@@ -1,5 +1,6 @@
-"""The promises to users. Lines are added to surface.txt and never removed; v1/ never changes."""
+"""The promises to users. Lines are only added to surface.txt, and what is stored here never changes."""
 
+import gzip
 import json
 from pathlib import Path
 
@@ -7,10 +8,13 @@ import pytest
 
 from agentidem_analyzer import Report, SuiteReport, analyze
 from contract.surface import surface
+from integration.servers import wait_until
 from support import batch, codes, command, lines, op
+from watching import alerted, watching
 
 HERE = Path(__file__).parent
 V1 = HERE / "v1"
+STATE_V1 = HERE / "state-v1.db.gz"
 
 
 def test_names_flags_and_keys_are_pinned():
@@ -60,6 +64,17 @@ def test_a_stored_bundle_verifies_and_its_accepted_findings_still_match():
         command("analyze", "bundle/spans.jsonl", "--accept", "accepted.json", cwd=V1).returncode
         == 0
     )
+
+
+def test_a_stored_state_goes_on_where_it_was(tmp_path, service):
+    """It has p1 refunded once, p2 twice with its alert not sent, and an invocation with no seal."""
+    (state := tmp_path / "state.db").write_bytes(gzip.decompress(STATE_V1.read_bytes()))
+    (spans := tmp_path / "spans").write_bytes(lines(batch([op(at=100, trace=9)])))
+    with watching(tmp_path, spans, "--webhook", service.url):
+        wait_until(lambda: len(service.effects) == 3, "the stored alert, and two new ones")
+    assert set(alerted(service)) == {"p1", "p2", None}
+    report = json.loads(command("report", state, "--json").stdout)
+    assert (len(report["findings"]), report["counts"]["writes"]) == (3, 5)
 
 
 def test_a_stored_recording_replays():

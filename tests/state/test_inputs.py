@@ -50,6 +50,14 @@ def test_the_last_lines_of_a_rotated_file_are_read_and_no_others(cron, rotated):
     assert ([each.identity for each in report.findings], report.counts.spans) == (["p1", "p2"], 2)
 
 
+def test_a_file_is_followed_to_another_name(cron):
+    cron(op())
+    cron.append(op())
+    cron.file.rename(cron.file.with_suffix(".old"))
+    cron.file.touch()
+    assert not analyze(cron.file, state=cron.state).safe
+
+
 def test_a_file_that_is_emptied_and_grows_past_its_old_size_is_read_from_its_start(cron):
     cron(op())
     cron.file.write_bytes(lines(batch([op()]), batch([op(identity="p2")])))
@@ -99,7 +107,7 @@ def test_jaeger_is_asked_only_for_recent_spans_and_each_counts_once(server, cron
         return analyze(Jaeger(server.url, "shop", retries=0), state=cron.state)
 
     assert ask().safe
-    server.spans = [op(at=ago(100)), op(identity="never fetched", at=ago(1000))]
+    server.spans = [op(at=ago(100)), op(identity="late", at=ago(1000))]
     assert [ask().counts.spans for _ in "12"] == [1, 0]
     server.spans.append(op(at=ago(50), trace=2))
     server.fails = lambda: True
@@ -107,6 +115,18 @@ def test_jaeger_is_asked_only_for_recent_spans_and_each_counts_once(server, cron
         ask()
     server.fails = lambda: False
     assert codes(ask()) == ["duplicate_write"]
+
+
+def test_a_late_span_is_swept_up_and_a_longer_since_reaches_further(server, cron, wait):  # noqa: F811
+    def ask(**more):
+        return analyze(Jaeger(server.url, "shop", **more), state=cron.state)
+
+    server.spans = [op(identity="old", at=ago(9000), trace=n) for n in (1, 2)]
+    assert ask().safe
+    server.spans += [op(identity="late", at=ago(1000), trace=n) for n in (3, 4)]
+    wait(301)
+    assert [each.identity for each in ask().findings] == ["late"]
+    assert [each.identity for each in ask(since="6h").findings] == ["old"]
 
 
 def test_a_misspelled_service_is_named_beside_one_that_has_spans(server, cron):  # noqa: F811

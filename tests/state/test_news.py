@@ -124,6 +124,27 @@ def test_changed_options_apply_to_what_is_remembered(cron):
     assert "rules have changed" in " ".join(report.not_covered)
 
 
+def test_a_new_rule_sees_the_spans_that_were_read_before_it(cron):
+    assert cron(op(name="email"), tool("p1", trace=1), tool("p1", trace=2)).safe
+    assert codes(cron(write=["refund:payment_id"])) == ["duplicate_write"]
+
+
+def test_an_invocation_may_end_in_the_next_of_the_closed_files(cron, wait):
+    cron.append(op(invocation__id="i", index=0, at=0))
+    wait(600)
+    assert cron().safe
+    wait(HOUR)
+    cron.file.unlink()
+    assert cron(seal("i", 1, at=0)).safe
+
+
+def test_a_growing_file_that_has_been_silent_for_a_grace_needs_no_second_run(cron, wait):
+    cron(op(identity="p0", at=0))
+    cron.append(op("UNKNOWN", at=1))
+    wait(600)
+    assert codes(cron()) == ["unknown_outcome"]
+
+
 def test_invariants(cron):
     @invariant(per="invocation")
     def looks_first(history):

@@ -82,7 +82,10 @@ def check(seed, folder):
         return 0  # damage is named by its file and line, which differ
     for ours, theirs in zip(comparable(found.findings), comparable(expected.findings), strict=True):
         assert ours == theirs
-    assert found.counts.operations == expected.counts.operations
+    assert (found.counts.operations, found.counts.writes) == (
+        expected.counts.operations,
+        expected.counts.writes,
+    )
     assert failed(found) >= failed(expected)
     assert failed(found) == failed(expected) or expected.evidence == "incomplete"
     told = {subject(each) for each in pieces.told}

@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from agentidem_analyzer import analyze
 from integration.servers import free_addresses, wait_until
 from loopback import Answer
-from support import assert_refused, batch, command, lines, op, seal
+from support import assert_refused, batch, command, lines, op, seal, span
 from watching import alerted, alerts, watching
 
 
@@ -115,6 +115,29 @@ def test_it_outlasts_a_full_disk_and_an_input_that_is_not_there_yet(tmp_path, fi
         limit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
         wait_until(lambda: service.effects, "the alert")
     assert alerted(service) == ["p1"]
+
+
+def test_a_broken_link_hides_no_other_file(tmp_path, service):
+    (folder := tmp_path / "spans").mkdir()
+    (folder / "a").symlink_to("gone")
+    append(folder / "z", *twice("p1"))
+    with watching(tmp_path, folder, "--webhook", service.url):
+        wait_until(lambda: service.effects, "the alert")
+    assert "a: No such file" in (tmp_path / "err").read_text()
+
+
+def test_an_approval_that_is_just_behind_its_write_is_waited_for(tmp_path, file, service):
+    def decided(decision, at):
+        fields = {"operation.name": "refund", "operation.identity": "p1"}
+        fields["approval.decision"] = decision
+        return span({f"agentidem.{k}": v for k, v in fields.items()}, at=at, trace=7)
+
+    append(file, decided("DENIED", 0), op(at=60), *twice("p2"))
+    with watching(tmp_path, file, "--webhook", service.url):
+        wait_until(lambda: service.effects, "the alert that need not wait")
+        append(file, decided("APPROVED", 30), *twice("p3"))
+        wait_until(lambda: "p3" in alerted(service), "the next alert")
+    assert alerted(service) == ["p2", "p3"]
 
 
 def scraped(address):

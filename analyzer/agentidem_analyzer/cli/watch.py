@@ -134,8 +134,11 @@ def _show(out: TextIO, finding: "Finding", *, as_json: bool, verbose: bool) -> N
 
     if finding.severity == "INFO" and not verbose:
         return
-    if as_json:
-        out.buffer.write(json.line_of(finding) + b"\n")
-    else:
-        print(*map(text.visible, text.lines_of(finding)), sep="\n", file=out)
-    out.flush()
+    try:
+        if as_json:
+            out.buffer.write(json.line_of(finding) + b"\n")
+        else:
+            print(*map(text.visible, text.lines_of(finding)), sep="\n", file=out)
+        out.flush()
+    except OSError as error:
+        raise InputError(f"cannot write to standard output: {error.strerror}") from None

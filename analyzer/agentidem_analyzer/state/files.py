@@ -22,6 +22,7 @@ from msgspec import Struct, structs
 
 from ..checks.whole import unreadable
 from ..engine.job import Job
+from ..errors import NothingThere
 from ..model import Problem
 from ..readers.framing import tasks
 from ..readers.framing.registry import FRAMINGS
@@ -57,19 +58,6 @@ class _Cursor(Struct, kw_only=True):
     among_other_output: bool = False
 
 
-def files_named(name: str) -> list[InputFile]:
-    """A file stands for its rotated copies too, or its last lines would be lost with its name."""
-    path = Path(name)
-    names = {part: re.escape(getattr(path, part)) for part in ("name", "stem", "suffix")}
-    is_rotated = re.compile(_ROTATED.format(**names)).fullmatch
-    for _ in range(3):
-        with suppress(FileNotFoundError):  # a file was renamed just as it was being listed
-            beside = [] if path.is_dir() or not path.parent.is_dir() else path.parent.iterdir()
-            found = [x for each in beside if is_rotated(each.name) for x in expand(str(each))]
-            return found + (expand(name) if path.exists() or not found else [])
-    return expand(name)
-
-
 class Files:
     """For one reading."""
 
@@ -86,6 +74,21 @@ class Files:
             self._alike[cursor.inode].append(location)
             self._alike[cursor.head].append(location)
 
+    def named(self, name: str, failures: list[OSError]) -> list[InputFile]:
+        """A file stands for its rotated copies too, or its last lines would go with its name."""
+        path, found = Path(name), []
+        if path.parent.is_dir() and not path.is_dir():
+            parts = {part: re.escape(getattr(path, part)) for part in ("name", "stem", "suffix")}
+            is_rotated = re.compile(_ROTATED.format(**parts)).fullmatch
+            known = self._cursors.get(str(path.resolve()))
+            with suppress(OSError), os.scandir(path.parent) as beside:
+                for each in beside:
+                    is_renamed = known and known.inode == each.inode() and each.name != path.name
+                    if is_rotated(each.name) or (is_renamed and each.name.startswith(path.stem)):
+                        with suppress(FileNotFoundError, NothingThere):
+                            found += expand(each.path)
+        return found + (expand(name, failures) if path.exists() or not found else [])
+
     def changed(self, files: list[InputFile]) -> list[InputFile]:
         """The oldest first."""
         found = []
@@ -99,8 +102,11 @@ class Files:
 
     def batches(self, file: InputFile) -> Iterator[Batch]:
         stat = _stat(file)
-        # Its ctime says when it got here, even if it was copied with its mtime.
-        written = min(now(), max(stat.st_mtime_ns, stat.st_ctime_ns) // 1000) if stat else now()
+        # Only a file that has been seen to grow shows that nothing has come since. Any other may
+        # be one that is closed, with the rest of its last invocations in the next.
+        known, written = self._cursors.get(file.location), now()
+        if stat and known and known.inode == stat.st_ino and known.offset < stat.st_size:
+            written = min(written, stat.st_ctime_ns // 1000)
         file = replace(file, size=stat.st_size if stat else file.size)
         with unwrapped(file, lambda _: None) as (_, framing, head):
             is_followed = stat is not None and framing not in _READ_WHOLE
@@ -110,6 +116,10 @@ class Files:
             yield from self._from_a_cursor(file, places & self._cursors.keys(), done, written)
         else:
             yield from self._whole(file, done, written)
+
+    @staticmethod
+    def start_again(database: Connection) -> None:
+        database.execute("DELETE FROM files")
 
     def forget_those_gone(self) -> None:
         for location in self._cursors:
@@ -249,7 +259,7 @@ def _is_torn(cursor: _Cursor, data: bytes, state: ReadState) -> bool:
         near_the_end = len(data) - 16  # too little for a record's header
         return any("cut short" in x.message or x.position > near_the_end for x in state.problems)
     if not data.endswith(b"\n") or cursor.offset + len(data) < 16:  # it may not even be text
-        return bool(state.problems) or not data.rstrip().endswith((b"}", b"]"))
+        return bool(state.problems) or not data.rstrip(b", \r\t").endswith((b"}", b"]"))
     return any("ends too soon" in each.message for each in state.problems)
 
 

@@ -21,6 +21,8 @@ from .database import packed, unpacked
 from .memory import Memory
 
 NEVER = 2**62
+# The owner of the findings about the input as a whole. They last for as long as they hold.
+WHOLE = "whole"
 _MAX_COUNTED_APART = 1000
 
 
@@ -81,6 +83,8 @@ class Findings:
         self._memory = memory
         # A grace that began by then has run out.
         self.ripe_until = AT_ONCE
+        # When the grace begins of an error that is unlikely to be overturned, but could be.
+        self.shaky_since = AT_ONCE
 
     def replace(self, owner: str, found: Iterable[Found], *, restart: bool = False) -> None:
         """Give a group, a ledger or a file its present findings. `restart` renews their grace."""
@@ -103,7 +107,8 @@ class Findings:
             if before:
                 stored.told = _Size(*map(min, before.told, stored.size))
             if _is_certain(each.finding, stored):
-                since = AT_ONCE
+                soon = self.shaky_since if _is_shaky(each.finding) else AT_ONCE
+                since = since if since and since.wall_time < soon.wall_time else soon
             elif restart or since is None:
                 since = each.since
             is_news = stored.size != stored.told
@@ -151,7 +156,8 @@ class Findings:
             yield Finding.model_validate_json(unpacked(content, _Stored).finding)
 
     def forget(self, before: int) -> None:
-        self._database.execute("DELETE FROM findings WHERE time < ? AND NOT is_news", [before])
+        delete = "DELETE FROM findings WHERE time < ? AND NOT is_news AND owner != ?"
+        self._database.execute(delete, (before, WHOLE))
 
 
 def _stored(found: Found) -> _Stored:
@@ -192,6 +198,12 @@ def _is_certain(finding: Finding, stored: _Stored) -> bool:
         for one, other in pairwise(each for each in attempts if each.kind == attr.WRITE)
     )
     return finding.severity == "ERROR" and not may_be_one_call
+
+
+def _is_shaky(finding: Finding) -> bool:
+    """Another process may be about to export the write inside a tool, or a later approval."""
+    is_a_denial = finding.code == "denied_write_executed" and len(finding.trace_ids) > 1
+    return is_a_denial or any(each.layer for each in finding.operations)
 
 
 def _news(row: int, time: int, content: bytes) -> News:

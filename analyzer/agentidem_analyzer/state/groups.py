@@ -16,13 +16,14 @@ from msgspec.structs import replace
 from agentidem_otel import attributes as attr
 
 from ..checks.anomalies.missing_identity import SameNameWrites
-from ..checks.grouping import WriteKey
+from ..checks.grouping import WriteKey, across_scopes
 from ..checks.totals import Context, Totals, context_of
 from ..checks.write import needs_every_write
 from ..engine.job import Job, Summary
 from ..engine.reducing import reduce
 from ..engine.rows import Outbox, Partition, Stage, decode_record, decode_rows
 from ..report import Finding
+from ..resends import in_order
 from . import breaches
 from .database import hash_of, packed, unpacked
 from .findings import AT_ONCE, Findings, Found, Moment
@@ -139,7 +140,11 @@ class Groups:
     def _count_writes(self, encoded: bytes | None, sign: int) -> None:
         counts = self._memory.writes_by_name
         for rows in decode_rows(Stage.WRITES, [encoded] if encoded else []):
-            for record in (*rows.always_checked, *map(decode_record, rows.by_identity.records)):
+            records = [*rows.always_checked, *map(decode_record, rows.by_identity.records)]
+            if records[1:]:  # some may be copies of one span
+                groups = across_scopes(records, self._job.settings)
+                records = [record for group in groups for record in in_order(group)]
+            for record in records:
                 if record.kind == attr.WRITE and record.maybe_same_as is None:
                     has_room = record.name in counts or len(counts) < _MAX_NAMES_COUNTED
                     name = record.name if has_room else "other"

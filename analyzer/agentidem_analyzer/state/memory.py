@@ -10,6 +10,17 @@ from ..dialects.survey import ToolSeen
 from .database import packed, unpacked
 
 
+class Asked(Struct):
+    """What a store has been asked for, by the wall clock."""
+
+    # From this time on, every span has been.
+    since: int
+    # When the last whole answer was asked for, and the last that reached far back.
+    last: int = 0
+    last_sweep: int = 0
+    has_given_spans: bool = False
+
+
 class Memory(Struct):
     # When the newest span ended, though never later than it was read.
     newest: int = 0
@@ -36,9 +47,8 @@ class Memory(Struct):
     judged_under: dict[str, str] = {}
     # By the newest span's time then.
     rules_changed_at: int | None = None
-    # By the name of each query, when its last whole answer was asked for.
-    fetched_at: dict[str, int] = {}
-    queries_with_spans: set[str] = set()
+    # By the name of each.
+    queries: dict[str, Asked] = {}
 
     @classmethod
     def load(cls, database: Connection) -> "Memory":

@@ -1,9 +1,9 @@
 """One pass over all the inputs, each followed in its own way."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from agentidem_otel.tools.config import Columns
 
@@ -13,7 +13,7 @@ from ..errors import InputError, NothingThere
 from ..model import Span
 from ..readers.sources.files import InputFile, Query, is_on_disk, opened
 from .batches import Batch
-from .files import Files, files_named
+from .files import Files
 from .queries import Queries, Store, name_of
 
 
@@ -57,27 +57,36 @@ def batches_in(
                 yield from queries.batches(each, columns)
             elif isinstance(each, str) and is_on_disk(each):
                 reading.inputs.append(each)
-                listed |= {x.location: replace(x, columns=columns) for x in files_named(each)}
+                failures: list[OSError] = []
+                for file in files.named(each, failures):
+                    listed[file.location] = replace(file, columns=columns)
+                for error in failures:
+                    _note_failure(reading, error, error.filename)
             else:
                 with opened([each], columns) as others:
                     reading.inputs += (file.name for file in others)
                     for file in files.changed(others):
                         yield from files.batches(file)
     for file in files.changed([x for x in listed.values() if x.location not in ours]):
-        with _noting_failure(reading, file):
+        with _noting_failure(reading, file.location):
             yield from files.batches(file)
 
 
 @contextmanager
-def _noting_failure(reading: Reading, listed: InputFile | None = None) -> Iterator[None]:
+def _noting_failure(reading: Reading, listed: str | None = None) -> Iterator[None]:
     """One input that cannot be read keeps none of the others from it."""
     try:
         yield
     except NothingThere as error:
         reading.empty.append(str(error))
     except (InputError, OSError) as error:
-        reading.is_whole = False
-        if isinstance(error, OSError):
-            error = InputError(f"{error.filename}: {error.strerror}")
-        if listed is None or Path(listed.location).exists():  # else it has just been rotated
-            reading.errors.append(error)
+        _note_failure(reading, error, listed)
+
+
+def _note_failure(reading: Reading, error: InputError | OSError, listed: str | None) -> None:
+    """A file that was `listed`, and is no longer there, has just been rotated."""
+    reading.is_whole = False
+    if isinstance(error, OSError):
+        error = InputError(f"{error.filename}: {error.strerror}")
+    if listed is None or os.path.lexists(listed):
+        reading.errors.append(error)

@@ -13,6 +13,7 @@ from . import breaches, database
 from .findings import Findings, News
 from .groups import context_in
 from .memory import Memory
+from .queries import SWEEP
 from .reading import Reading
 from .state import State
 
@@ -30,6 +31,12 @@ def report_of_news(state: State, news: list[News], reading: Reading) -> Report:
         not_covered.append(
             f"This leaves out {plural(earlier, 'finding')} of earlier runs. `agentidem-otel "
             f"report {state.path}` has all that the state remembers."
+        )
+    if memory.queries:
+        late = spell(max(SWEEP, state.grace))
+        not_covered.append(
+            f"A span that reaches its store more than {late} after it began may be missed. A "
+            "longer --grace, or the Collector's files, would show it."
         )
     if memory.has_forgotten:
         not_covered.append(
@@ -59,8 +66,8 @@ def blind_spots(state: State, reading: Reading) -> Iterator[str]:
             yield f"No call of {name} has been seen yet. Check that this is its name."
     if memory.rules_changed_at is not None:
         yield (
-            "The rules have changed, and the spans read before that were kept only as far as "
-            "the old rules needed them. A new state file would read them again."
+            "The rules have changed. Spans that had left the input by then are remembered only as "
+            "far as the old rules needed them."
         )
 
 

@@ -25,7 +25,7 @@ from . import database
 from .batches import Batch
 from .database import now
 from .files import Files
-from .findings import AT_ONCE, Findings, Found, Moment
+from .findings import AT_ONCE, NEVER, WHOLE, Findings, Found, Moment
 from .groups import Groups, context_in, digest_of, forget_groups
 from .ledgers import Ledgers
 from .memory import Memory
@@ -58,6 +58,7 @@ class State:
         )
         self.memory = Memory.load(connection)
         self.findings = Findings(connection, self.memory)
+        self._last_whole = now()
         self._ledgers = Ledgers(connection, self.memory, self.findings)
 
     @contextmanager
@@ -79,9 +80,14 @@ class State:
         inputs: list[str | InputFile | Query],
         spans: list[Span],
         columns: Columns | None,
+        *,
         after_each_commit: Callable[[], None] = lambda: None,
+        pause: int = 0,
     ) -> Reading:
+        """`pause` is how long an error waits if another process's spans could overturn it."""
         memory = self.memory
+        with self.transaction():
+            self._note_rules()
         reading = Reading(
             began=now(),
             newest_before=memory.newest,
@@ -91,6 +97,8 @@ class State:
         oldest_doubt = min(self._waiting()[1], default=None)
         # The rest of an invocation may be in the next file. So no grace runs out until all is read.
         self.findings.ripe_until = AT_ONCE
+        if pause:
+            self.findings.shaky_since = Moment(NEVER, reading.began - max(0, self.grace - pause))
         files = Files(self.database, self.findings, self.job, max(0, _LEAST_WAIT - self.grace))
         overlap = max(self.grace, _LEAST_WAIT)
         queries = Queries(self.database, memory, self.job, overlap, oldest_doubt)
@@ -116,6 +124,9 @@ class State:
         while self._judge_stale(reading):
             after_each_commit()
         if reading.is_whole:
+            self._last_whole = reading.began
+        # An input that stays unreadable must not silence the doubts about the others for good.
+        if reading.is_whole or reading.began > self._last_whole + overlap:
             self._finish(files, reading)
         return reading
 
@@ -158,7 +169,6 @@ class State:
         memory, forget_before = self.memory, self.memory.newest - self.retain
         self.findings.ripe_until = Moment(memory.newest - self.grace, reading.began - self.grace)
         with self.transaction():
-            self._note_rules(forget_before)
             self._judge_whole(Moment(memory.newest, reading.began))
             self._ledgers.judge(forget_before)
             self.findings.forget(forget_before)
@@ -167,11 +177,15 @@ class State:
         with database.explained(self.path):
             database.give_back_space(self.database)
 
-    def _note_rules(self, forget_before: int) -> None:
-        memory, rules = self.memory, digest_of(self.job.tool_rules)
+    def _note_rules(self) -> None:
+        """Other rules, or other invariants, have a use for other spans. So all is read again."""
+        memory, job = self.memory, self.job
+        rules = digest_of([job.tool_rules, job.attributes, job.needs_histories])
         if memory.judged_under.get("rules", rules) != rules:
             memory.rules_changed_at = memory.newest
-        elif (memory.rules_changed_at or 0) < forget_before:
+            Files.start_again(self.database)
+            Queries.start_again(self.database, memory)
+        elif (memory.rules_changed_at or 0) < memory.newest - self.retain:
             memory.rules_changed_at = None
         memory.judged_under["rules"] = rules
 
@@ -197,7 +211,7 @@ class State:
             name for page, name in memory.pages_needed.items() if page not in memory.pages
         }:
             found.append(Found(unreadable(Problem(name, "", PAGE_IS_MISSING)), since))
-        self.findings.replace("whole", found)
+        self.findings.replace(WHOLE, found)
 
     def _waiting(self) -> tuple[int, list[int]]:
         """How many doubts are within their grace, and when the spans of the oldest began."""

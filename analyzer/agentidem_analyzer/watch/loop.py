@@ -18,6 +18,8 @@ from ..state.database import explained
 from .alerts import Queue, Receiver
 from .metrics import Figures
 
+# Twice the time for which the SDK keeps a batch of spans, in microseconds.
+_PAUSE = 10_000_000
 _TOLD_AT_ONCE = 1000
 # During a long reading, such as that of a backlog.
 _SECONDS_BETWEEN_TELLINGS = 5
@@ -63,7 +65,13 @@ class Watch:
 
     def _read(self) -> None:
         analysis = self._analysis
-        reading = self._state.read(analysis.inputs, [], analysis.columns, self._after_a_commit)
+        reading = self._state.read(
+            analysis.inputs,
+            [],
+            analysis.columns,
+            after_each_commit=self._after_a_commit,
+            pause=_PAUSE,
+        )
         for error in reading.errors:
             self._warn(f"{error}; trying again")
         if reading.is_whole:

@@ -121,7 +121,8 @@ def _spool(name: str, into: Path) -> InputFile:
     )
 
 
-def expand(name: str) -> list[InputFile]:
+def expand(name: str, failures: list[OSError] | None = None) -> list[InputFile]:
+    """Given `failures`, the error of a folder's entry goes there, and is not raised."""
     if not name:
         raise InputError("an input's name is empty")
     paths = [name]
@@ -131,15 +132,15 @@ def expand(name: str) -> list[InputFile]:
         if any(sign in name for sign in "*?["):
             paths = sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
     seen: set[Path] = set()
-    files = [input_file for path in paths for input_file in _walk(Path(path), seen)]
-    if not files:
+    files = [input_file for path in paths for input_file in _walk(Path(path), seen, failures)]
+    if not files and not failures:
         raise NothingThere(
             f"{name}: no files {'in this folder' if Path(name).is_dir() else 'match'}"
         )
     return files
 
 
-def _walk(path: Path, seen: set[Path]) -> Iterator[InputFile]:
+def _walk(path: Path, seen: set[Path], failures: list[OSError] | None) -> Iterator[InputFile]:
     real = path.resolve()
     if not real.is_dir():
         shown = os.fsencode(path).decode(errors="backslashreplace")
@@ -148,5 +149,10 @@ def _walk(path: Path, seen: set[Path]) -> Iterator[InputFile]:
         seen.add(real)
         for child in sorted(path.iterdir()):
             hidden = child.name.startswith(".") or child.name in _SYSTEM_FILES
-            if not hidden and not child.is_fifo() and not child.is_socket():
-                yield from _walk(child, seen)
+            try:
+                if not hidden and not child.is_fifo() and not child.is_socket():
+                    yield from _walk(child, seen, failures)
+            except OSError as error:
+                if failures is None:
+                    raise
+                failures.append(error)
