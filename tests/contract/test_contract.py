@@ -1,4 +1,4 @@
-"""The promises to users. Lines are only added to surface.txt, and what is stored here never changes."""
+"""The promises to users. surface.txt only gains lines, and what is stored here never changes."""
 
 import gzip
 import json
