@@ -88,8 +88,7 @@ class Signature:
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         bound = self._defaults.copy()
-        for at, name in enumerate(self._positional[: len(args)]):
-            bound[name] = args[at]
+        bound.update(zip(self._positional, args))  # noqa: B905 (a keyword would slow every call)
         if len(args) > len(self._positional):
             bound[self._rest] = args[len(self._positional) :]
         if kwargs:

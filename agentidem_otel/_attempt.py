@@ -66,6 +66,13 @@ class Attempt:
     Its span closes then too, unless a transaction holds it open until its own fate is known.
     """
 
+    # What `annotate` or a hook has said. It outranks the result or the error.
+    stated: Outcome | None = None
+    declared_key: str | None = None
+    # None until a client's hook sees it send a request that writes.
+    requests: SentRequests | None = None
+    _default_arguments: dict[str, Any] | None = None
+
     def __init__(
         self,
         operation: Operation,
@@ -77,8 +84,6 @@ class Attempt:
     ) -> None:
         self.operation = operation
         self.invocation = invocation
-        # What `annotate` or a hook has said. It outranks the result or the error.
-        self.stated: Outcome | None = None
         self._transaction = current_transaction.get() if operation.transactional else None
         if self._transaction is not None:
             self._transaction = self._transaction.admit_write()
@@ -87,10 +92,6 @@ class Attempt:
         self._at_start = operation.attributes.copy()
         self._outer: Attempt | None = current_attempt.get()
         self._handled_before = sys.exception()
-        self._default_arguments: dict[str, Any] | None = None
-        self.declared_key: str | None = None
-        # None until a client's hook sees it send a request that writes.
-        self.requests: SentRequests | None = None
         if operation.capture is None:
             self.captures = run is not None or enabled_by_environment()
         else:

@@ -1,6 +1,7 @@
 """The generated inputs, each kept with its planted truth."""
 
 import json
+import os
 import sys
 from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
@@ -34,6 +35,14 @@ class Input:
     @property
     def truth(self) -> Truth:
         return Truth(**json.loads(self.truth_path.read_text()))
+
+    def warm_up(self) -> None:
+        """Or the first side to run would pay for the disk, and for what other rows have written."""
+        os.sync()
+        if self.path.is_file():
+            with self.path.open("rb", buffering=0) as file:
+                while file.read(1 << 20):
+                    pass
 
     def generate(self) -> None:
         self.truth_path.unlink(missing_ok=True)

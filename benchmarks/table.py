@@ -26,6 +26,8 @@ def show(columns: Sequence[str], rows: Sequence[Row], runs: int) -> list[Line]:
         print(f"\n| {' | '.join(columns)} |\n|{'---|' * len(columns)}", flush=True)
     lines = []
     for row in rows:
+        for given in row.inputs:
+            given.warm_up()
         for line in row.measure(runs, *row.inputs):
             print(f"| {' | '.join(line.cells)} |", flush=True)
             lines.append(line)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from .. import attributes as attr
 from .._operation import Operation
 from .errors import ErrorClass, build_error, imported, package_of, short_name
-from .handlers import stored_attribute
+from .values import stored_attribute
 
 
 class _DriverErrors(NamedTuple):

@@ -6,17 +6,16 @@ classes and the statuses that it mentions.
 """
 
 import ast
-import builtins
 import dis
 import inspect
 import linecache
 import re
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -25,6 +24,26 @@ from .conditions import Condition, Conditions
 from .deadlines import deadlines_in
 from .errors import GRPC_CODES, ErrorClass, package_of
 from .stack import Stack, module_of
+from .syntax import (
+    Function,
+    around,
+    callee_of,
+    class_tested_by,
+    definitions_at,
+    is_text_of,
+    mentions,
+    parsed,
+    source_of,
+)
+from .values import (
+    classes_in,
+    code_run_on_exit,
+    flat,
+    names_of,
+    outside_any_scope,
+    stored_attribute,
+    values_of,
+)
 
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
 _OURS = ("agentidem_otel", "agentidem_analyzer")
@@ -39,8 +58,6 @@ _ERROR_NAME = re.compile("^(e|ex|exc|exc_val(ue)?)$|(err|error|exception)$")
 _ON_RESULT = ("retry_if_result", "retry_if_not_result")
 # What a function may return as its answer about an error.
 _TESTS = (ast.BoolOp, ast.UnaryOp, ast.Compare, ast.Attribute, ast.Subscript, ast.Call, ast.Name)
-
-_Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 @dataclass(kw_only=True)
@@ -67,7 +84,7 @@ class Handler:
         return bool(self.class_tests or self.reads_status or self.conditions)
 
     def note_test(self, values: list[object]) -> None:
-        if classes := _classes_in(values):
+        if classes := classes_in(values):
             self.class_tests.append(classes)
         numbers = [int(each) for each in values if isinstance(each, int)]
         if statuses := frozenset(each for each in numbers if each in _ERROR_STATUSES):
@@ -114,7 +131,7 @@ class Handlers:
             code, line = frame.f_code, frame.f_lineno
             if line and self._is_own(code, module_of(frame)):
                 with suppress(SyntaxError):  # its file has been changed since
-                    function, _ = _around(_source_of(code.co_filename), line, code)
+                    function, _ = around(source_of(code.co_filename), line, code)
                     lines = deadlines_in(function, line) if function else ()
                     self.deadlines += [_place(code, each) for each in lines]
 
@@ -139,13 +156,13 @@ class Handlers:
                 self._read_condition(policy.retry_on, _place(code, line))
         if not is_own and not code.co_exceptiontable:
             return
-        tree = _parsed("".join(linecache.getlines(code.co_filename, frame.f_globals)))
+        tree = parsed("".join(linecache.getlines(code.co_filename, frame.f_globals)))
         if not tree.body:  # there is no source, as under `python -c`
             if is_own and code.co_exceptiontable:
                 handler = self._add(_place(code, line), (Exception,))
                 self._read_code(code, names, handler, _MAX_CALLS)
             return
-        function, blocks = _around(tree, line, code)
+        function, blocks = around(tree, line, code)
         for block in reversed(blocks):
             place = _place(code, block.lineno)
             if isinstance(block, ast.With | ast.AsyncWith):
@@ -178,7 +195,7 @@ class Handlers:
                 if is_own:
                     self.unread.append(block)
                 return
-            catches = _classes_in(_flat(value))
+            catches = classes_in(flat(value))
         handler = Handler(block=block, catches=catches)
         takes_any = Exception in catches or BaseException in catches
         if takes_any and (clause.name or not is_own):
@@ -186,14 +203,14 @@ class Handlers:
         for node in ast.walk(ast.Module(clause.body, [])):
             if is_own:
                 self._read_node(node, clause.name, names, handler)
-            if isinstance(node, ast.Call) and _mentions(node, clause.name):
-                for callee in _values(node.func, names):
+            if isinstance(node, ast.Call) and mentions(node, clause.name):
+                for callee in values_of(node.func, names):
                     self._read_function(callee, handler, _MAX_CALLS)
         if is_own and clause.name:
             self._read_conditions(list(clause.body), clause.name, names, handler)
         if is_own or handler.has_tests:
             self.found.append(handler)
-        elif clause.type and any(_mentions(clause.type, name) for name in frame.f_locals):
+        elif clause.type and any(mentions(clause.type, name) for name in frame.f_locals):
             self.found.append(handler)  # a library's clause, for the classes that it was given
 
     def _read_conditions(
@@ -207,9 +224,9 @@ class Handlers:
         """`answers` are what a function returns, which its caller goes on to test."""
 
         def is_followed(callee: ast.expr) -> bool:
-            return any(isinstance(v, FunctionType | MethodType) for v in _values(callee, names))
+            return any(isinstance(v, FunctionType | MethodType) for v in values_of(callee, names))
 
-        conditions = Conditions(body, error, lambda node: _values(node, names), is_followed)
+        conditions = Conditions(body, error, lambda node: values_of(node, names), is_followed)
         for answer in answers:
             conditions.read_test(answer)
         handler.conditions += [each for each in conditions.found if each not in handler.conditions]
@@ -217,9 +234,9 @@ class Handlers:
             self.unread.append(handler.block)
 
     def _read_conditions_of(self, function: FunctionType, owner: object, handler: Handler) -> None:
-        code, names = function.__code__, _names_of(function, owner)
+        code, names = function.__code__, names_of(function, owner)
         parameters = code.co_varnames[owner is not None : code.co_argcount]
-        for node in _definitions_at(code.co_filename, code.co_firstlineno):
+        for node in definitions_at(code.co_filename, code.co_firstlineno):
             if getattr(node, "name", "<lambda>") != code.co_name:
                 continue
             inner = list(ast.walk(node))
@@ -238,50 +255,50 @@ class Handlers:
         self, node: ast.AST, error: str | None, names: dict[str, Any], handler: Handler
     ) -> None:
         """One node of a clause's body, in which `error` is the variable that holds the error."""
-        if (tested := _class_tested_by(node)) is not None:
-            handler.note_test(_values(tested, names))
+        if (tested := class_tested_by(node)) is not None:
+            handler.note_test(values_of(tested, names))
         elif isinstance(node, ast.MatchValue):
-            handler.note_test(_values(node.value, names))
+            handler.note_test(values_of(node.value, names))
         elif isinstance(node, ast.Compare):
             for side in (node.left, *node.comparators):
-                handler.note_test(_values(side, names))
-                if _is_text_of(side, error):
+                handler.note_test(values_of(side, names))
+                if is_text_of(side, error):
                     self.unread.append(handler.block)
         elif isinstance(node, ast.Attribute):
             handler.note_word(node.attr)
         elif isinstance(node, ast.Constant):
             handler.note_word(node.value)
         elif isinstance(node, ast.Raise) and node.exc is not None:
-            handler.raises += _classes_in(_values(_callee(node.exc), names))
+            handler.raises += classes_in(values_of(callee_of(node.exc), names))
 
     def _read_tests_outside_clauses(
-        self, function: _Function, names: dict[str, Any], code: CodeType
+        self, function: Function, names: dict[str, Any], code: CodeType
     ) -> None:
         """An error may arrive as a value, as from `gather(return_exceptions=True)`."""
         nodes: list[ast.AST] = list(function.body)
         for node in nodes:  # which grows meanwhile
-            if isinstance(node, ast.ExceptHandler | _Function):
+            if isinstance(node, ast.ExceptHandler | Function):
                 continue
             nodes += ast.iter_child_nodes(node)
-            tested = _class_tested_by(node)
-            if tested is not None and (classes := _classes_in(_values(tested, names))):
+            tested = class_tested_by(node)
+            if tested is not None and (classes := classes_in(values_of(tested, names))):
                 self._add(_place(code, tested.lineno), classes)
 
     def _read_context_manager(self, node: ast.expr, names: dict[str, Any], block: str) -> None:
-        for manager in _values(_callee(node), names):
+        for manager in values_of(callee_of(node), names):
             if manager is suppress and isinstance(node, ast.Call):
-                arguments = [_values(each, names) for each in node.args]
-                self._add(block, _classes_in(value for each in arguments for value in each))
+                arguments = [values_of(each, names) for each in node.args]
+                self._add(block, classes_in(value for each in arguments for value in each))
                 if not all(arguments):
                     self.unread.append(block)
             elif isinstance(manager, suppress):
-                self._add(block, _classes_in(vars(manager)["_exceptions"]))
+                self._add(block, classes_in(vars(manager)["_exceptions"]))
             elif package_of(type(manager)) in ("tenacity", "stamina"):
                 attempt: Any = getattr(manager, "_t_attempt", manager)
                 self._read_condition(attempt.retry_state.retry_object.retry, block)
             else:
                 handler = Handler(block=block, catches=(Exception,))
-                self._read_function(_code_run_on_exit(manager), handler, _MAX_CALLS)
+                self._read_function(code_run_on_exit(manager), handler, _MAX_CALLS)
                 if handler.class_tests or handler.conditions:
                     self.found.append(handler)
 
@@ -296,8 +313,8 @@ class Handlers:
             for position, each in enumerate(condition.retries):
                 self._read_condition(each, f"{block}.{position}")
         elif kind == "retry_if_exception_type":
-            self._add(block, _classes_in(_flat(condition.exception_types)))
-        elif classes := _classes_in(_flat(condition)):
+            self._add(block, classes_in(flat(condition.exception_types)))
+        elif classes := classes_in(flat(condition)):
             self._add(block, classes)
         elif kind not in (*_ON_RESULT, "_retry_never"):
             if kind.endswith("exception_message"):
@@ -319,8 +336,8 @@ class Handlers:
             slots = [getattr(function, name, None) for name in getattr(function, "__slots__", ())]
             parts = [*slots, *getattr(function, "__dict__", {}).values()]
         for part in parts:
-            handler.note_test(_flat(part))
-            for each in _flat(part):
+            handler.note_test(flat(part))
+            for each in flat(part):
                 if getattr(each, "__self__", None) is not function:
                     self._read_function(each, handler, calls_left)
         if parts:
@@ -332,7 +349,7 @@ class Handlers:
         if isinstance(function, FunctionType) and self._is_own(
             function.__code__, function.__module__ or ""
         ):
-            self._read_code(function.__code__, _names_of(function, owner), handler, calls_left)
+            self._read_code(function.__code__, names_of(function, owner), handler, calls_left)
             self._read_conditions_of(function, owner, handler)
 
     def _read_code(
@@ -349,9 +366,9 @@ class Handlers:
                 loaded.append(step.argval)
             elif step.opname.startswith("LOAD_") and isinstance(step.argval, str):
                 # A module that the function itself imports is in none of its scopes yet.
-                loaded.append(names.get(step.argval, _outside_any_scope(step.argval)))
+                loaded.append(names.get(step.argval, outside_any_scope(step.argval)))
         for value in loaded:
-            handler.note_test(_flat(value))
+            handler.note_test(flat(value))
             if isinstance(value, CodeType):
                 self._read_code(value, names, handler, calls_left)
             elif isinstance(value, FunctionType | MethodType):
@@ -373,7 +390,7 @@ class OwnClause(NamedTuple):
 def clauses_in(file: str, line: int, module: str) -> Iterator[OwnClause]:
     """Those of the function at this line."""
     names = vars(sys.modules[module]) if module in sys.modules else {}
-    for clause in (node for each in _definitions_at(file, line) for node in ast.walk(each)):
+    for clause in (node for each in definitions_at(file, line) for node in ast.walk(each)):
         if not isinstance(clause, ast.ExceptHandler):
             continue
         last, inner = clause.body[-1], list(ast.walk(clause))
@@ -386,16 +403,13 @@ def clauses_in(file: str, line: int, module: str) -> Iterator[OwnClause]:
         returns = any(isinstance(each, ast.Return) for each in inner)
         yield OwnClause(
             place=f"{Path(file).name}:{clause.lineno}",
-            catches=_classes_in(_values(clause.type, names)) if clause.type else (Exception,),
-            raises=ast.unparse(_callee(raised)).rpartition(".")[2] if raised else None,
+            catches=classes_in(values_of(clause.type, names)) if clause.type else (Exception,),
+            raises=ast.unparse(callee_of(raised)).rpartition(".")[2] if raised else None,
             arguments={
                 k: v.value if isinstance(v, ast.Constant) else ... for k, v in given.items()
             },
             may_return=returns or not isinstance(last, ast.Raise),
         )
-
-
-# Where code comes from
 
 
 def _is_installed(file: str) -> bool:
@@ -411,155 +425,3 @@ def _is_plumbing(frame: FrameType) -> bool:
 
 def _place(code: CodeType, line: int) -> str:
     return f"{Path(code.co_filename).name}:{line}"
-
-
-# Syntax
-
-
-@lru_cache(maxsize=64)
-def _parsed(source: str) -> ast.Module:
-    return ast.parse(source)
-
-
-def _source_of(file: str) -> ast.Module:
-    return _parsed("".join(linecache.getlines(file)))
-
-
-def _definitions_at(file: str, line: int) -> list[_Function | ast.Lambda]:
-    return _definitions_in(_source_of(file)).get(line, [])
-
-
-@lru_cache(maxsize=64)
-def _definitions_in(tree: ast.Module) -> dict[int, list[_Function | ast.Lambda]]:
-    """By their first lines."""
-    found: dict[int, list[_Function | ast.Lambda]] = {}
-    for node in ast.walk(tree):
-        if isinstance(node, _Function | ast.Lambda):
-            first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
-            found.setdefault(first, []).append(node)
-    return found
-
-
-def _around(tree: ast.Module, line: int, code: CodeType) -> tuple[_Function | None, list[ast.stmt]]:
-    """The function that a frame runs, and its blocks that enclose the line, outermost first."""
-    function: _Function | None = None
-    blocks: list[ast.stmt] = []
-    if code.co_name.startswith("<") and code.co_name != "<module>":
-        return function, blocks  # a lambda or a comprehension, which can hold no statement
-    nodes: list[ast.AST] = [tree]
-    for node in nodes:  # which grows meanwhile
-        if isinstance(node, ast.stmt) and not node.lineno <= line <= (node.end_lineno or 0):
-            continue
-        if isinstance(node, _Function):
-            function, blocks = node, []
-        elif isinstance(node, ast.With | ast.AsyncWith) or (
-            isinstance(node, ast.Try | ast.TryStar) and line <= (node.body[-1].end_lineno or 0)
-        ):
-            blocks.append(node)
-        nodes += ast.iter_child_nodes(node)
-    return function, blocks
-
-
-def _callee(node: ast.expr) -> ast.expr:
-    return node.func if isinstance(node, ast.Call) else node
-
-
-def _mentions(node: ast.AST, variable: str | None) -> bool:
-    return any(isinstance(each, ast.Name) and each.id == variable for each in ast.walk(node))
-
-
-def _class_tested_by(node: ast.AST) -> ast.expr | None:
-    if isinstance(node, ast.MatchClass):
-        return node.cls
-    if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and len(node.args) == 2:
-        return node.args[1] if node.func.id in ("isinstance", "issubclass") else None
-    return None
-
-
-def _is_text_of(node: ast.expr, error: str | None) -> bool:
-    """As in `str(error).lower()` and `type(error).__name__`."""
-    return error is not None and any(
-        text in ast.unparse(node)
-        for text in (f"str({error})", f"repr({error})", f"type({error}).__name__")
-    )
-
-
-# Values, found without running any of the agent's code
-
-
-def _values(node: ast.expr, names: Mapping[str, Any]) -> list[object]:
-    """What an expression holds, with its collections spread out. Empty if that is unknown."""
-    match node:
-        case ast.Tuple(elts=parts) | ast.List(elts=parts) | ast.Set(elts=parts):
-            return [value for part in parts for value in _values(part, names)]
-        case ast.Starred(value=inner):
-            return _values(inner, names)
-        case ast.BinOp(left=left, right=right, op=ast.Add() | ast.BitOr()):
-            return _values(left, names) + _values(right, names)
-        case ast.Call(func=ast.Name(id="tuple" | "list" | "set" | "range"), args=[first, *_]):
-            return _values(first, names)
-    value = _value(node, names)
-    return [] if value is None else _flat(value)
-
-
-def _value(node: ast.expr, names: Mapping[str, Any]) -> object:
-    match node:
-        case ast.Constant(value=value):
-            return value
-        case ast.Name(id=name):
-            return names.get(name, _outside_any_scope(name))
-        case ast.Attribute(value=owner, attr=name):
-            return stored_attribute(_value(owner, names), name)
-        case ast.Subscript(value=owner, slice=key):
-            table, index = _value(owner, names), _value(key, names)
-            if type(table) is dict and isinstance(index, str | int):
-                return table.get(index)
-    return None
-
-
-def _outside_any_scope(name: str) -> object:
-    return vars(builtins).get(name, sys.modules.get(name))
-
-
-def stored_attribute(owner: object, name: str) -> object:
-    """None for a property, which could call an operation."""
-    if isinstance(owner, ModuleType | type):
-        return getattr(owner, name, None)
-    found = inspect.getattr_static(owner, name, None)
-    if isinstance(found, FunctionType | staticmethod | classmethod):
-        return getattr(owner, name)
-    is_field = inspect.ismemberdescriptor(found) or type(found).__name__ == "_tuplegetter"
-    return getattr(owner, name, None) if is_field else found
-
-
-def _flat(value: Any) -> list[object]:
-    if type(value) in (tuple, list, set, frozenset, dict):
-        items = list(value)
-        if isinstance(value, set | frozenset) and _classes_in(items):
-            items.sort(key=repr)  # a set of classes has another order in each process
-        return [each for item in items for each in (item if type(item) is tuple else [item])]
-    return [value.start] if isinstance(value, range) else [value]
-
-
-def _classes_in(values: Iterable[object]) -> tuple[ErrorClass, ...]:
-    return tuple(v for v in values if isinstance(v, type) and issubclass(v, BaseException))
-
-
-def _names_of(function: FunctionType, owner: object) -> dict[str, Any]:
-    """The variables that a function has before it is called. `owner` is a method's `self`."""
-    names = dict(function.__globals__)
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # it is empty
-            names[name] = cell.cell_contents
-    for position, parameter in enumerate(inspect.signature(function).parameters.values()):
-        names[parameter.name] = owner if position == 0 and owner is not None else parameter.default
-    return names
-
-
-def _code_run_on_exit(manager: Any) -> object:
-    """Given a context manager, its class, or a `@contextmanager` function."""
-    if isinstance(manager, FunctionType | MethodType):
-        inner = inspect.unwrap(manager)
-        is_generator = inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner)
-        return manager if is_generator else None
-    return stored_attribute(manager, "__exit__") or stored_attribute(manager, "__aexit__")

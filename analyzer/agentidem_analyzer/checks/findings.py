@@ -4,6 +4,7 @@ import json
 import shlex
 from collections.abc import Sequence
 from functools import cache
+from sys import intern
 from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel
@@ -145,17 +146,17 @@ def finding(
         if bounds and code != "duplicate_write":  # it has reasons of its own to doubt the repeats
             roles = {span: "possible" if role == "again" else role for span, role in roles.items()}
         given |= {
-            "operation": first.name,
+            "operation": intern(first.name),
             "operations": [report_record(x, roles.get(x.span_id)) for x in _listed(records, roles)],
             "trace_ids": list(dict.fromkeys(each.trace_id for each in records))[
                 :_MAX_TRACES_LISTED
             ],
-            "service": first.service or None,
-            "version": next((x.version for x in reversed(records) if x.version), None),
+            "service": intern(first.service) or None,
+            "version": next((intern(x.version) for x in reversed(records) if x.version), None),
             **_whom(records, first),
-            "source": Source(file=first.file, line=first.line) if first.file else None,
+            "source": Source(file=intern(first.file), line=first.line) if first.file else None,
             "run_id": first.run_id or None,
-            "environment": first.environment or None,
+            "environment": intern(first.environment) or None,
         }
         if about_identity:
             given |= {"identity": first.identity, "identity_hash": first.identity_hash or None}
@@ -224,14 +225,14 @@ def has_default_identity(record: Record) -> bool:
 
 
 def report_record(record: Record, effect: Role | None = None) -> OperationRecord:
-    """A record as reports show it."""
+    """A record as reports show it. Words that recur are interned, as a report can be large."""
     made = OperationRecord(
         trace_id=record.trace_id,
         span_id=record.span_id,
-        kind=record.kind,
-        name=record.name,
-        status=record.status,
-        observation=record.observation,
+        kind=intern(record.kind),
+        name=intern(record.name),
+        status=intern(record.status),
+        observation=intern(record.observation),
         start_us=record.start,
         end_us=record.end,
         identity=record.identity,
@@ -240,7 +241,7 @@ def report_record(record: Record, effect: Role | None = None) -> OperationRecord
         idempotency_key=record.key,
         effect_id=record.effect_id,
         fault=record.fault,
-        error=record.error,
+        error=record.error and intern(record.error),
         arguments=_shown(record.arguments),
         result=_shown(record.result),
         layer=record.layer or None,
