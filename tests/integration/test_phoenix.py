@@ -80,9 +80,10 @@ def test_our_own_spans_through_the_command(phoenix):
 def test_a_state_follows_it(phoenix, tmp_path, monkeypatch):
     monkeypatch.setenv("OTEL_RESOURCE_ATTRIBUTES", "openinference.project.name=followed")
     found = []
-    for runs in (1, 2):
-        agents.run("busy", "shop", {"http/protobuf": phoenix}, "http/protobuf", 1)
-        wait_for(phoenix, "followed", 4 * runs)
+    # Each process has a service of its own, so the first refund of both has the same effect id.
+    for workload, spans in (("busy", 4), ("pairs", 8)):
+        agents.run(workload, "shop", {"http/protobuf": phoenix}, "http/protobuf", 1)
+        wait_for(phoenix, "followed", spans)
         report = analyze(Phoenix(phoenix, "followed"), state=tmp_path / "state.db")
-        found.append((report.counts.spans, report.safety))
-    assert found == [(4, "safe"), (4, "unsafe")]
+        found.append((report.counts.spans, [(x.code, x.attempts) for x in report.findings]))
+    assert found == [(4, []), (4, [("duplicate_write", 3)])]
