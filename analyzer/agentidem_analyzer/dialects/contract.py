@@ -17,6 +17,8 @@ _LARGEST_COUNT = 2**53
 _LONGEST_SECONDS = 1e12
 _KINDS = frozenset({attr.READ, attr.WRITE, attr.COMMIT, attr.REQUEST})
 _OBSERVATIONS = frozenset(attr.USUAL_OBSERVATION.values())
+# What gives a read more meaning than its place in an invocation.
+BEYOND_A_PLAIN_READ = frozenset({attr.RUN_ID, attr.PENDING, attr.HOOK, attr.IDENTITY_HASH})
 
 _Count = Annotated[int, Meta(ge=0, le=_LARGEST_COUNT)]
 _Seconds = Annotated[float, Meta(ge=0, le=_LONGEST_SECONDS)]
@@ -25,25 +27,28 @@ _Flag = bool | str
 
 
 class _Attributes(Struct, gc=False):
-    """The contract's attributes. One conversion picks them out and checks their types, in C."""
+    """The contract's attributes. One conversion picks them out and checks their types, in C.
 
-    kind: str | None = field(default=None, name=attr.KIND)
-    name: str = field(default="", name=attr.NAME)
-    status: str | None = field(default=None, name=attr.STATUS)
-    observation: str = field(default="", name=attr.OBSERVATION)
-    index: _Count | None = field(default=None, name=attr.INDEX)
-    invocation_id: str = field(default="", name=attr.INVOCATION_ID)
-    delivery_id: str = field(default="", name=attr.DELIVERY_ID)
+    It is quickest with the fields in the order in which our spans have them.
+    """
+
     file: str | None = field(default=None, name=attr.CODE_FILE)
     line: _Count | None = field(default=None, name=attr.CODE_LINE)
-    identity: str | None = field(default=None, name=attr.IDENTITY)
-    identity_hash: str = field(default="", name=attr.IDENTITY_HASH)
+    kind: str | None = field(default=None, name=attr.KIND)
+    name: str = field(default="", name=attr.NAME)
     ledger_id: str = field(default="", name=attr.LEDGER_ID)
     sequence: _Count | None = field(default=None, name=attr.LEDGER_SEQUENCE)
+    invocation_id: str = field(default="", name=attr.INVOCATION_ID)
+    delivery_id: str = field(default="", name=attr.DELIVERY_ID)
+    index: _Count | None = field(default=None, name=attr.INDEX)
+    identity: str | None = field(default=None, name=attr.IDENTITY)
+    identity_hash: str = field(default="", name=attr.IDENTITY_HASH)
     key: str = field(default="", name=attr.KEY)
     key_hash: str = field(default="", name=attr.KEY_HASH)
     effect_id: str = field(default="", name=attr.EFFECT_ID)
     effect_hash: str = field(default="", name=attr.EFFECT_ID_HASH)
+    status: str | None = field(default=None, name=attr.STATUS)
+    observation: str = field(default="", name=attr.OBSERVATION)
     operation_count: _Count | None = field(default=None, name=attr.OPERATION_COUNT)
     unsettled_count: _Count | None = field(default=None, name=attr.UNSETTLED_COUNT)
     run_id: str = field(default="", name=attr.RUN_ID)
@@ -106,6 +111,15 @@ def parse(span: Span, problems: list[Problem]) -> Record | Seal | None:
         return _probe_or_approval(span, _typed(attributes), problems)
     if attr.STATUS in attributes or attr.IDENTITY_HASH in attributes:
         problems.append(_problem(span, f"it has no {attr.KIND}"))
+    return None
+
+
+def index_of_plain_read(span: Span) -> int | None:
+    """For a read with nothing `BEYOND_A_PLAIN_READ`: its index, if `parse` would find no fault."""
+    attributes = span.attributes
+    index = attributes.get(attr.INDEX)
+    if type(index) is int and 0 <= index <= _LARGEST_COUNT and span.span_id:
+        return index if type(attributes.get(attr.INVOCATION_ID)) is str else None
     return None
 
 
@@ -296,7 +310,7 @@ def _hash_to_compare(value: str | None, its_hash: str) -> str:
 
 
 def _is_digest(value: str) -> bool:
-    return len(value) == DIGEST_LENGTH and value.isalnum()
+    return len(value) == DIGEST_LENGTH and value.isascii() and value.encode().isalnum()
 
 
 def _is_true(value: _Flag) -> bool:

@@ -8,7 +8,7 @@ from agentidem_otel import attributes as attr
 from ..checks import assumptions
 from ..checks.anomalies.ledger import LedgerKey, ranges_of
 from ..checks.grouping import is_about_a_write
-from ..checks.invocation import member_of
+from ..checks.invocation import Member, member_of
 from ..dialects import client_spans, context, contract, requests, tools, unknown
 from ..dialects.frameworks import openinference
 from ..dialects.survey import ToolSeen
@@ -58,7 +58,9 @@ class _Mapper:
         self._reads_all = job.prefilter.markers is None
         self._keeps_reads = job.keeps_reads
         self._keeps_parents = job.keeps_parents
+        self._needs_every_span = job.keeps_reads or job.keeps_parents
         self._context_names = context.names_of(job.attributes)
+        self._beyond_a_plain_read = contract.BEYOND_A_PLAIN_READ | {*self._context_names, WARNINGS}
         self._respelled = lru_cache(4096)(partial(unknown.respelled, rules=job.tool_rules))
         self._ruled_name = lru_cache(4096)(partial(unknown.ruled_name, rules=job.tool_rules))
         self._may_have_a_rule = cache(
@@ -71,7 +73,7 @@ class _Mapper:
             seen.note_end_times([span.end for span in spans if span.end])
         times: list[int] = []
         has_rules, context_names = bool(self._job.tool_rules), self._context_names
-        for span in spans:
+        for span in spans if self._needs_every_span else self._after_counting_reads(spans, times):
             row = contract.parse(span, seen.damaged_spans)
             if isinstance(row, Record):
                 self._add_record(row)
@@ -92,6 +94,26 @@ class _Mapper:
             if WARNINGS in span.attributes and (problem := cut_off_in(span.attributes[WARNINGS])):
                 seen.damaged_spans.append(Problem(f"trace {span.trace_id}", "", problem))
         seen.note_period(times)
+
+    def _after_counting_reads(self, spans: list[Span], times: list[int]) -> list[Span]:
+        """Most spans are reads that only need counting, so no record is made of those."""
+        others = []
+        for span in spans:
+            attributes = span.attributes
+            if (
+                attributes.get(attr.KIND) == attr.READ
+                and self._beyond_a_plain_read.isdisjoint(attributes)
+                and (index := contract.index_of_plain_read(span)) is not None
+            ):
+                trace_id = span.trace_id
+                invocation = self._outbox.for_invocation(
+                    attributes[attr.INVOCATION_ID], trace_id, ""
+                )
+                invocation.members.append(Member(trace_id, span.span_id, span.start, index))
+                times += span.start, span.end
+            else:
+                others.append(span)
+        return others
 
     def _add_record(self, record: Record) -> None:
         if record.request:

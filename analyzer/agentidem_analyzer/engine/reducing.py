@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
+from itertools import zip_longest
 from operator import attrgetter
 from typing import Any
 
@@ -41,13 +42,13 @@ def _reduce_traces(
     needs_histories = job.needs_histories
     while traces:
         trace = traces.popitem()[1]
-        records = [*map(decode_record, trace.encoded), *trace.records]
+        records = as_read = [*map(decode_record, trace.encoded), *trace.records]
         if trace.labelled:
             records = with_context(records, trace.labelled, trace.parents)
         if any(record.layer or record.request for record in records):
             records = _folded(records, trace.parents, context, tools, summary, outbox)
         note_attempts(records, summary.totals)
-        for record in records:
+        for record, encoded in zip_longest(records, trace.encoded if records is as_read else ()):
             if record.kind == attr.REQUEST:
                 outbox.send_unmarked(record)
                 continue
@@ -55,7 +56,7 @@ def _reduce_traces(
             if needs_seal or needs_histories:
                 outbox.invocation_of(record).records.append(record)
             if not needs_seal and is_about_a_write(record):
-                outbox.send_write(record)
+                outbox.send_write(record, encoded)
     summary.totals.tools = dict(tools)
 
 

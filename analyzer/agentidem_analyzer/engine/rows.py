@@ -161,9 +161,9 @@ class Outbox:
     def for_writes(self, key: str) -> WriteRows:
         return self._writes[self._place(key)]
 
-    def send_write(self, record: Record) -> None:
+    def send_write(self, record: Record, encoded: Raw | None = None) -> None:
         """Send a write, probe or approval to each check of `checks.write` that takes it."""
-        identity, encoded = record.identity_hash, _as_bytes(record)
+        identity, encoded = record.identity_hash, encoded or _as_bytes(record)
         rows = self.for_writes(identity or record.name)
         if matters_only_if_repeated(record):
             rows.by_identity.add(identity, encoded)

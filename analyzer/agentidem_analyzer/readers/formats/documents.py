@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Iterable, Iterator
+from itertools import islice
 
 import msgspec
 from msgspec import Raw
@@ -18,6 +20,8 @@ from .values import InvalidJsonError, load_json
 # The keys under which the APIs of Jaeger, Tempo and the stores give their answers.
 _WRAPPERS = ("result", "trace", "traces", "data", "spans", "observations", "runs")
 _MAX_WRAPPING = 6
+# Spans that are dealt with a few at a time stay in the processor's cache.
+_BATCH = 24
 _OTHER_SIGNALS = ("resourceLogs", "resourceMetrics", "resource_logs", "resource_metrics")
 _UNKNOWN_FORMAT = "it seems to hold spans, but in no known format"
 _SPAN_MARKS = re.compile(
@@ -33,38 +37,45 @@ def looks_like_spans(data: bytes) -> bool:
     return _SPAN_MARKS.search(data) is not None
 
 
-def read_protobuf(document: bytes, state: ReadState, problems: list[str]) -> list[Span]:
+def read_protobuf(document: bytes, state: ReadState, problems: list[str]) -> Iterator[list[Span]]:
     """The wanted spans in a protobuf message. Raises `ProblemError` if it is corrupt."""
     if state.decoder and (taken := state.decoder.read_protobuf(document)):
-        return otlp_protobuf.read_leftovers(_counted(taken, state), state)
+        yield otlp_protobuf.read_leftovers(_counted(taken, state), state)
+        return
     span_format = format_of("protobuf")
     if span_format is None:
         raise ProblemError(_UNKNOWN_FORMAT)
     try:
         spans = span_format.read(document, state, problems)
     except OtherSignalError:
-        return []
+        return
     state.documents += 1
-    return spans
+    yield from _in_batches(spans)
 
 
-def read_json(document: bytes, state: ReadState, problems: list[str]) -> list[Span]:
+def read_json(document: bytes, state: ReadState, problems: list[str]) -> Iterator[list[Span]]:
     """The wanted spans in a JSON document. Why any part of it was unreadable goes to `problems`.
 
     Raises:
         InvalidJsonError: It is not exactly one document, so the framing has more to do.
     """
     if state.decoder and (taken := state.decoder.read_json(document)):
-        return otlp_json.read_leftovers(_counted(taken, state), state, problems)
+        yield otlp_json.read_leftovers(_counted(taken, state), state, problems)
+        return
     try:
-        return _read_or_repair(document, state, problems)
+        yield from _in_batches(_read_or_repair(document, state, problems))
     except InvalidJsonError:
         raise
     except ProblemError as error:
         problems.append(str(error))
     except RecursionError:
         problems.append(TOO_DEEP)
-    return []
+
+
+def _in_batches(spans: Iterable[Span]) -> Iterator[list[Span]]:
+    remaining = iter(spans)
+    while batch := list(islice(remaining, _BATCH)):
+        yield batch
 
 
 def _counted(taken: tuple[int, Leftovers], state: ReadState) -> Leftovers:
@@ -74,7 +85,7 @@ def _counted(taken: tuple[int, Leftovers], state: ReadState) -> Leftovers:
     return leftovers
 
 
-def _read_or_repair(document: bytes, state: ReadState, problems: list[str]) -> list[Span]:
+def _read_or_repair(document: bytes, state: ReadState, problems: list[str]) -> Iterable[Span]:
     spans_before, problems_before = state.spans, len(problems)
     try:
         return _read(document, state, problems, depth=0)
@@ -89,7 +100,7 @@ def _read_or_repair(document: bytes, state: ReadState, problems: list[str]) -> l
         raise ProblemError(f"it is not laid out as spans are: {error}") from None
 
 
-def _read(document: bytes, state: ReadState, problems: list[str], depth: int) -> list[Span]:
+def _read(document: bytes, state: ReadState, problems: list[str], depth: int) -> Iterable[Span]:
     if document.startswith(b'{"resourceSpans"'):  # the commonest, so it is spared the outline
         return _read_as(otlp_json, document, state, problems)
     if not document.startswith((b"{", b"[")):
@@ -128,11 +139,11 @@ def _read_row(
     state: ReadState,
     problems: list[str],
     depth: int,
-) -> list[Span]:
+) -> Iterable[Span]:
     state.documents += 1
     state.spans += 1
     # LangSmith's run may hold its children, to any depth.
-    spans = _read(bytes(outline.get("child_runs", b"")), state, problems, min(depth, 1))
+    spans = list(_read(bytes(outline.get("child_runs", b"")), state, problems, min(depth, 1)))
     try:
         return [span_of(load_json(document)), *spans]
     except ProblemError as error:
@@ -142,7 +153,7 @@ def _read_row(
 
 def _read_as(
     span_format: Format, document: bytes, state: ReadState, problems: list[str]
-) -> list[Span]:
+) -> Iterable[Span]:
     try:
         spans = span_format.read(document, state, problems)
     except (msgspec.ValidationError, ProblemError) as error:

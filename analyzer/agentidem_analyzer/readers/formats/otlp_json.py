@@ -11,8 +11,18 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Raw, Struct, field
 
+from agentidem_otel import attributes as attr
+
 from ...model import Span
-from ..read_state import Leftovers, Origin, ProblemError, ReadState, may_hide_markers, origin_of
+from ..read_state import (
+    Leftovers,
+    Origin,
+    Prefilter,
+    ProblemError,
+    ReadState,
+    may_hide_markers,
+    origin_of,
+)
 from . import otlp_variants
 from .values import OTLP_KIND_SERVER, OTLP_STATUS_ERROR, load_json
 
@@ -89,70 +99,62 @@ def matches(fields: Collection[str]) -> bool:
     return "resourceSpans" in fields or "resource_spans" in fields or "batches" in fields
 
 
-def read(document: bytes, state: ReadState, problems: list[str]) -> list[Span]:
-    """The wanted spans of one export request. Each span stays raw bytes until it is wanted."""
-    prefilter = state.prefilter
-    # Searching the whole document at once pays only when few of its spans are wanted.
-    search_whole = (
-        prefilter.markers is not None and not state.dense and not may_hide_markers(document)
-    )
+def read(document: bytes, state: ReadState, problems: list[str]) -> Iterator[Span]:
+    """The wanted spans of one export request. Each span stays raw bytes until it is taken."""
     request = _decode_outline(document)
-    scopes, total = list(_scopes(request)), 0
-    spans: list[Span] = []
-    for origin, raws in scopes:
-        total += len(raws)
-        if prefilter.markers is None:
-            wanted = raws
-        elif search_whole:
-            wanted = list(_with_markers(prefilter.markers, raws, document))
-        else:
-            wanted = [raw for raw in raws if prefilter.wants_json(bytes(raw))]
-        try:
-            spans += _convert(map(_decode_standard, wanted), origin)
-        except _NOT_STANDARD:
-            for raw in wanted:
-                spans += _read_span(bytes(raw), origin, problems)
+    scopes = list(_scopes(request))
+    total = sum(len(raws) for _, raws in scopes)
     # A misspelled key, such as "spanz", leaves a resource or a scope looking empty.
     looks_empty = len(scopes) < len(request.resources or ()) or not all(raws for _, raws in scopes)
     if looks_empty and len(_SPAN_MARK.findall(document)) > total:
         problems.append("it holds spans, but under a name that is not OTLP's")
     state.spans += total
-    state.dense = 2 * len(spans) > total
-    return spans
+    if (markers := state.prefilter.markers) is not None:
+        # Searching the whole document at once pays only when few of its spans are wanted.
+        if state.dense or may_hide_markers(document):
+            scopes = [(origin, _each_wanted(state.prefilter, raws)) for origin, raws in scopes]
+        else:
+            scopes = [(origin, _with_markers(markers, raws, document)) for origin, raws in scopes]
+        state.dense = 2 * sum(len(raws) for _, raws in scopes) > total
+    return _read_spans(scopes, problems)
 
 
 def read_leftovers(leftovers: Leftovers, state: ReadState, problems: list[str]) -> list[Span]:
     wants = state.prefilter.wants_json
-    return [
-        x for origin, data in leftovers if wants(data) for x in _read_span(data, origin, problems)
-    ]
+    return list(_read_spans(((x, [data]) for x, data in leftovers if wants(data)), problems))
 
 
-def _decode_standard(data: Raw | bytes) -> _Span:
-    """A span spelled as the specification says. Any other raises one of `_NOT_STANDARD`."""
-    decoded = _decode_span(data)
-    if not decoded.attributes and _ATTRIBUTE_MARK.search(data):
-        raise ProblemError("its attributes may be under another name")
-    return decoded
+def _read_spans(
+    scopes: Iterable[tuple[Origin, Iterable[Raw | bytes]]], problems: list[str]
+) -> Iterator[Span]:
+    for origin, raws in scopes:
+        for raw in raws:
+            try:
+                span: Span | None = _read_standard(raw, origin)
+            except _NOT_STANDARD:
+                span = _read_variant(bytes(raw), origin, problems)
+            if span is not None:
+                yield span
 
 
-def _read_span(data: bytes, origin: Origin, problems: list[str]) -> list[Span]:
+def _read_variant(data: bytes, origin: Origin, problems: list[str]) -> Span | None:
     """One span, however it is spelled; or none, with the reason added to `problems`."""
-    try:
-        return _convert([_decode_standard(data)], origin)
-    except _NOT_STANDARD:
-        pass
     try:
         span = otlp_variants.read_span(load_json(data), origin)
         if not span.attributes and _ATTRIBUTE_MARK.search(data) and not span.events:
             raise ProblemError("it holds attributes, but not under that name")
-        return [span]
     except ProblemError as error:
         problems.append(f"a span cannot be read: {error}")
-        return []
+        return None
+    return span
 
 
-def _with_markers(markers: tuple[bytes, ...], raws: list[Raw], document: bytes) -> Iterator[Raw]:
+def _each_wanted(prefilter: Prefilter, raws: list[Raw]) -> list[Raw]:
+    ours = attr.PREFIX.encode()  # the usual answer, found without a call
+    return [raw for raw in raws if ours in (data := bytes(raw)) or prefilter.wants_json(data)]
+
+
+def _with_markers(markers: tuple[bytes, ...], raws: list[Raw], document: bytes) -> list[Raw]:
     """The spans that hold a marker.
 
     One search of the document is several times faster than a search of each span. It needs to know
@@ -163,15 +165,14 @@ def _with_markers(markers: tuple[bytes, ...], raws: list[Raw], document: bytes) 
     first = document.find(raws[0], 0, _HEAD_BYTES + ends[0]) if len(raws) > _FEW_SPANS else -1
     located = first >= 0 and document.startswith(raws[-1], first + ends[-1] - len(raws[-1]))
     if not located:
-        yield from (raw for raw in raws if any(map(bytes(raw).__contains__, markers)))
-        return
+        return [raw for raw in raws if any(map(bytes(raw).__contains__, markers))]
     numbers, last = set(), first + ends[-1]
     for marker in markers:
         at = first
         while (at := document.find(marker, at, last)) >= 0:
             numbers.add(number := bisect_right(ends, at - first))
             at = first + ends[number]
-    yield from (raws[number] for number in sorted(numbers))
+    return [raws[number] for number in sorted(numbers)]
 
 
 def _scopes(request: _Request) -> Iterator[tuple[Origin, list[Raw]]]:
@@ -187,30 +188,30 @@ def read_resource(resource: bytes) -> Origin:
     return origin_of(otlp_variants.attributes_of(load_json(resource or b"null")))
 
 
-def _convert(decoded_spans: Iterable[_Span], origin: Origin) -> list[Span]:
-    return [
-        Span(
-            trace_id=decoded.trace_id.lower(),
-            span_id=decoded.span_id.lower(),
-            parent_id=decoded.parent_span_id.lower(),
-            name=decoded.name,
-            start=decoded.start_time_unix_nano // 1000,
-            end=decoded.end_time_unix_nano // 1000,
-            attributes={
-                a.key: a.value.text or a.value.integer or _plain(a.value)
-                for a in decoded.attributes
-            },
-            environment=origin.environment,
-            process=origin.process,
-            service=origin.service,
-            version=origin.version,
-            failed=decoded.status.code == OTLP_STATUS_ERROR,
-            message=decoded.status.message,
-            events=tuple(map(_event, decoded.events)) if decoded.events else (),
-            is_server=decoded.kind == OTLP_KIND_SERVER,
-        )
-        for decoded in decoded_spans
-    ]
+def _read_standard(data: Raw | bytes, origin: Origin) -> Span:
+    """A span spelled as the specification says. Any other raises one of `_NOT_STANDARD`."""
+    decoded = _decode_span(data)
+    if not decoded.attributes and _ATTRIBUTE_MARK.search(data):
+        raise ProblemError("its attributes may be under another name")
+    return Span(
+        trace_id=decoded.trace_id.lower(),
+        span_id=decoded.span_id.lower(),
+        parent_id=decoded.parent_span_id.lower(),
+        name=decoded.name,
+        start=decoded.start_time_unix_nano // 1000,
+        end=decoded.end_time_unix_nano // 1000,
+        attributes={
+            a.key: a.value.text or a.value.integer or _plain(a.value) for a in decoded.attributes
+        },
+        environment=origin.environment,
+        process=origin.process,
+        service=origin.service,
+        version=origin.version,
+        failed=decoded.status.code == OTLP_STATUS_ERROR,
+        message=decoded.status.message,
+        events=tuple(map(_event, decoded.events)) if decoded.events else (),
+        is_server=decoded.kind == OTLP_KIND_SERVER,
+    )
 
 
 def _event(event: _Event) -> tuple[str, dict[str, Any]]:

@@ -1,6 +1,6 @@
 """What a format must provide, and the list of all formats."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Protocol
 
 from ...model import Span
@@ -18,11 +18,11 @@ class Format(Protocol):
     def matches(self, fields: Collection[str]) -> bool:
         """Whether a document with these top-level keys, or columns, is in this format."""
 
-    def read(self, document: bytes, state: ReadState, problems: list[str]) -> list[Span]:
+    def read(self, document: bytes, state: ReadState, problems: list[str]) -> Iterable[Span]:
         """The spans that `state.prefilter` wants. All of its spans are added to `state.spans`.
 
-        Why a part of the document is unreadable is appended to `problems`. If the whole is, this
-        raises `ProblemError`.
+        Why a part of the document is unreadable is appended to `problems`, at the latest when the
+        spans have all been taken. If the whole is, the call itself raises `ProblemError`.
         """
 
 

@@ -62,7 +62,7 @@ def read(stream: IO[bytes], state: ReadState) -> Iterator[list[Span]]:
                 raise ProblemError(f"a record of {size:,} bytes is cut short after {len(data):,}")
             if length == 0:
                 raise ProblemError("a record has a length of zero")
-            yield _read_payload(data[_LENGTH_BYTES:size], state)
+            yield from _read_payload(data[_LENGTH_BYTES:size], state)
             data, after_damage = data[size:], False
             state.bytes += size
         except ProblemError as error:
@@ -94,15 +94,14 @@ def _skip_to_next_frame(data: bytes, stream: IO[bytes], state: ReadState) -> byt
             data, start = data[end:], 0
 
 
-def _read_payload(payload: bytes, state: ReadState) -> list[Span]:
+def _read_payload(payload: bytes, state: ReadState) -> Iterator[list[Span]]:
     if payload.startswith(ZSTD):
         payload = unpack_message(payload)
     read_document = documents.read_json if payload.startswith(b"{") else documents.read_protobuf
     problems: list[str] = []
     try:
-        spans = read_document(payload, state, problems)
+        yield from read_document(payload, state, problems)
     except InvalidJsonError:
         raise ProblemError("a JSON record is corrupt") from None
     for problem in problems:
         state.add_problem(problem, unit="byte", position=state.bytes)
-    return spans

@@ -61,7 +61,7 @@ def read(stream: IO[bytes], state: ReadState) -> Iterator[list[Span]]:
         try:
             if len(data) < size:
                 raise ProblemError(f"a record of {size:,} bytes is cut short after {len(data):,}")
-            yield documents.read_protobuf(data[:size], state, problems)
+            yield from documents.read_protobuf(data[:size], state, problems)
         except ProblemError as error:
             problems.append(str(error))
         for problem in problems:

@@ -17,7 +17,7 @@ class Framing(Protocol):
         """Whether content that starts with these bytes, once unpacked, is framed this way."""
 
     def read(self, stream: IO[bytes], state: ReadState) -> Iterator[list[Span]]:
-        """The wanted spans of each document. What cannot be read is added to `state`."""
+        """The wanted spans, some at a time. What cannot be read is added to `state`."""
 
     def next_cut(self, file: IO[bytes], start: int, at_least: int) -> int | None:
         """The first offset from `at_least` on that is between two documents, if one can be found.

@@ -77,7 +77,7 @@ def _archive_kind(head: bytes) -> str | None:
 
 
 def read(split: Split, state: ReadState) -> Iterator[list[Span]]:
-    """The wanted spans of each document in a split. Counts and problems are added to `state`."""
+    """The wanted spans of a split, some at a time. Counts and problems are added to `state`."""
     state.columns, state.header = split.source.columns, split.header
     if not split.framing:
         with unwrapped(split.source, state.add_problem) as (stream, framing, _):

@@ -124,7 +124,7 @@ def read(stream: IO[bytes], state: ReadState) -> Iterator[list[Span]]:
                 lines.skip_blanks()
         elif line.startswith(b'{"'):
             try:
-                yield documents.read_json(line, state, problems)
+                yield from documents.read_json(line, state, problems)
             except InvalidJsonError:
                 yield from _read_mixed_line(line, lines, state, problems)
         else:
@@ -161,7 +161,7 @@ def _read_mixed_line(
             at = restart.start()
         extent = _extent(memoryview(line)[at:])
         if extent.end:
-            yield _read_whole(line[at : at + extent.end], state, problems)
+            yield from _read_whole(line[at : at + extent.end], state, problems)
             at += extent.end
         elif extent.problem and (restart := _RESTART.search(line, at + 1)):
             problems.append(f"a record is cut short or corrupt ({extent.problem})")
@@ -213,7 +213,7 @@ def _read_over_lines(
     whole = bytes(text)
     if extent.end:
         lines.put_back(whole[extent.end :])
-        yield _read_whole(whole[: extent.end], state, problems)
+        yield from _read_whole(whole[: extent.end], state, problems)
         return
     lines.put_back(whole[len(first) :])
     too_deep = extent.problem == TOO_DEEP
@@ -226,12 +226,11 @@ def _read_over_lines(
         _skip_indented(lines)
 
 
-def _read_whole(document: bytes, state: ReadState, problems: list[str]) -> list[Span]:
+def _read_whole(document: bytes, state: ReadState, problems: list[str]) -> Iterator[list[Span]]:
     try:
-        return documents.read_json(document, state, problems)
+        yield from documents.read_json(document, state, problems)
     except InvalidJsonError:
         problems.append("a record is not valid JSON")
-        return []
 
 
 def _skip_indented(lines: _Lines) -> None:
