@@ -139,7 +139,7 @@ fn microseconds(value: &Value, _: &Document) -> Option<u64> {
 }
 
 fn one_of(text: &str, words: &[&'static str]) -> Option<&'static str> {
-    words.iter().copied().find(|word| word.eq_ignore_ascii_case(text))
+    words.iter().copied().find(|word| *word == text || word.eq_ignore_ascii_case(text))
 }
 
 /// Where a span comes from, as its resource says.

@@ -4,6 +4,7 @@
 //! A function gives `None` where the text is not valid JSON.
 
 use std::borrow::Cow;
+use std::ops::Range;
 
 use jiter::Jiter;
 
@@ -76,6 +77,10 @@ impl<'a> Cursor<'a> {
         };
         let start = std::mem::replace(&mut self.at, end + 1) + 1;
         self.text.get(start..end).map(Cow::Borrowed)
+    }
+
+    pub fn text(&self, range: Range<usize>) -> Option<&'a str> {
+        self.text.get(range)
     }
 
     pub fn skip(&mut self) -> Option<()> {

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::openings::Openings;
+
 /// How deeply a value may be nested here. Python reads what is deeper, and has the real limit.
 pub const MAX_DEPTH: usize = 16;
 
@@ -53,6 +55,8 @@ pub struct Document {
     /// As JSON. A journal repeats them with every span, so they outlast `clear`.
     pub last_resource: String,
     pub last_scope: String,
+    /// These outlast it too.
+    pub openings: Openings,
     text: String,
 }
 

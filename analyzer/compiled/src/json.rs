@@ -5,12 +5,14 @@
 
 use crate::cursor::Cursor;
 use crate::document::{Attribute, Document, MAX_DEPTH, Span, Value};
+use crate::openings::{Kind, Opening};
 use crate::rows::from_hex;
 use crate::vocabulary::Vocabulary;
 
 pub fn decode(input: &[u8], vocabulary: &Vocabulary, document: &mut Document) -> Option<()> {
     let json = input.starts_with(b"{").then(|| Cursor::new(input))??;
-    let mut parser = Parser { json, vocabulary, document, span: Span::default() };
+    let mut parser =
+        Parser { json, vocabulary, document, span: Span::default(), end_of_opening: None };
     parser.request()?;
     parser.json.peek().is_none().then_some(())
 }
@@ -21,6 +23,8 @@ struct Parser<'a> {
     document: &'a mut Document,
     /// The one that is being read.
     span: Span,
+    /// Where the text or the integer of the last value began, if it was either.
+    end_of_opening: Option<(usize, Kind)>,
 }
 
 /// Runs the arm for each key of an object. Any other key, or one that repeats, makes the span odd.
@@ -114,16 +118,14 @@ impl Parser<'_> {
     }
 
     fn attribute(&mut self) -> Option<()> {
-        // Until the key is known, the value has to be kept.
-        let (mut role, mut is_wanted, mut value) = (None, true, Value::Other);
-        let seen = object!(self {
-            0 "key" => if self.is_next(b'"')? {
-                role = self.vocabulary.look_up(&self.json.string()?);
-                is_wanted = role.is_some();
-            },
-            1 "value" => value = self.value(is_wanted, 0)?,
-        });
-        self.span.is_odd |= seen & 1 == 0;
+        let start = self.json.at;
+        let (role, value) = match self.expected_attribute() {
+            Some(found) => found,
+            None => {
+                self.json.at = start;
+                self.any_attribute()?
+            }
+        };
         self.span.has_attributes = true;
         if let Some(role) = role {
             self.document.attributes.push(Attribute { role, value });
@@ -131,18 +133,64 @@ impl Parser<'_> {
         Some(())
     }
 
+    /// None unless it has the opening that is expected, one value, and nothing more.
+    #[inline(always)]
+    fn expected_attribute(&mut self) -> Option<(Option<usize>, Value)> {
+        let Opening { ref text, role, kind, .. } = *self.document.openings.expected()?;
+        self.json.take_text(text).then_some(())?;
+        let value = self.value_of(kind, role.is_some())?;
+        (self.json.take(b'}') && self.json.take(b'}')).then_some(())?;
+        self.document.openings.came_as_expected();
+        Some((role, value))
+    }
+
+    #[inline(never)]
+    fn any_attribute(&mut self) -> Option<(Option<usize>, Value)> {
+        // Until the key is known, the value has to be kept.
+        let (mut role, mut has_key, mut value) = (None, false, Value::Other);
+        let (start, mut opening) = (self.json.at, None);
+        object!(self {
+            0 "key" => if self.is_next(b'"')? {
+                role = self.vocabulary.look_up(&self.json.string()?);
+                has_key = true;
+            },
+            1 "value" => {
+                value = self.value(role.is_some() || !has_key, 0)?;
+                opening = self.end_of_opening.take().filter(|_| has_key);
+            },
+        });
+        self.span.is_odd |= !has_key;
+        if let Some((end, kind)) = opening.filter(|_| !self.span.is_odd) {
+            self.document.openings.came_instead(self.json.text(start..end)?, role, kind);
+        }
+        Some((role, value))
+    }
+
+    #[inline(always)]
+    fn value_of(&mut self, kind: Kind, is_wanted: bool) -> Option<Value> {
+        Some(match kind {
+            Kind::Text if is_wanted && self.json.peek()? == b'"' => {
+                Value::Text(self.document.keep(&self.json.string()?))
+            }
+            Kind::Text => self.scalar().map(|_| Value::Other)?,
+            Kind::Integer => integer(self.scalar()?).map_or(Value::Other, Value::Integer),
+        })
+    }
+
     fn value(&mut self, is_wanted: bool, depth: usize) -> Option<Value> {
         if depth > MAX_DEPTH {
             return None;
         }
-        let mut value = Value::Other;
+        let (mut value, mut end_of_opening) = (Value::Other, None);
         let seen = object!(self {
-            0 "stringValue" => if is_wanted && self.json.peek()? == b'"' {
-                value = Value::Text(self.document.keep(&self.json.string()?));
-            } else {
-                self.scalar()?;
+            0 "stringValue" => {
+                end_of_opening = Some((self.json.at, Kind::Text));
+                value = self.value_of(Kind::Text, is_wanted)?;
             },
-            1 "intValue" => value = integer(self.scalar()?).map_or(Value::Other, Value::Integer),
+            1 "intValue" => {
+                end_of_opening = Some((self.json.at, Kind::Integer));
+                value = self.value_of(Kind::Integer, is_wanted)?;
+            },
             2 "boolValue" => value = match self.scalar()? {
                 b"true" => Value::Flag(true),
                 b"false" => Value::Flag(false),
@@ -158,6 +206,7 @@ impl Parser<'_> {
             }),
         });
         self.span.is_odd |= seen.count_ones() > 1;
+        self.end_of_opening = end_of_opening;
         Some(value)
     }
 
@@ -254,10 +303,9 @@ fn integer(value: &[u8]) -> Option<i64> {
     match unquoted(value).unwrap_or(value) {
         b"0" => Some(0),
         digits @ [b'1'..=b'9', ..] if digits.len() <= 19 => {
-            let number = digits.iter().try_fold(0_u64, |number, digit| {
-                digit.is_ascii_digit().then(|| number * 10 + u64::from(digit - b'0'))
-            });
-            number?.try_into().ok()
+            let all_are_digits = digits.iter().fold(true, |so_far, x| so_far & x.is_ascii_digit());
+            let add = |number: u64, digit: &u8| number * 10 + u64::from(digit & 0xf);
+            all_are_digits.then(|| digits.iter().fold(0, add))?.try_into().ok()
         }
         _ => None,
     }

@@ -12,6 +12,7 @@ mod document;
 mod invocations;
 mod json;
 mod mapper;
+mod openings;
 mod protobuf;
 mod rows;
 mod traces;

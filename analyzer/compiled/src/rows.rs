@@ -9,7 +9,8 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::{PyBytes, PyString};
-use serde::{Deserialize, Serialize, Serializer};
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::contract::{APPROVAL, PROBE, WRITE};
 use crate::writes::is_plain;
@@ -17,10 +18,25 @@ use crate::writes::is_plain;
 /// Declares an id that is a number here, and lower-case hex in Python, where 0 is empty text.
 macro_rules! id {
     ($name:ident, $number:ty, $digits:literal) => {
-        #[derive(
-            Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
-        )]
-        pub struct $name(#[serde(with = "postcard::fixint::le")] pub $number);
+        #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(pub $number);
+
+        // As one run of bytes. A number or an array would be packed a byte at a time.
+        impl Serialize for $name {
+            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                let bytes = self.0.to_le_bytes();
+                serializer.serialize_bytes(if self.is_none() { &[] } else { &bytes })
+            }
+        }
+
+        impl<'a> Deserialize<'a> for $name {
+            fn deserialize<D: Deserializer<'a>>(deserializer: D) -> Result<Self, D::Error> {
+                Ok(Self(match <&[u8]>::deserialize(deserializer)? {
+                    [] => 0,
+                    bytes => <$number>::from_le_bytes(bytes.try_into().map_err(D::Error::custom)?),
+                }))
+            }
+        }
 
         impl $name {
             pub fn hex(self) -> [u8; $digits] {
@@ -54,12 +70,31 @@ fn hex_digit(byte: u8) -> u8 {
     half + if half < 10 { b'0' } else { b'a' - 10 }
 }
 
+/// By byte: its value as a hex digit, or `u8::MAX`.
+static NIBBLES: [u8; 256] = {
+    let (mut table, mut byte) = ([u8::MAX; 256], 0);
+    let mut rest: &mut [u8] = &mut table;
+    while let [entry, others @ ..] = rest {
+        if let Some(digit) = (byte as u8 as char).to_digit(16) {
+            *entry = digit as u8;
+        }
+        (rest, byte) = (others, byte + 1);
+    }
+    table
+};
+
 pub fn from_hex(digits: &[u8]) -> Option<u128> {
     // With no branch for each digit: they are random, so it would be mispredicted.
-    let all_are_hex = digits.iter().fold(true, |so_far, digit| so_far & digit.is_ascii_hexdigit());
-    let nibble = |digit: &u8| (digit & 0xf) + 9 * (digit >> 6);
-    let half = |half: &[u8]| half.iter().fold(0_u64, |id, x| id << 4 | u64::from(nibble(x)));
-    all_are_hex.then(|| digits.chunks(16).fold(0, |id, each| id << 64 | u128::from(half(each))))
+    let (mut id, mut all_bits) = (0, 0);
+    for half in digits.chunks(16) {
+        let nibbles = half.iter().map(|&x| NIBBLES.get(usize::from(x)).map_or(u8::MAX, |x| *x));
+        let add = |number: u64, nibble| {
+            all_bits |= nibble;
+            number << 4 | u64::from(nibble)
+        };
+        id = id << 64 | u128::from(nibbles.fold(0, add));
+    }
+    (all_bits < 16).then_some(id)
 }
 
 pub fn ascii(digits: &[u8]) -> &str {
