@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 _MAX_INPUTS_NAMED = 100
 _GRACE_WITH_STATE = "5m"
 _RETAIN = "30d"
+# A state subtracts these from the present, and keeps no time before 1970.
+_FOR_EVER = microseconds("18250d", "fifty years")
 
 
 class Analysis:
@@ -128,7 +130,7 @@ class Analysis:
         kept = microseconds(_RETAIN if retain is None else retain, "retain")
         if not kept:
             raise InputError("retain is more than 0, or nothing would be remembered")
-        return open_state(path, self._job, grace=grace, retain=kept)
+        return open_state(path, self._job, grace=min(grace, _FOR_EVER), retain=min(kept, _FOR_EVER))
 
     def with_links(self, finding: Finding) -> Finding:
         if not (address := self._jaeger_ui):

@@ -2,6 +2,9 @@
 
 import gzip
 import json
+import lzma
+import subprocess
+import sys
 import time
 
 import pytest
@@ -64,6 +67,31 @@ def test_a_file_that_is_emptied_and_grows_past_its_old_size_is_read_from_its_sta
     assert codes(cron()) == ["duplicate_write"]
 
 
+@pytest.mark.parametrize("second", ["1", "2"])
+def test_exports_of_one_size_that_begin_and_end_alike_are_both_read(cron, second):
+    def run_on(name):
+        padding = {"resourceSpans": [], "schemaUrl": "x" * 5000}
+        padded = json.dumps(padding).encode() + b"\n"
+        cron.file.with_name(name).write_bytes(padded + lines(batch([op(at=1)])) + padded)
+        return cron().safety
+
+    assert [run_on("1"), run_on(second)] == ["safe", "unsafe"]
+
+
+def test_a_large_file_that_grows_or_is_copied_is_not_read_again(cron):
+    assert cron(*(op(identity=f"p{n}", result="x" * 5000) for n in range(300))).safe
+    assert cron(op(identity="p1")).counts.spans == 1
+    cron.file.with_name("copy").write_bytes(cron.file.read_bytes())
+    assert cron().counts.spans == 0
+
+
+def test_a_rotated_copy_that_cannot_be_unpacked_is_not_passed_over(cron):
+    cron.append(op())
+    cron.file.with_name("spans.jsonl.1.xz").write_bytes(lzma.compress(lines(batch([op()]))))
+    [finding] = analyze(cron.file, state=cron.state, grace=0).findings
+    assert "xz archive" in finding.message
+
+
 def test_a_table_is_read_again_when_it_changes(tmp_path):
     table, config = tmp_path / "calls.csv", tmp_path / "agentidem.toml"
     names = ("trace_id", "span_id", "name", "start", "end", "attributes")
@@ -85,6 +113,26 @@ def test_the_state_may_lie_among_the_spans(cron):
 
 def test_a_file_that_is_no_export_is_not_quiet(cron):
     assert not cron(data=b"these are the minutes of our last meeting\n").safe
+
+
+def test_a_log_among_the_spans_is_reported_once_however_it_grows(cron):
+    assert not cron(data=b"the first of many words that are no span\n").safe
+    assert cron(data=b"more of them\n").safe
+    assert not cron(data=lines(batch([op()]))[40:], grace=0).safe
+
+
+def test_its_own_output_is_no_input(cron):
+    cron.append(op())
+    words = [sys.executable, "-m", "agentidem_analyzer", "analyze", cron.file.parent]
+    for _ in range(2):
+        with cron.file.with_name("log").open("a") as log:
+            assert subprocess.run([*words, "--state", cron.state], stdout=log).returncode == 0
+
+
+def test_a_glob_is_quiet_only_if_its_folder_is_there(cron):
+    assert analyze(cron.file.with_name("*.gz"), state=cron.state).safe
+    with pytest.raises(InputError, match=r"there is no folder .*typo"):
+        analyze(cron.file.parent / "typo/*/*.gz", state=cron.state)
 
 
 def test_an_empty_folder_is_quiet_and_a_missing_one_is_refused(cron):

@@ -3,7 +3,10 @@
 import json
 import time
 
+import pytest
+
 from agentidem_analyzer import analyze, at_most_once, invariant
+from agentidem_analyzer.invariants.versions import version_of
 from agentidem_analyzer.state import stored_report
 from agentidem_otel import write
 from support import EPOCH, codes, command, op, seal, span
@@ -109,6 +112,20 @@ def test_each_gap_in_a_ledger_has_its_own_grace(cron):
     assert cron(numbered(5, at=390), numbered(7, at=590), span({}, at=HOUR)).safe
 
 
+def test_gaps_in_a_ledger_follow_the_scope(cron):
+    assert cron(numbered(0, at=0), numbered(2, at=10), scope="trace", grace=0).safe
+    assert codes(cron(grace=0)) == ["incomplete_evidence"]
+    assert cron(scope="trace", grace=0).safe and stored_report(cron.state).safe
+    assert cron(numbered(1, at=5), scope="trace", grace=0).safe
+    assert cron(grace=0).safe and stored_report(cron.state).safe
+
+
+def test_a_grace_and_a_retention_of_any_length(cron):
+    assert codes(cron(op(), op(), grace="99999999999d", retain="99999999999d")) == [
+        "duplicate_write"
+    ]
+
+
 def test_two_layers_of_one_call_wait_for_the_span_between_them(cron):
     outer = tool("p1", at=0, lasts=9)
     between = span({}, at=1, lasts=7, parent=outer)
@@ -159,6 +176,34 @@ def test_invariants(cron):
     assert outcomes(op(at=1, trace=2), op(kind="READ", at=1, trace=2)) == ["failed", "passed"]
     assert outcomes(span({}, at=HOUR, trace=3)) == ["passed", "failed"]
     assert outcomes() == ["passed"] * 2
+
+
+_EDITS = {
+    "literal": "def ok(h): return all(x.identity != {!r} for x in h.writes())",
+    "constant": "BAD = {{{!r}}}\ndef ok(h): return h.writes()[0].identity not in BAD",
+    "default": "def ok(h, bad={!r}): return h.writes()[0].identity != bad",
+    "closure": "ok = (lambda bad: lambda h: h.writes()[0].identity != bad)({!r})",
+    "module": "import types\nm = types.ModuleType('m')\nm.BAD = {!r}\n"
+    "def ok(h): return h.writes()[0].identity != m.BAD",
+    "cached helper": "import functools\n@functools.cache\ndef bad(): return {!r}\n"
+    "def ok(h): return h.writes()[0].identity != bad()",
+    "object": "class Rule:\n def __init__(self, bad): self.bad = bad\n"
+    " def __call__(self, h): return h.writes()[0].identity != self.bad\nok = Rule({!r})",
+    "pattern": "import re\nBAD = re.compile({!r})\n"
+    "def ok(h): return not BAD.match(h.writes()[0].identity)",
+}
+
+
+@pytest.mark.parametrize("source", _EDITS.values(), ids=_EDITS)
+def test_an_edited_invariant_judges_what_is_remembered(cron, source):
+    def forbidding(identity):
+        exec(source.format(identity), module := {"__name__": "rules"})
+        return [invariant(module["ok"])]
+
+    assert version_of(forbidding("p0")) == version_of(forbidding("p0"))
+    assert cron(op(identity="p1"), invariants=forbidding("p0"), grace=0).safe
+    cron.file.unlink()
+    assert cron(invariants=forbidding("p1"), grace=0).safety == "unsafe"
 
 
 def test_require_sealed_fails_each_run_that_brings_unsealed_spans(cron):

@@ -38,7 +38,8 @@ def read_accepted(path: Path) -> Entries:
             raise InputError(f'{path}: an entry\'s "effect_ids" is not a list of strings')
         return {entry["fingerprint"].strip().lower(): entry for entry in content["accepted"]}
     except FileNotFoundError:
-        raise InputError(f"{path}: there is no such file; --update-accepted makes it") from None
+        advice = "--update-accepted, on analyze or test, makes it"
+        raise InputError(f"{path}: there is no such file; {advice}") from None
     except InputError:
         raise
     except (ValueError, RecursionError) as error:

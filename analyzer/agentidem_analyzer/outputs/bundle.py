@@ -103,6 +103,8 @@ def _measure(path: Path) -> _Entry:
 
 def _manifest(folder: Path) -> _Manifest:
     path = folder / MANIFEST
+    if not folder.exists():
+        raise InputError(f"{folder}: there is no such file or folder")
     if not path.is_file():
         raise InputError(f"{path} is missing, so {folder} is not a bundle")
     if path.stat().st_size > _MAX_MANIFEST_BYTES:

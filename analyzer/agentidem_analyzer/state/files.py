@@ -1,6 +1,6 @@
 """Following files that grow and are rotated.
 
-A *cursor* says how far a file has been read, and has a digest of what lies before that place. So a
+A *cursor* says how far a file has been read, and has digests of what lies before that place. So a
 file is known by its content, also after it is renamed, copied or compressed, and one that was
 emptied is read from its start. Where that fails a file is read again, which adds no finding.
 """
@@ -17,6 +17,7 @@ from io import BytesIO
 from pathlib import Path
 from sqlite3 import Connection
 from typing import IO
+from zlib import crc32
 
 from msgspec import Struct, structs
 
@@ -36,8 +37,9 @@ from .findings import NEVER, Findings, Found, Moment
 
 BATCH_BYTES = 4 * MIB
 _DIGESTED_BYTES = 4096
+_ALWAYS_CHECKED = MIB
 # What the Collector and logrotate put into the name of a file that they rotate.
-_ROTATED = r"({stem}-\d{{4}}-\d\d-\d\dT[\w.-]+{suffix}|{name}[.-]\d[\d_-]*)(\.gz|\.zst)?"
+_ROTATED = r"({stem}-\d{{4}}-\d\d-\d\dT[\w.-]+{suffix}|{name}[.-]\d[\d_-]*)(\.\w{{1,4}})?"
 # A table is of no use without its header or its footer.
 _READ_WHOLE = ("csv", "parquet")
 
@@ -52,6 +54,10 @@ class _Cursor(Struct, kw_only=True):
     # Digests of its first bytes, and of those just before `offset`.
     head: bytes = b""
     tail: bytes = b""
+    # Of all before `offset`. Two exports can begin and end alike.
+    checksum: int = 0
+    # It has been reported as holding no spans.
+    is_no_export: bool = False
     # These are as in `ReadState`, for all before `offset`.
     lines: int = 0
     documents: int = 0
@@ -95,6 +101,8 @@ class Files:
         for file in files:
             with suppress(FileNotFoundError):
                 stat = _stat(file)
+                if stat and _is_our_output(stat):
+                    continue
                 known = self._cursors.get(file.location)
                 if known is None or known.signature != _signature(file, stat):
                     found.append((stat.st_mtime_ns if stat else 0, file))
@@ -153,9 +161,16 @@ class Files:
             with ExitStack() as held:
                 packing: list[str] = []
                 stream, framing, head = held.enter_context(unwrapped(file, packing.append))
-                before = _skip(stream, cursor.offset)
-                seen = (framing, _digest(head[: cursor.offset]), _digest(before))
-                if place and seen != (cursor.framing, cursor.head, cursor.tail):
+                start = (framing, _digest(head[: cursor.offset]))
+                if place and start != (cursor.framing, cursor.head):
+                    continue
+                # Checking all of a large file each time that it grows would take too long.
+                has_grown = (
+                    cursor.inode == done.inode and _ALWAYS_CHECKED < cursor.offset < file.size
+                )
+                before, checksum = _skip(stream, cursor.offset, may_seek=has_grown)
+                is_same = _digest(before) == cursor.tail and checksum in (None, cursor.checksum)
+                if place and not is_same:
                     continue
                 cursor = structs.replace(cursor, signature="", inode=done.inode, framing=framing)
                 reader = _Reader(self._job, file, cursor, head, before, written)
@@ -236,6 +251,9 @@ class _Reader:
             among_other_output=cursor.among_other_output,
         )
         batch.problems = problems_of(self._file, [earlier, state])
+        # A log among the input may even be our own, and grow with each finding about it.
+        if cursor.is_no_export and not state.documents and not state.damage_count:
+            batch.problems = []
         return batch, state
 
     def _move_past(self, data: bytes, state: ReadState) -> None:
@@ -246,6 +264,9 @@ class _Reader:
             offset=offset,
             head=_digest(self._head[:offset]),
             tail=_digest(self._before),
+            checksum=crc32(data, cursor.checksum),
+            is_no_export=not (cursor.documents or state.documents)
+            and (cursor.is_no_export or bool(state.problem_count or state.unknown_documents)),
             # A line whose line break is still to come is counted then.
             lines=cursor.lines + max(0, state.lines - (not data.endswith(b"\n"))),
             documents=cursor.documents + state.documents,
@@ -275,15 +296,17 @@ def _last_cut(framing: str, data: bytes) -> int:
     return cut
 
 
-def _skip(stream: IO[bytes], offset: int) -> bytes:
-    """Go on to `offset`, and give the bytes just before it."""
-    left = start = max(0, offset - _DIGESTED_BYTES)
-    if stream.seekable():
-        stream.seek(start)
-    else:
-        while left and (block := stream.read(min(left, MIB))):
-            left -= len(block)
-    return stream.read(offset - start)
+def _skip(stream: IO[bytes], offset: int, *, may_seek: bool) -> tuple[bytes, int | None]:
+    """Go on to `offset`. Gives the bytes just before it, and the checksum of all if it read all."""
+    if may_seek and stream.seekable():
+        stream.seek(offset - _DIGESTED_BYTES)
+        return stream.read(_DIGESTED_BYTES), None
+    before, checksum = b"", 0
+    while offset and (block := stream.read(min(offset, MIB))):
+        offset -= len(block)
+        before = (before + block[-_DIGESTED_BYTES:])[-_DIGESTED_BYTES:]
+        checksum = crc32(block, checksum)
+    return before, checksum
 
 
 def _digest(data: bytes) -> bytes:
@@ -292,6 +315,15 @@ def _digest(data: bytes) -> bytes:
 
 def _stat(file: InputFile) -> os.stat_result | None:
     return None if file.is_remote or file.is_temporary else Path(file.location).stat()
+
+
+def _is_our_output(stat: os.stat_result) -> bool:
+    """As after `watch . > log`."""
+    for descriptor in (1, 2):
+        with suppress(OSError):
+            if os.path.samestat(stat, os.fstat(descriptor)):
+                return True
+    return False
 
 
 def _signature(file: InputFile, stat: os.stat_result | None) -> str:

@@ -61,6 +61,8 @@ class _Group:
     row: int | None = None
     time: int = 0
     is_touched: bool = False
+    # Its rows have changed, and not only what it is judged under.
+    has_changed: bool = False
     # Its findings can change with what is learned from other groups.
     is_sensitive: bool = False
 
@@ -127,7 +129,7 @@ class Groups:
         before = group.stored.parts.get(sender)
         if (before.rows if before else None) == rows:
             return
-        group.is_touched = True
+        group.is_touched = group.has_changed = True
         if rows is None:
             del group.stored.parts[sender]
         else:
@@ -174,7 +176,7 @@ class Groups:
         if found or stored.has_findings:
             # An invocation, or a history, that is still being added to is not over.
             is_open = stage is Stage.INVOCATIONS or any(x.began is None for x in found)
-            self._findings.replace(owner, found, restart=is_open)
+            self._findings.replace(owner, found, restart=is_open and group.has_changed)
         stored.has_findings = bool(found)
         group.is_sensitive = bool(found) or _is_sensitive(stage, rows)
 
@@ -232,7 +234,7 @@ class Groups:
     def _mark_stale(self, stage: Stage, context: Context) -> None:
         """When something that a stage is told of the whole input has changed."""
         job, names = self._job, context.write_names
-        invariants = [(each.name, each.per) for each in job.invariants]
+        invariants = self._memory.judged_under.get("invariants")
         for_all: list[object] = [context.settings, job.tool_rules, invariants]
         for_sensitive: list[object] = []
         if stage is Stage.TRACES:

@@ -22,10 +22,25 @@ class _Stored(Struct, array_like=True):
 
 
 class Ledgers:
-    def __init__(self, database: Connection, memory: Memory, findings: Findings) -> None:
+    def __init__(
+        self, database: Connection, memory: Memory, findings: Findings, *, gaps_matter: bool
+    ) -> None:
+        """They are kept even while their gaps do not matter, since a later run may ask."""
         self._database = database
         self._memory = memory
         self._findings = findings
+        self._gaps_matter = gaps_matter
+
+    def note_options(self) -> None:
+        now = str(self._gaps_matter)
+        if self._memory.judged_under.get("ledgers", now) != now:
+            for time, content in self._database.execute(
+                "SELECT time, content FROM ledgers"
+            ).fetchall():
+                ledger = unpacked(content, _Stored)
+                self._count_if_unsealed(ledger)
+                self._save(ledger, time, is_waiting=True)
+        self._memory.judged_under["ledgers"] = now
 
     def add(self, key: LedgerKey, ranges: list[SequenceRange], since: Moment) -> None:
         select = "SELECT content, is_waiting FROM ledgers WHERE key = ?"
@@ -36,9 +51,7 @@ class Ledgers:
         for each in ledger.ranges[1:]:
             time = min(max(since.span_time, each.first_time), self._memory.newest)
             ledger.gaps[each.first] = had_gaps.get(each.first, since._replace(span_time=time))
-        is_unsealed = check_ledger(key, ledger.ranges[:1], Edges()).unsealed
-        self._memory.unsealed += is_unsealed - ledger.is_unsealed
-        ledger.is_unsealed = is_unsealed
+        self._count_if_unsealed(ledger)
         self._save(
             ledger,
             self._memory.newest,
@@ -52,7 +65,7 @@ class Ledgers:
             ledger = unpacked(content, _Stored)
             young = self._young(ledger)
             result = check_ledger(ledger.key, _bridged(ledger.ranges, young), Edges())
-            found = [Found(result.finding, AT_ONCE)] if result.finding else []
+            found = [Found(result.finding, AT_ONCE)] if result.finding and self._gaps_matter else []
             self._findings.replace(f"ledger {_name(ledger.key)}", found)
             old = {first for first, since in ledger.gaps.items() if since.span_time < forget_before}
             ledger.ranges = _bridged(ledger.ranges, old - young)
@@ -66,7 +79,15 @@ class Ledgers:
             young = self._young(ledger)
             yield from (each.first_time for each in ledger.ranges if each.first in young)
 
+    def _count_if_unsealed(self, ledger: _Stored) -> None:
+        is_unsealed = check_ledger(ledger.key, ledger.ranges[:1], Edges()).unsealed
+        is_unsealed &= self._gaps_matter
+        self._memory.unsealed += is_unsealed - ledger.is_unsealed
+        ledger.is_unsealed = is_unsealed
+
     def _young(self, ledger: _Stored) -> set[int]:
+        if not self._gaps_matter:
+            return set()
         ripe_until = self._findings.ripe_until
         return {first for first, since in ledger.gaps.items() if not since.is_before(ripe_until)}
 

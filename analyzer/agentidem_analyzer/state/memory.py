@@ -43,7 +43,7 @@ class Memory(Struct):
     # The pages of saved replies that were read, and the name of a file that needs each other one.
     pages: set[str] = set()
     pages_needed: dict[str, str] = {}
-    # Digests of what the stored groups were judged under, by the names that `groups` gives them.
+    # Digests of what the stored groups were judged under, each by a name for it.
     judged_under: dict[str, str] = {}
     # By the newest span's time then.
     rules_changed_at: int | None = None

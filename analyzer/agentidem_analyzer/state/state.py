@@ -18,6 +18,7 @@ from ..dialects.survey import survey
 from ..engine import compiled
 from ..engine.job import Job
 from ..engine.rows import ONE_FOR_EACH_GROUP
+from ..invariants.versions import version_of
 from ..model import Problem, Span
 from ..readers.problems import PAGE_IS_MISSING
 from ..readers.sources.files import InputFile, Query
@@ -59,7 +60,11 @@ class State:
         self.memory = Memory.load(connection)
         self.findings = Findings(connection, self.memory)
         self._last_whole = now()
-        self._ledgers = Ledgers(connection, self.memory, self.findings)
+        self._invariants = version_of(job.invariants)
+        # With `--scope trace` nothing is compared across traces, so a lost trace does not matter.
+        self._ledgers = Ledgers(
+            connection, self.memory, self.findings, gaps_matter=not job.settings.per_trace
+        )
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -88,6 +93,7 @@ class State:
         memory = self.memory
         with self.transaction():
             self._note_rules()
+            self._ledgers.note_options()
         reading = Reading(
             began=now(),
             newest_before=memory.newest,
@@ -141,7 +147,7 @@ class State:
         groups.add(batch.outbox)
         groups.judge(since)
         ledgers, totals.input.ledgers = totals.input.ledgers, {}
-        for key, ranges in () if self.job.settings.per_trace else ledgers.items():
+        for key, ranges in ledgers.items():
             self._ledgers.add(key, ranges, since)
         context = context_in(memory, self.job)
         for damage in check_input(totals, batch.problems, context).findings:
@@ -187,7 +193,7 @@ class State:
             Queries.start_again(self.database, memory)
         elif (memory.rules_changed_at or 0) < memory.newest - self.retain:
             memory.rules_changed_at = None
-        memory.judged_under["rules"] = rules
+        memory.judged_under |= {"rules": rules, "invariants": self._invariants}
 
     def conclusion(self) -> Conclusion:
         # A tool may not have been called yet, so its absence alone is no mistake.

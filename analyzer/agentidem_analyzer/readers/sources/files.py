@@ -125,7 +125,7 @@ def expand(name: str, failures: list[OSError] | None = None) -> list[InputFile]:
     """Given `failures`, the error of a folder's entry goes there, and is not raised."""
     if not name:
         raise InputError("an input's name is empty")
-    paths = [name]
+    pattern, paths = name, [name]
     if not os.path.lexists(name):
         pattern = os.path.expanduser(name)  # noqa: PTH111
         paths = [pattern]
@@ -134,6 +134,9 @@ def expand(name: str, failures: list[OSError] | None = None) -> list[InputFile]:
     seen: set[Path] = set()
     files = [input_file for path in paths for input_file in _walk(Path(path), seen, failures)]
     if not files and not failures:
+        folder = Path(re.split(r"[*?[]", pattern)[0] + "x").parent
+        if not folder.is_dir():  # a mistake, and no quiet time
+            raise InputError(f"{name}: no files match, as there is no folder {folder}")
         raise NothingThere(
             f"{name}: no files {'in this folder' if Path(name).is_dir() else 'match'}"
         )

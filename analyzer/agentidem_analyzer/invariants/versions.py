@@ -1,0 +1,89 @@
+"""Telling that an invariant has been edited, so that a state judges its histories again.
+
+A version is a digest of the invariant's code, and of the code and the data that it names, as they
+are now. What it reads while it runs, such as a file, cannot be seen.
+"""
+
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from functools import partial
+from types import CodeType, FunctionType, MethodType, ModuleType
+
+from agentidem_otel.internal.canonical import digest, plain, to_json
+
+from .evaluation import Invariant
+
+# The nearest come first, so only the depths of some library are left out.
+_MOST_FOLLOWED = 2000
+_NOT_THE_USERS = sys.stdlib_module_names - {"__main__"} | {"agentidem_analyzer", "agentidem_otel"}
+
+
+def version_of(invariants: Iterable[Invariant]) -> str:
+    reached: list[object] = list(invariants)
+    numbers: dict[int, int] = {}
+
+    def number_of(value: object) -> int:
+        if id(value) not in numbers:
+            numbers[id(value)] = len(reached)
+            reached.append(value)
+        return numbers[id(value)]
+
+    texts: list[str] = []
+    while len(texts) < min(len(reached), _MOST_FOLLOWED):
+        value = reached[len(texts)]
+        try:
+            texts.append(to_json(plain(_parts_of(value), number_of)))
+        except Exception:  # such as a list that holds itself
+            texts.append(type(value).__qualname__)
+    return digest(to_json(texts))
+
+
+def _parts_of(value: object) -> object:
+    match value:
+        case Invariant():
+            return vars(value)
+        case FunctionType():
+            given = [value.__defaults__, value.__kwdefaults__]
+            given += (cell.cell_contents for cell in value.__closure__ or ())
+            return [given, _body_of(value) if _is_the_users(value) else value.__qualname__]
+        case CodeType():
+            return [value.co_code, value.co_consts, value.co_names]
+        case MethodType():
+            return [value.__func__, value.__self__]
+        case partial():
+            return [value.func, value.args, value.keywords]
+        case re.Pattern():
+            return [value.pattern, value.flags]
+        case type() if _is_the_users(value):
+            return [value.__bases__, dict(vars(value))]
+        case type() | ModuleType():
+            return value.__name__
+    # The second is for what `functools.cache`, `staticmethod` and `property` wrap.
+    inner = [getattr(value, name, None) for name in ("__wrapped__", "fget")]
+    return [type(value), inner, getattr(value, "__dict__", 0) if _is_the_users(type(value)) else 0]
+
+
+def _body_of(function: FunctionType) -> object:
+    """Its code, and what each name in it may stand for, as a global or inside a module."""
+    names = sorted(set(_names_in(function.__code__)))
+    scopes, found = [function.__globals__], []
+    for scope in scopes:
+        for value in (scope[name] for name in names if name in scope):
+            found.append(value)
+            is_followed = isinstance(value, ModuleType) and _is_the_users(value)
+            if is_followed and all(vars(value) is not each for each in scopes):
+                scopes.append(vars(value))
+    return [function.__code__, found]
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names_in(inner)
+
+
+def _is_the_users(value: FunctionType | ModuleType | type) -> bool:
+    module = value.__name__ if isinstance(value, ModuleType) else value.__module__
+    return str(module).partition(".")[0] not in _NOT_THE_USERS
