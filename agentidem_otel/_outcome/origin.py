@@ -4,22 +4,18 @@ import dis
 import inspect
 import re
 import sys
-import sysconfig
 import traceback
 from collections.abc import Iterator, Mapping
 from itertools import takewhile
-from pathlib import PurePath
 from types import FrameType, TracebackType
 from typing import Any
 
 from .._frameworks import package_of, rejects_tool_arguments
+from ..internal.code_owners import ANALYZER_PACKAGE, is_installed, is_standard
 from . import databases, errors
 
 _OUR_PACKAGE = package_of(__name__)
 _CLIENTS = (errors.PACKAGES | databases.PACKAGES) - sys.stdlib_module_names
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_INSTALL_FOLDERS = frozenset({"site-packages", "dist-packages"})
-_ANALYZER = "agentidem_analyzer"
 _RETRY_LIBRARIES = frozenset({"backoff", "stamina", "tenacity"})
 _SCHEDULERS = frozenset(
     {"asyncio.events", "concurrent.futures.thread", "threading", "trio._core._run"}
@@ -75,7 +71,8 @@ def _is_in_its_task(frame: FrameType) -> bool:
 def _is_the_apps(frame: FrameType) -> bool:
     file = frame.f_code.co_filename
     if file not in _is_app_file:  # it is asked for every frame under every request
-        _is_app_file[file] = is_app_frame(frame, "") and package_of(module_of(frame)) != _ANALYZER
+        is_the_analyzers = package_of(module_of(frame)) == ANALYZER_PACKAGE
+        _is_app_file[file] = is_app_frame(frame, "") and not is_the_analyzers
     return _is_app_file[file]
 
 
@@ -91,9 +88,8 @@ def _is_app(module: str, namespace: Mapping[str, Any], app_module: str) -> bool:
         return False
     if not isinstance(file, str):  # built into Python, or typed into a notebook
         return package not in sys.stdlib_module_names | _CLIENTS
-    path = PurePath(file)
-    if _INSTALL_FOLDERS.isdisjoint(path.parts):
-        return not path.is_relative_to(_STANDARD_LIBRARY)
+    if not is_installed(file):
+        return not is_standard(file)
     return package == package_of(app_module) and package not in _CLIENTS
 
 

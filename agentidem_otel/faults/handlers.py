@@ -11,7 +11,6 @@ import inspect
 import linecache
 import re
 import sys
-import sysconfig
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -20,6 +19,7 @@ from pathlib import Path
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+from ..internal.code_owners import OUR_PACKAGES, is_installed, is_standard
 from .conditions import Condition, Conditions
 from .deadlines import deadlines_in
 from .errors import GRPC_CODES, ErrorClass, package_of
@@ -45,8 +45,6 @@ from .values import (
     values_of,
 )
 
-_STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen")
-_OURS = ("agentidem_otel", "agentidem_analyzer")
 _STATUS_ATTRIBUTES = frozenset({"status", "status_code", "http_status", "code", "response"})
 # Names that stand for a status, where no number is written.
 _STATUS_WORDS = {"is_server_error": 500} | {word: status for status, word in GRPC_CODES.items()}
@@ -137,9 +135,9 @@ class Handlers:
 
     def _is_own(self, code: CodeType, module: str) -> bool:
         package = module.partition(".")[0]
-        if _is_installed(code.co_filename):
-            return package in self._own_packages and package not in _OURS
-        return not code.co_filename.startswith(_STANDARD_LIBRARY) and package not in _OURS
+        if is_installed(code.co_filename):
+            return package in self._own_packages and package not in OUR_PACKAGES
+        return not is_standard(code.co_filename) and package not in OUR_PACKAGES
 
     def _read_frame(self, frame: FrameType, line: int) -> None:
         code, module = frame.f_code, module_of(frame)
@@ -412,15 +410,10 @@ def clauses_in(file: str, line: int, module: str) -> Iterator[OwnClause]:
         )
 
 
-def _is_installed(file: str) -> bool:
-    return "site-packages" in file or "dist-packages" in file
-
-
 def _is_plumbing(frame: FrameType) -> bool:
     """Our own frames and the standard library's, which pass an error on unchanged."""
-    file = frame.f_code.co_filename
-    is_standard = file.startswith(_STANDARD_LIBRARY) and not _is_installed(file)
-    return is_standard or module_of(frame).partition(".")[0] in _OURS
+    is_ours = module_of(frame).partition(".")[0] in OUR_PACKAGES
+    return is_ours or is_standard(frame.f_code.co_filename)
 
 
 def _place(code: CodeType, line: int) -> str:

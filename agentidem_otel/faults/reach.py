@@ -22,8 +22,13 @@ from .errors import (
     carries_status,
     name_of,
     package_of,
-    short_name,
-    subclasses_of,
+)
+from .families import (
+    is_a_broken_connection,
+    is_a_failure,
+    is_own_status_error,
+    raisable_as,
+    takes_a_lost_reply,
 )
 from .handlers import Handler, Handlers, OwnClause, clauses_in
 from .mcp import is_a_tools_function
@@ -34,28 +39,6 @@ from .stack import current_stack, frames_in_other_threads, stack_passed_by
 Route = tuple[str, ...]
 Details = tuple[Detail, ...]
 
-# Classes that only group others. An agent may rightly rely on never getting one of them as such.
-_GROUPING_CLASSES = {
-    "builtins": "BaseException",
-    "requests": "RequestException Timeout",
-    "urllib3": "HTTPError TimeoutError",
-    "httpx": "HTTPError RequestError TransportError TimeoutException NetworkError",
-    "httpx2": "HTTPError RequestError TransportError TimeoutException NetworkError",
-    "aiohttp": "ClientError ClientConnectionError",
-    "botocore": "BotoCoreError",
-    "stripe": "StripeError",
-    "openai": "OpenAIError APIError",
-    "anthropic": "AnthropicError APIError",
-    "azure": "AzureError",
-    "psycopg": "Error DatabaseError",
-    "psycopg2": "Error",
-    "sqlalchemy": "SQLAlchemyError StatementError DatabaseError",
-    "sqlite3": "Error",
-    "redis": "RedisError",
-    "pymongo": "PyMongoError",
-}
-# These steer the interpreter or wrap other errors, and no service causes one.
-_NOT_FAILURES = (StopIteration, StopAsyncIteration, BaseExceptionGroup, Warning)
 _ALREADY_DONE_STATUSES = (409, 412)
 # `Database.complete` gives a commit's error these.
 _DATABASE_CODES = {
@@ -304,7 +287,7 @@ class Survey:
 
     def _candidates(self) -> Iterator[tuple[ErrorClass, int | None]]:
         """The likeliest first, since the first of each route is the one that is tried."""
-        classes = [each for cls in self.handled for each in _raisable_as(cls)]
+        classes = [each for cls in self.handled for each in raisable_as(cls)]
         # The default error is both of these at once, and a handler may treat them differently.
         classes += [TimeoutError, ConnectionResetError]
         classes.sort(key=lambda cls: cls is Exception)
@@ -321,7 +304,7 @@ class Survey:
             server_errors = [each for each in (BAD_GATEWAY, 504, 500, 503) if each not in named]
             refusals = [each for each in (400, 409, 429) if each not in named]
             return [*named, *server_errors[:1], *refusals[:1]] if tests else [None]
-        if _is_own_status_error(cls):
+        if is_own_status_error(cls):
             return [*named, None]
         return [None]
 
@@ -334,7 +317,7 @@ class Survey:
         if self._means_done(cls, status):
             return False
         if self._database is not None:
-            return self._database.is_its_error(cls) or _is_a_broken_connection(cls)
+            return self._database.is_its_error(cls) or is_a_broken_connection(cls)
         return True
 
     def _means_done(self, cls: ErrorClass, status: int | None) -> bool:
@@ -358,7 +341,7 @@ class Survey:
                 return False
             if self._database.is_its_error(cls):
                 return can_mean_lost_reply(cls)
-            return _is_a_broken_connection(cls)
+            return is_a_broken_connection(cls)
         if status is not None:
             return status >= 500
         if issubclass(cls, self._operation.unknown_on) or carries_status(cls):
@@ -387,11 +370,11 @@ class Survey:
         return [
             clause
             for clause in clauses_in(file, line, self._module)
-            if any(map(_takes_a_lost_reply, clause.catches))
+            if any(map(takes_a_lost_reply, clause.catches))
         ]
 
     def _is_left_untried(self, cls: ErrorClass) -> bool:
-        if cls is Exception or not _is_a_failure(cls):
+        if cls is Exception or not is_a_failure(cls):
             return False
         if not self._lost and self._means_done(cls, None):
             return False  # it is listed as already done
@@ -401,7 +384,7 @@ class Survey:
             return False  # another handler leads to it
         if self._injected is not None and issubclass(self._injected[0], cls):
             return False
-        for each in _raisable_as(cls):
+        for each in raisable_as(cls):
             for status in self._statuses(each):
                 if any(self._fits(each, status, d) for d in self._combinations(each, status)):
                     return False
@@ -428,50 +411,3 @@ def _module_of(operation: Operation) -> str:
     while name and name not in sys.modules:
         name = name.rpartition(".")[0]
     return name
-
-
-def _only_groups(cls: type) -> bool:
-    return cls.__name__ in _GROUPING_CLASSES.get(package_of(cls), "").split()
-
-
-def _is_a_failure(cls: ErrorClass) -> bool:
-    is_ours = package_of(cls) == "agentidem_otel"
-    steers_a_retry = short_name(cls) in ("tenacity.TryAgain", "tenacity.RetryError")
-    if is_ours or steers_a_retry:
-        return False
-    return issubclass(cls, Exception) and not issubclass(cls, _NOT_FAILURES)
-
-
-def _raisable_as(cls: ErrorClass) -> list[ErrorClass]:
-    """The class and its own library's subclasses, as far as they are ever raised."""
-    family = [cls]
-    if package_of(cls) != "builtins":
-        # Not the local ones, since those of earlier runs may still be listed.
-        relatives = [
-            each
-            for each in subclasses_of(cls)
-            if package_of(each) == package_of(cls)
-            and ("<locals>" not in each.__qualname__ or "<locals>" in cls.__qualname__)
-        ]
-        family += sorted(relatives, key=lambda each: not each.__name__.startswith("ReadTimeout"))
-    return [c for c in family if _is_a_failure(c) and not _only_groups(c)]
-
-
-def _is_a_broken_connection(cls: ErrorClass) -> bool:
-    return can_mean_lost_reply(cls) and not carries_status(cls)
-
-
-def _takes_a_lost_reply(cls: ErrorClass) -> bool:
-    is_broad = cls in (Exception, BaseException, OSError)
-    return is_broad or any(map(_is_a_broken_connection, _raisable_as(cls)))
-
-
-def _is_own_status_error(cls: ErrorClass) -> bool:
-    """Whether it may hold any status that its handler asks about, as an app's `ApiError` does."""
-    from_a_known_client = any(
-        _only_groups(base) or carries_status(base) for base in cls.__mro__[:-2]
-    )
-    has_a_fixed_status = any(
-        isinstance(getattr(cls, name, None), int) for name in ("status", "status_code", "code")
-    )
-    return package_of(cls) != "builtins" and not from_a_known_client and not has_a_fixed_status

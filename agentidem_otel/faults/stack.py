@@ -10,8 +10,8 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from .._waiting import async_library
+from ..internal.code_owners import ANALYZER_PACKAGE
 
-_SUITE = "agentidem_analyzer"
 _EVENT_LOOPS = ("asyncio.events", "trio._core._run")
 
 
@@ -31,7 +31,7 @@ def current_stack() -> Stack:
     frames: list[FrameType] = []
     in_a_task = False
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not module_of(frame).startswith(_SUITE):
+    while frame is not None and not module_of(frame).startswith(ANALYZER_PACKAGE):
         if module_of(frame) in _EVENT_LOOPS and not in_a_task:
             in_a_task = True
             frames += frames_of_waiting_tasks()
@@ -48,7 +48,7 @@ def stack_passed_by(error: BaseException) -> Stack:
     frames, is_whole = [], False
     entry = error.__traceback__
     while entry is not None:
-        is_whole = is_whole or module_of(entry.tb_frame).startswith(_SUITE)
+        is_whole = is_whole or module_of(entry.tb_frame).startswith(ANALYZER_PACKAGE)
         frames.append((entry.tb_frame, entry.tb_lineno))
         entry = entry.tb_next
     return Stack(frames=frames[::-1], is_whole=is_whole)
@@ -58,7 +58,9 @@ def frames_in_other_threads() -> Iterator[FrameType]:
     """Of the threads in which the suite has called the agent, with their event loops' tasks."""
     for thread, top in sys._current_frames().items():
         frames = [frame for frame, _ in traceback.walk_stack(top)]
-        ours = [at for at, frame in enumerate(frames) if module_of(frame).startswith(_SUITE)]
+        ours = [
+            at for at, frame in enumerate(frames) if module_of(frame).startswith(ANALYZER_PACKAGE)
+        ]
         if thread == threading.get_ident() or not ours:
             continue
         for frame in frames[: ours[-1]]:

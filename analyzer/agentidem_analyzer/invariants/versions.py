@@ -11,12 +11,13 @@ from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 
 from agentidem_otel.internal.canonical import digest, plain, to_json
+from agentidem_otel.internal.code_owners import OUR_PACKAGES
 
 from .evaluation import Invariant
 
 # The nearest come first, so only the depths of some library are left out.
 _MOST_FOLLOWED = 2000
-_NOT_THE_USERS = sys.stdlib_module_names - {"__main__"} | {"agentidem_analyzer", "agentidem_otel"}
+_NOT_THE_USERS = sys.stdlib_module_names - {"__main__"} | OUR_PACKAGES
 
 
 def version_of(invariants: Iterable[Invariant]) -> str:

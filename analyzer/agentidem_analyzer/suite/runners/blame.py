@@ -5,9 +5,10 @@ import traceback
 from pathlib import Path
 
 import agentidem_otel
+from agentidem_otel.internal.code_owners import is_standard
 from agentidem_otel.internal.errors import describe
 
-from .jobs import OUR_FOLDERS, is_standard
+from .jobs import OUR_FOLDERS
 
 _INSTRUMENTATION = Path(agentidem_otel.__file__).parent
 # The code that carries a fault out. An injected error is raised elsewhere, by the write itself.

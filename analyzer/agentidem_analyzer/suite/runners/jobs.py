@@ -8,7 +8,6 @@ import asyncio
 import gc
 import inspect
 import sys
-import sysconfig
 import threading
 import time
 from collections import Counter, deque
@@ -20,6 +19,7 @@ from typing import Any
 
 import agentidem_otel
 from agentidem_otel import attributes as attr
+from agentidem_otel.internal.code_owners import is_installed, is_standard
 from agentidem_otel.internal.harness import is_done, running_loop
 
 from ..runs import Job, RunPlan, pending_jobs
@@ -34,15 +34,6 @@ _LOOKS_KEPT = 200
 _MAX_OBJECTS_FOLLOWED = 500
 
 OUR_FOLDERS = (str(Path(agentidem_otel.__file__).parent), str(Path(__file__).parents[2]))
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-
-
-def is_installed(filename: str) -> bool:
-    return "site-packages" in filename or "dist-packages" in filename
-
-
-def is_standard(filename: str) -> bool:
-    return filename.startswith((_STANDARD_LIBRARY, "<frozen")) and not is_installed(filename)
 
 
 class Workers:

@@ -15,7 +15,9 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
 
-from ..jobs import OUR_FOLDERS, is_installed, is_standard
+from agentidem_otel.internal.code_owners import is_installed, is_standard
+
+from ..jobs import OUR_FOLDERS
 from .opening_imports import Import
 from .ownership import Ownership, places_of
 

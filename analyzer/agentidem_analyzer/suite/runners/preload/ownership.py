@@ -6,11 +6,10 @@ from importlib.machinery import ModuleSpec
 from importlib.metadata import Distribution
 from pathlib import Path
 
+from agentidem_otel.internal.code_owners import OUR_PACKAGES, is_installed, is_standard
+
 from ...targets import locate
 from ..agent import NamedAgent
-from ..jobs import is_installed, is_standard
-
-OUR_PACKAGES = ("agentidem_otel", "agentidem_analyzer")
 
 
 class Ownership:
