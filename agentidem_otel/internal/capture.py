@@ -10,11 +10,17 @@ from .masking import mask
 __all__ = ["MAX_CHARACTERS", "capture", "enabled_by_environment", "mask"]
 
 MAX_CHARACTERS = 8192
+_VARIABLE = "AGENTIDEM_CAPTURE"
+_AS_STORED = getattr(os.environ, "encodekey", str)(_VARIABLE)
 
 
 def enabled_by_environment() -> bool:
     """Asked at each call and never cached, so that the variable can be set at any time."""
-    return os.environ.get("AGENTIDEM_CAPTURE", "").strip().lower() in ("true", "1", "yes")
+    # For a variable that is not set, `os.environ` raises and catches two errors, which is slow.
+    stored = getattr(os.environ, "_data", None)
+    if type(stored) is dict and _AS_STORED not in stored and _VARIABLE not in stored:
+        return False
+    return os.environ.get(_VARIABLE, "").strip().lower() in ("true", "1", "yes")
 
 
 def capture(value: object) -> str:
