@@ -1,0 +1,99 @@
+"""What counts as a secret, in data and in text, and how it is hidden.
+
+The text may come from anyone, so the time taken is linear in its length: a pattern either has a
+bounded length, or begins at the start of a word and never backtracks.
+"""
+
+import json
+import logging
+import re
+import traceback
+from typing import Any
+
+from ...attributes import MASKED
+from ..canonical import MAX_DEPTH
+from .named_values import mask_named_values
+from .names import HEADER, from_hex, is_secret_by_its_value, is_secret_field, is_secret_name
+from .options import mask_command, mask_options
+from .shapes import KNOWN_SHAPE, mask_addresses, mask_credentials
+
+
+def mask(data: Any, depth: int = 0) -> Any:
+    """Plain data with its secrets hidden, be they known by their name or by their shape."""
+    if isinstance(data, str):
+        return _mask_string(data, depth)
+    if isinstance(data, dict):
+        holds_secret = any(
+            key.lower() in ("name", "key", "header") and is_secret_name(value)
+            for key, value in data.items()
+        )
+        return {
+            mask_text(key): MASKED
+            if is_secret_field(key)
+            or is_secret_by_its_value(key, value)
+            or (holds_secret and key.lower() in ("value", "values"))
+            else mask(value, depth + 1)
+            for key, value in data.items()
+        }
+    if isinstance(data, list):
+        # Two words alone, as in ["token", "amount"], are a pair only if the first is a header.
+        if _is_secret_pair(data) and HEADER.search(from_hex(data[0])):
+            return [data[0], MASKED]
+        items = mask_command(data)
+        return [[x[0], MASKED] if _is_secret_pair(x) else mask(x, depth + 1) for x in items]
+    return data
+
+
+def _mask_string(text: str, depth: int) -> str:
+    if (decoded := from_hex(text)) is not text:
+        return text if mask_text(decoded) == decoded else MASKED
+    if depth < MAX_DEPTH and text.startswith(("{", "[")):
+        try:
+            data = json.loads(text)
+            masked = mask(data, depth + 1)
+            return text if masked == data else json.dumps(masked, ensure_ascii=False)
+        except (ValueError, RecursionError):
+            pass
+    return mask_text(text)
+
+
+def _is_secret_pair(item: object) -> bool:
+    return isinstance(item, list) and len(item) == 2 and is_secret_name(item[0])
+
+
+# Too short and too plain for any of the rules below, as most ids and keys are.
+_PLAIN_WORD = re.compile(r"[\w.-]{0,11}")
+# One word has no name before it and no address around it, so only its shape can give it away.
+_ONE_WORD = re.compile(r"\w[\w-]*+", re.ASCII)
+
+
+def mask_text(text: str) -> str:
+    """The text with `[masked]` in place of each secret, and otherwise as it was."""
+    if _PLAIN_WORD.fullmatch(text):
+        return text
+    if _ONE_WORD.fullmatch(text) and not KNOWN_SHAPE.match(text):
+        return text
+    text = KNOWN_SHAPE.sub(MASKED, text)
+    if "/" in text or "@" in text:
+        text = mask_addresses(text)
+    if "-" in text:
+        text = mask_options(text)
+    text = mask_named_values(text)
+    return mask_credentials(text) if " " in text else text
+
+
+def stack_trace(error: BaseException) -> str:
+    """The error as Python would print it, with its causes and the members of a group."""
+    return mask_text("".join(traceback.format_exception(error)))
+
+
+def mask_log_record(record: logging.LogRecord) -> bool:
+    """A logging filter that lets every record pass, without its secrets."""
+    try:
+        record.msg, record.args = mask_text(record.getMessage()), ()
+        if record.exc_info and (error := record.exc_info[1]) is not None:
+            record.exc_text = stack_trace(error).rstrip()
+    except Exception:  # an argument cannot be printed
+        record.args = ()
+    record.exc_info = None  # or a handler could format the error anew
+    return True

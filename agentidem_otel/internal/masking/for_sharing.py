@@ -1,0 +1,69 @@
+"""Masking for a command line that a report shows, and that people pass on and run again."""
+
+import json
+import re
+from itertools import chain
+from typing import Any
+
+from ...attributes import MASKED
+from . import mask, mask_text
+
+_NAMED_KEY = re.compile(r"""(?i)(?<![\w-])(-{0,2}[\w-]{0,40}key)(=["']?| +)([^\s"'&;]+)""")
+_ORDINARY_KEY = re.compile(r"(?i)idem|dedup|partition|sort|routing|primary|cache|public")
+_OF_A_SERVICE = re.compile(r"(?i)openai|anthropic|gemini|stripe|sendgrid|master|admin|licen[cs]e")
+_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=-]{16,512}")
+_NO_SECRET = re.compile(r"(Bearer |Basic )?\$\{?[A-Z_][A-Z0-9_]*\}?|none")
+_MAX_SECRETS = 5
+
+
+def shared_word(word: str) -> str:
+    return _for_a_shell(word, mask_text(word))
+
+
+def shared_json(text: str) -> str:
+    try:
+        data = json.loads(text)
+    except (ValueError, RecursionError):
+        return mask_text(text)
+    shown = _for_arguments(data, mask(data))
+    return text if shown == data else json.dumps(shown, ensure_ascii=False)
+
+
+def shared_argv(words: list[str]) -> list[str]:
+    shown: list[str] = []
+    for before, word, masked in zip(["", *words], words, mask(words), strict=False):
+        is_a_key = before.startswith("--") and _is_a_secret_key(before, word)
+        shown.append(MASKED if is_a_key else _for_a_shell(word, masked))
+    return shown
+
+
+def _is_a_secret_key(name: str, value: str) -> bool:
+    """Spans keep keys, as most are business ids. A command is shared, so it shows fewer."""
+    if not name.lower().endswith("key") or _ORDINARY_KEY.search(name) or value.startswith("$"):
+        return False
+    is_a_variable = name.isupper() and "_" in name
+    return is_a_variable or bool(_OF_A_SERVICE.search(name) or _RANDOM.fullmatch(value))
+
+
+def _for_a_shell(text: str, masked: str) -> str:
+    """`masked` with the keys hidden too, and with references such as `$TOKEN` put back."""
+    kept = masked.split(MASKED)
+    if 1 < len(kept) <= _MAX_SECRETS and (
+        hidden := re.fullmatch("(.*?)".join(map(re.escape, kept)), text, re.DOTALL)
+    ):
+        values = [each if _NO_SECRET.fullmatch(each) else MASKED for each in hidden.groups()]
+        masked = "".join(chain(*zip(kept, [*values, ""], strict=True)))
+    return _NAMED_KEY.sub(
+        lambda x: x[1] + x[2] + MASKED if _is_a_secret_key(x[1], x[3]) else x[0], masked
+    )
+
+
+def _for_arguments(data: Any, masked: Any, name: str = "") -> Any:
+    """The same for JSON, in which no flag is a secret."""
+    if isinstance(data, dict) and isinstance(masked, dict) and data.keys() == masked.keys():
+        return {key: _for_arguments(data[key], masked[key], key) for key in data}
+    if isinstance(data, list) and isinstance(masked, list):
+        return list(map(_for_arguments, data, masked))
+    if isinstance(data, str) and _is_a_secret_key(name, data):
+        return MASKED
+    return data if data is None or isinstance(data, bool) else masked
