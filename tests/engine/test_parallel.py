@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from agentidem_analyzer import AgentidemError, analyze, at_most_once, invariant
-from agentidem_analyzer.engine import dispatch
+from agentidem_analyzer.engine import compiled, dispatch
 from agentidem_analyzer.engine.executors import local, pool
 from readers.conftest import exports, run  # noqa: F401
 from support import ROOT, batch, judge, lines, op, python, seal, span
@@ -129,6 +129,8 @@ def test_it_stops_cleanly(export, tmp_path, scratch, stop):
         "2",
     ]
     environment = {**os.environ, "TMPDIR": str(scratch)}
+    if not compiled.is_available():
+        environment[compiled.SWITCH_OFF] = "1"  # or an input this large gets the hint to build it
     # A shell starts background jobs with Ctrl-C ignored, and children inherit that.
     hears = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(
