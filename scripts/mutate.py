@@ -32,7 +32,12 @@ MODULES = [
     "resends.py",
     "suite/verdict",
 ]
-TESTS = ["tests/checks", "tests/dialects", "tests/suite/test_verdict.py"]
+TESTS = [
+    "tests/checks",
+    "tests/dialects",
+    "tests/network/test_judging.py",
+    "tests/suite/test_verdict.py",
+]
 IMPORTED_BY_TESTS = ["agentidem_otel", "benchmarks", "examples", "scripts"]
 # A mutant that hangs or crashes the tests has been noticed too.
 NOTICED = ("killed", "timeout", "segfault")
