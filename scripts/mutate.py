@@ -36,7 +36,7 @@ TESTS = [
     "tests/checks",
     "tests/dialects",
     "tests/network/test_judging.py",
-    "tests/suite/test_verdict.py",
+    "tests/verdict",
 ]
 IMPORTED_BY_TESTS = ["agentidem_otel", "benchmarks", "examples", "scripts"]
 # A mutant that hangs or crashes the tests has been noticed too.

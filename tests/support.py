@@ -11,6 +11,7 @@ import threading
 from pathlib import Path
 
 from agentidem_analyzer import analyze
+from agentidem_otel.internal.canonical import digest
 from agentidem_otel.internal.otlp_json import encode_attributes
 
 ROOT = Path(__file__).parents[1]
@@ -70,12 +71,37 @@ def span(attributes, *, at=None, lasts=0.5, trace=1, name="span", parent=None, f
     }
 
 
-def op(status="SUCCESS", identity="p1", *, name="refund", kind="WRITE", **more):
+def op(status="SUCCESS", identity="p1", *, name="refund", kind="WRITE", error=None, **more):
     """An operation span. Keywords are `operation.*` attributes, or `group__name` for the others."""
     placing = {k: more.pop(k) for k in ("at", "lasts", "trace", "parent") if k in more}
     fields = {"kind": kind, "name": name, "status": status, "identity": identity, **more}
     names = {k: k.replace("__", ".") if "__" in k else f"operation.{k}" for k in fields}
-    return span({f"agentidem.{names[k]}": v for k, v in fields.items()}, name=name, **placing)
+    attributes = {f"agentidem.{names[k]}": v for k, v in fields.items()}
+    return span(attributes | {"error.type": error}, name=name, **placing)
+
+
+def request(inside=None, status="SUCCESS", *, name="POST /refunds", body="a", **more):
+    """The span of one send, from the operation `inside`. `http` is the reply's status."""
+    method, _, path = name.partition(" ")
+    wire = {
+        "http.request.method": method,
+        "url.path": more.pop("path", path),
+        "http.response.status_code": more.pop("http", None),
+    }
+    usual = {
+        "identity": None,
+        "identity_hash": digest(f"{name} {body}"),
+        "request__kind": "READ" if method == "GET" else "WRITE",
+        "idempotent": method in ("PUT", "DELETE") or None,
+    }
+    made = op(status, name=name, kind="REQUEST", parent=inside, **usual | more)
+    made["attributes"] += encode_attributes({k: v for k, v in wire.items() if v})
+    return made
+
+
+def sending(operation, *sends):
+    """The spans of an operation and its requests, each given as the keywords of `request`."""
+    return [operation, *(request(operation, **each) for each in sends)]
 
 
 def seal(invocation, count, unsettled=0, delivery=None, **placing):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec import structs
 
 from agentidem_otel import attributes as attr
-from agentidem_otel.faults.scenarios import Effect, find
+from agentidem_otel.faults.scenarios import find
 from agentidem_otel.internal.harness import FaultOutcome
 
 from ...checks.grouping import logical_writes
@@ -50,11 +50,8 @@ def _spared_a_repeat(fault: FaultOutcome, records: list[Record], settings: Setti
     """The faulted write was meant to land and failed. Had it landed, would there be two effects?"""
     if not find(fault.case.scenario).needs_effect:
         return False
-    is_late = find(fault.case.scenario).effect is Effect.HAPPENS_LATE
     records = in_one_delivery(records)
     for failed in records:
-        if failed.transactional and not is_late:
-            continue  # it did land, and its transaction then undid it
         if failed.fault == fault.case.scenario and failed.status == attr.FAILED:
             landed = structs.replace(failed, status=attr.SUCCESS)
             supposed = [landed if record is failed else record for record in records]

@@ -1,0 +1,138 @@
+"""Runs as plain data, for the tests of the verdict. No agent runs in this folder."""
+
+import json
+from collections import Counter
+from dataclasses import replace
+
+from agentidem_analyzer.model import Settings
+from agentidem_analyzer.readers.framing.text import spans_in
+from agentidem_analyzer.report import InvariantResult
+from agentidem_analyzer.suite.cases import parse_spec
+from agentidem_analyzer.suite.runs import (
+    DeliveryOutcome,
+    Ending,
+    InvariantOutcome,
+    Job,
+    RunRecord,
+    Sandbox,
+    SandboxItem,
+)
+from agentidem_analyzer.suite.verdict import judge
+from agentidem_otel.attributes import SUITE_DELIVERY_PREFIX
+from agentidem_otel.internal.canonical import digest
+from agentidem_otel.internal.harness import FaultOutcome
+from support import batch, lines, op, seal
+
+LOST_ACK = "lost_acknowledgement"
+LATE = "late_commit"
+RETURNED = DeliveryOutcome(ending=Ending.RETURNED)
+HUNG = {"timed_out_after": 1.5, "deliveries": [DeliveryOutcome(ending=Ending.TIMED_OUT)]}
+DIED = {"process_lost": "it died", "deliveries": [DeliveryOutcome(ending=Ending.KILLED)]}
+SECONDS = 10**6
+RACE = "concurrent_delivery"
+REFUSED = "before_operation_failure"
+EXACTLY_ONCE = Settings(exactly_once=True)
+
+
+def lost(scenario=LOST_ACK, **more):
+    """A write that landed, though a fault gave its caller an error."""
+    return op(observation="LOST", fault__scenario=scenario, error="TimeoutError", **more)
+
+
+def look(name="look", **more):
+    return op(identity=None, kind="READ", name=name, **more)
+
+
+def record_of(spec, spans, *, fired=True, default_error=False, environment=None, **fields):
+    faults = [
+        FaultOutcome(case=case, fired=fired, used_default_error=default_error)
+        for case in parse_spec(spec).faults
+    ]
+    decoded = list(spans_in(lines(batch(spans, environment)))) if spans else []
+    return RunRecord(spans=decoded, **({"faults": faults, "deliveries": [RETURNED]} | fields))
+
+
+def verdict(spec, *spans, settings=None, baseline=None, parent=None, earlier=(), **fields):
+    plan = parse_spec(spec)
+    if baseline is not None:
+        plan = replace(plan, baseline=baseline.profile)
+    run = record_of(spec, spans, **fields)
+    return judge(
+        plan, run, settings or Settings(), baseline=baseline, parent=parent, earlier=earlier
+    )
+
+
+def result(*arguments, **options):
+    return verdict(*arguments, **options).result
+
+
+def bounds(finding):
+    return finding.effects.least, finding.effects.most
+
+
+def says(sentences, words):
+    return any(words in sentence for sentence in sentences)
+
+
+def checked(outcome, *, monotonic=False, name="rule"):
+    said = InvariantResult(name=name, outcome=outcome, message="its own words")
+    return InvariantOutcome(result=said, monotonic=monotonic)
+
+
+def leaving(total, daemons=0):
+    jobs = tuple(Job(place="beat", may_stay=number < daemons) for number in range(total))
+    return replace(RETURNED, jobs_left=jobs)
+
+
+def raised(error="KeyError", injected=False):
+    return DeliveryOutcome(ending=Ending.RAISED, error=error, error_was_injected=injected)
+
+
+def message(delivery_id):
+    return {"scope": "invocation", "invocation__delivery_id": delivery_id}
+
+
+def unnamed(number):
+    """In the agent's nth invocation with no delivery id."""
+    return message(f"{SUITE_DELIVERY_PREFIX}{number}")
+
+
+def call(identity, make=op, more=None, **arguments):
+    """A write with captured arguments, of which `to` is the identity."""
+    given = json.dumps({"to": identity, **arguments})
+    return make(identity=identity, arguments=given, **more or {})
+
+
+def by_default(make=op, more=None, **arguments):
+    given = json.dumps(arguments)
+    return make(identity=None, identity_hash=digest(given), arguments=given, **more or {})
+
+
+def causes(got):
+    return [each.cause for each in got.findings if each.code == "possible_duplicate_write"]
+
+
+def holding(*items, before=0):
+    made = [SandboxItem(text=repr(item), count=count) for item, count in Counter(items).items()]
+    return Sandbox(made=made, held_before=before)
+
+
+def looked_at(usual_spans, usual_items, spans, items, before=0, **fields):
+    baseline = verdict("baseline", *usual_spans, sandbox=holding(*usual_items))
+    sandbox = holding(*items, before=before)
+    return verdict(LOST_ACK, *spans, baseline=baseline, sandbox=sandbox, **fields)
+
+
+def does(name, values, make=op, **more):
+    """A write whose identity is all its arguments."""
+    given = json.dumps(values)
+    return make(name=name, **{"identity": given, "arguments": given} | more)
+
+
+def delivery(number, *writes):
+    """A sealed invocation. Each write is the arguments of `does`, perhaps ending in keywords."""
+    spans = []
+    for index, (name, values, *more) in enumerate(writes):
+        labels = {"invocation__id": f"i{number}", "index": index}
+        spans.append(does(name, values, **labels, **dict(*more)))
+    return [*spans, seal(f"i{number}", len(writes))]
