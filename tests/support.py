@@ -92,6 +92,7 @@ def request(inside=None, status="SUCCESS", *, name="POST /refunds", body="a", **
         "identity": None,
         "identity_hash": digest(f"{name} {body}"),
         "request__kind": "READ" if method == "GET" else "WRITE",
+        "request__in_operation": bool(inside) or None,
         "idempotent": method in ("PUT", "DELETE") or None,
     }
     made = op(status, name=name, kind="REQUEST", parent=inside, **usual | more)

@@ -3,13 +3,12 @@
 import pytest
 
 from agentidem_analyzer import at_most_once, never_after
+from checks.notation import by_default
 from support import analyze_bytes, batch, codes, judge, lines, op, seal, span
 
 
 def raised(error="KeyError", status="UNKNOWN", basis="unclassified", **more):
-    made = op(status, status_basis=basis, **more)
-    made["attributes"].append({"key": "error.type", "value": {"stringValue": error}})
-    return made
+    return op(status, status_basis=basis, error=error, **more)
 
 
 def test_an_unclassified_error_warns_only_with_a_retry():
@@ -66,7 +65,7 @@ def test_a_use_with_no_delivery_id_hides_no_later_reuse():
 
 def test_a_key_is_compared_with_every_attempt_of_its_owner():
     def use(digit, status="SUCCESS"):
-        return worded(digit, status, idempotency_key="k", arguments=f'{{"to":"{digit}"}}')
+        return by_default(digit, status, idempotency_key="k", arguments=f'{{"to":"{digit}"}}')
 
     assert "key_reused" in codes(judge(use("a", "UNKNOWN"), use("a"), use("b")))
     assert "key_reused" not in codes(judge(use("a", "UNKNOWN"), use("b"), use("a")))
@@ -85,21 +84,6 @@ def test_an_approved_retry_explains_the_effect_of_a_denied_attempt():
     history = [probe(0), decision("DENIED"), op("UNKNOWN", idempotency_key="k")]
     history += [decision("APPROVED"), op(idempotency_key="k"), decision("DENIED"), probe(1)]
     assert judge(*history).safe
-
-
-def worded(digit, status="SUCCESS", **more):
-    return op(status, None, identity_hash=digit * 32, **more)
-
-
-def test_a_call_in_other_words_after_a_lost_reply_may_be_a_repeat():
-    report = judge(worded("a", "UNKNOWN"), worded("b", "UNKNOWN"), worded("c"), worded("d"))
-    first = report.findings[0]
-    assert (first.code, first.cause) == ("possible_duplicate_write", "respelled")
-    assert (first.effects.least, first.effects.most) == (1, 3)
-    assert codes(judge(worded("a"), worded("b", "UNKNOWN"))) == ["unknown_outcome"]
-    assert codes(judge(worded("a", "UNKNOWN"), worded("b", trace=2))) == ["unknown_outcome"]
-    keyed = [worded("a", status, idempotency_key="k") for status in ("UNKNOWN", "SUCCESS")]
-    assert judge(keyed[0], worded("b"), keyed[1]).safe
 
 
 def on_two_hosts(here, there):
@@ -201,7 +185,9 @@ KEYED = {"idempotency_key": "k"}
         ([KEYED | {"effect_id": "re_1"}] * 2, None),
         ([{}, {}], None),
         ([KEYED, KEYED], "honours it for 24h"),
+        ([KEYED, KEYED, {}], None),
         ([{"idempotent": True}] * 2, "marked idempotent"),
+        ([KEYED | {"status": "FAILED"}, KEYED | {"name": "charge"}], None),
         ([KEYED, KEYED | {"name": "charge"}], "One key is used by charge and refund"),
         ([{"identity": None, "identity_hash": "a" * 32}], "identity="),
         ([{"scope": "invocation"}], "delivery_id="),

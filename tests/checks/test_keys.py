@@ -130,3 +130,7 @@ def test_a_key_must_differ_between_messages_only_for_a_write_that_each_may_make(
         for name, delivery in zip("ab", deliveries, strict=True)
     ]
     assert is_reused(*spans) == reused
+
+
+def test_each_of_three_writes_may_have_an_effect_of_its_own():
+    assert not is_reused(*(op(identity=each, effect_id=each, **K) for each in "abc"))

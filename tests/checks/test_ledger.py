@@ -2,6 +2,7 @@
 
 import pytest
 
+from agentidem_analyzer.checks.anomalies.ledger import join_ranges, ranges_of
 from support import codes, judge, op, seal
 
 
@@ -73,3 +74,13 @@ def test_nothing_else_makes_up_for_a_ledger_that_starts_late(others):
 def test_grace_excuses_only_a_gap_that_lies_wholly_at_an_edge(times, expected):
     spans = [each for sequence, at in times.items() for each in delivery(sequence, at=at)]
     assert gaps(judge(*spans, grace="5m")) == expected
+
+
+def test_ranges_keep_the_times_of_their_ends_however_they_are_joined():
+    assert list(ranges_of([(0, 10), (1, 21), (1, 20), (5, 50)])) == [(0, 1, 10, 20), (5, 5, 50, 50)]
+    parts = [each for n in (0, 1, 5, 6) for each in ranges_of([(n, 10 * n)])]
+    assert join_ranges(parts) == [(0, 1, 0, 10), (5, 6, 50, 60)]
+
+
+def test_a_gap_that_is_reported_is_not_said_to_be_excused():
+    assert not any("--grace" in each for each in judge(*numbered([0, 2])).assumptions)

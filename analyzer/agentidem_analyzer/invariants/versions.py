@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 
 from agentidem_otel.internal.canonical import digest, plain, to_json
 from agentidem_otel.internal.code_owners import OUR_PACKAGES
@@ -16,7 +16,7 @@ from agentidem_otel.internal.code_owners import OUR_PACKAGES
 from .evaluation import Invariant
 
 # The nearest come first, so only the depths of some library are left out.
-_MOST_FOLLOWED = 2000
+_MOST_FOLLOWED = 10_000
 _NOT_THE_USERS = sys.stdlib_module_names - {"__main__"} | OUR_PACKAGES
 
 
@@ -45,9 +45,11 @@ def _parts_of(value: object) -> object:
         case Invariant():
             return vars(value)
         case FunctionType():
-            given = [value.__defaults__, value.__kwdefaults__]
-            given += (cell.cell_contents for cell in value.__closure__ or ())
-            return [given, _body_of(value) if _is_the_users(value) else value.__qualname__]
+            defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+            body = _body_of(value) if _is_the_users(value) else value.__qualname__
+            return [_apart(defaults), value.__closure__, body]
+        case CellType():
+            return [value.cell_contents]
         case CodeType():
             return [value.co_code, value.co_consts, value.co_names]
         case MethodType():
@@ -57,12 +59,21 @@ def _parts_of(value: object) -> object:
         case re.Pattern():
             return [value.pattern, value.flags]
         case type() if _is_the_users(value):
-            return [value.__bases__, dict(vars(value))]
+            return [value.__bases__, _attributes_of(value)]
         case type() | ModuleType():
             return value.__name__
     # The second is for what `functools.cache`, `staticmethod` and `property` wrap.
     inner = [getattr(value, name, None) for name in ("__wrapped__", "fget")]
-    return [type(value), inner, getattr(value, "__dict__", 0) if _is_the_users(type(value)) else 0]
+    return [type(value), inner, _attributes_of(value) if _is_the_users(type(value)) else None]
+
+
+def _apart(values: Iterable[object]) -> list[CellType]:
+    """Each in a box that is digested by itself, so one that cannot be read hides no other."""
+    return list(map(CellType, values))
+
+
+def _attributes_of(value: object) -> object:
+    return {name: CellType(each) for name, each in getattr(value, "__dict__", {}).items()}
 
 
 def _body_of(function: FunctionType) -> object:
@@ -75,7 +86,7 @@ def _body_of(function: FunctionType) -> object:
             is_followed = isinstance(value, ModuleType) and _is_the_users(value)
             if is_followed and all(vars(value) is not each for each in scopes):
                 scopes.append(vars(value))
-    return [function.__code__, found]
+    return [function.__code__, _apart(found)]
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
