@@ -86,6 +86,7 @@ def request(inside=None, status="SUCCESS", *, name="POST /refunds", body="a", **
     wire = {
         "http.request.method": method,
         "url.path": more.pop("path", path),
+        "server.address": more.pop("server", None),
         "http.response.status_code": more.pop("http", None),
     }
     usual = {
@@ -105,9 +106,9 @@ def sending(operation, *sends):
     return [operation, *(request(operation, **each) for each in sends)]
 
 
-def seal(invocation, count, unsettled=0, delivery=None, **placing):
+def seal(invocation, count, unsettled=0, delivery=None, requests=None, **placing):
     fields = {"id": invocation, "operation_count": count, "unsettled_count": unsettled}
-    fields["delivery_id"] = delivery
+    fields |= {"delivery_id": delivery, "request_count": requests}
     return span({f"agentidem.invocation.{k}": v for k, v in fields.items()}, **placing)
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from agentidem_analyzer import invariant
 from checks.notation import member, probe
-from support import EPOCH, codes, judge, op, seal
+from support import EPOCH, codes, judge, op, request, seal
 
 
 def gaps(report):
@@ -101,6 +101,9 @@ def test_accepting_the_loss_in_one_invocation_would_not_accept_another():
 def test_damaged_spans_are_reported_one_by_one_and_then_summed_up(damaged, findings):
     report = judge(op(), *(op(kind="WRI") for _ in range(damaged)))
     assert (report.evidence, codes(report)) == ("incomplete", ["incomplete_evidence"] * findings)
+    summed_up = "the input: 30 more spans are damaged."
+    assert (summed_up in [each.message for each in report.findings]) is (damaged == 50)
+    assert all("export again" in each.fix for each in report.findings)
 
 
 def live_export(*spans, grace="5m", **options):
@@ -156,3 +159,76 @@ def test_an_invariant_cannot_pass_on_an_invocation_that_is_still_running():
 
     report = live_export(member(0, at=3599), invariants=[at_most_one_write])
     assert (codes(report), report.safety) == ([], "inconclusive")
+
+
+def sent(index, **more):
+    return request(body=str(index), invocation__id="a", request__index=index, **more)
+
+
+@pytest.mark.parametrize(
+    ("requests", "expected"),
+    [
+        ([sent(0), sent(1)], ("complete", [])),
+        ([sent(0)], ("incomplete", [1])),
+        ([], ("incomplete", [2])),
+        ([sent(0), sent(1, pending=True)], ("incomplete", [1])),
+        ([sent(0), sent(2)], ("incomplete", [1])),
+    ],
+)
+def test_a_seal_counts_the_requests_too(requests, expected):
+    assert gaps(judge(member(0), *requests, seal("a", 1, requests=2))) == expected
+
+
+def test_lost_requests_are_named_unless_lost_records_are():
+    [found] = judge(member(0), seal("a", 1, requests=2)).findings
+    assert (found.invocation_id, found.message.endswith("2 of its 2 requests.")) == ("a", True)
+    assert gaps(judge(seal("a", 1, requests=2))) == ("incomplete", [1])
+
+
+def test_grace_excuses_the_requests_of_an_invocation_at_the_start_but_proves_nothing():
+    spans = [member(0, at=10), seal("a", 1, requests=2, at=10)]
+    report = live_export(*spans, invariants=[invariant(per="invocation")(lambda _: True)])
+    assert (gaps(report), report.invariants[0].outcome) == (EXCUSED, "inconclusive")
+
+
+def test_what_grace_excused_is_added_up():
+    def numbered(ledger):
+        return [
+            op(identity=f"{ledger}{n}", ledger__id=ledger, ledger__sequence=n, at=n) for n in (0, 2)
+        ]
+
+    running = [member(0, name, at=3599) for name in "abcdefghij"]
+    [said] = live_export(*running, *numbered("x"), *numbered("y")).assumptions
+    assert "a gap of 2 writes and 10 incomplete invocations near the export's edges" in said
+
+
+@pytest.mark.parametrize("place", range(10))
+def test_any_one_invocation_decides_the_evidence(place):
+    def invocations(**of_one):
+        names = enumerate("abcdefghij")
+        return [seal(name, **{"count": 0} | (of_one if n == place else {})) for n, name in names]
+
+    assert judge(*invocations(count=1)).evidence == "incomplete"
+    assert judge(*invocations(), op(trace=place + 2)).evidence == "unsealed"
+
+
+def test_an_invocation_with_no_seal_says_how_much_is_surely_missing():
+    assert "no seal: it was" in judge(member(0)).findings[0].message
+    assert "no seal, and at least 2 records missing" in judge(member(2)).findings[0].message
+
+
+def test_an_invocation_is_named_alike_in_whatever_order_its_spans_come():
+    spans = [member(0, trace=2), member(1, trace=1, run__id="r"), member(2, trace=3)]
+    for order in permutations(spans):
+        [found] = judge(*order).findings
+        assert (found.trace_id, found.invocation_id) == (f"{1:032x}", "a")
+
+
+def test_a_hooks_records_are_counted_like_any_others():
+    def hooked(index, **more):
+        return member(index, hook="mcp", **more)
+
+    first = hooked(0)
+    assert gaps(judge(first, hooked(1), seal("a", 2))) == ("complete", [])
+    assert gaps(judge(first, hooked(2), seal("a", 2))) == ("incomplete", [1])
+    assert gaps(judge(first, hooked(1, pending=True), seal("a", 2))) == ("incomplete", [1])

@@ -72,3 +72,31 @@ def test_one_approved_call_with_a_write_inside_it_is_not_in_doubt():
 def test_a_tool_span_without_the_span_of_ours_that_it_would_leave_proves_no_effect():
     unfinished = tool({"payment_id": "p1"}, result=None, trace=1)
     assert bounds(judge(unfinished, op(trace=2), write=["refund:payment_id"])) == MAYBE_TWICE
+
+
+@pytest.mark.parametrize(
+    ("amounts", "code"), [((1, 1), "duplicate_write"), ((1, 2), "possible_duplicate_write")]
+)
+def test_a_partial_identity_proves_a_duplicate_only_of_equal_calls(amounts, code):
+    calls = [tool({"payment_id": "p1", "amount": n}, result='"ok"') for n in amounts]
+    assert judge(*calls, write=["refund:payment_id,ticket"]).findings[0].code == code
+    assert judge(*calls, write=["refund:payment_id"]).findings[0].code == "duplicate_write"
+
+
+def test_nothing_that_one_write_or_trace_shows_is_lost_to_the_next():
+    names = [f"write_{n}" for n in range(100)]
+    keyed = [op(name=name, idempotency_key=name) for name in names for _ in "12"]
+    assert len(judge(*keyed).assumptions) == len(names) + 1
+    calls = [("a", "UNKNOWN"), ("b", "SUCCESS")]
+    spans = [
+        op(status, None, name=name, identity_hash=letter * 32, trace=trace + 1)
+        for trace, name in enumerate(names)
+        for letter, status in calls
+    ]
+    assert sum(each.cause == "respelled" for each in judge(*spans).findings) == len(names)
+
+
+def test_a_read_with_a_writes_name_and_identity_is_no_attempt_at_it():
+    seen = []
+    judge(op(kind="READ"), op(), invariants=[lambda h: seen.extend(h.effects())])
+    assert [each.kind for each in seen] == ["WRITE"]

@@ -5,7 +5,7 @@ import pytest
 from agentidem_analyzer.engine import dispatch
 from agentidem_analyzer.readers.framing import tasks
 from checks.notation import bounds
-from support import analyze_bytes, batch, lines, op, seal
+from support import analyze_bytes, batch, lines, op, request, seal
 
 
 @pytest.fixture
@@ -45,3 +45,8 @@ def test_an_invocation_over_many_traces_keeps_all_its_writes(judge_in_pieces):
     spans = [op(scope="invocation", invocation__id="a", index=n, trace=n + 1) for n in range(12)]
     report = judge_in_pieces(*spans, seal("a", 12))
     assert (report.evidence, bounds(report)) == ("complete", [("duplicate_write", 12, 12)])
+
+
+def test_the_requests_and_the_seals_of_an_invocation_are_gathered(judge_in_pieces):
+    sent = [request(body=str(n), invocation__id="a", request__index=n) for n in range(12)]
+    assert judge_in_pieces(seal("a", 0, requests=12), *sent).evidence == "complete"

@@ -3,8 +3,8 @@
 import pytest
 
 from agentidem_analyzer import at_most_once, never_after
-from checks.notation import by_default
-from support import analyze_bytes, batch, codes, judge, lines, op, seal, span
+from checks.notation import by_default, decision, probe
+from support import codes, judge, op, seal, span
 
 
 def raised(error="KeyError", status="UNKNOWN", basis="unclassified", **more):
@@ -81,76 +81,9 @@ def test_a_key_is_compared_with_every_attempt_of_its_owner():
 
 
 def test_an_approved_retry_explains_the_effect_of_a_denied_attempt():
-    history = [probe(0), decision("DENIED"), op("UNKNOWN", idempotency_key="k")]
-    history += [decision("APPROVED"), op(idempotency_key="k"), decision("DENIED"), probe(1)]
+    history = [probe(0, True), decision("DENIED"), op("UNKNOWN", idempotency_key="k")]
+    history += [decision("APPROVED"), op(idempotency_key="k"), decision("DENIED"), probe(1, True)]
     assert judge(*history).safe
-
-
-def on_two_hosts(here, there):
-    def on(host, spans):
-        made = batch(spans)
-        attribute = {"key": "host.name", "value": {"stringValue": host}}
-        made["resourceSpans"][0]["resource"]["attributes"].append(attribute)
-        return made
-
-    return analyze_bytes(lines(on("a", here), on("b", there)))
-
-
-def decision(word, **more):
-    return op(None, kind=None, approval__decision=word, **more)
-
-
-def probe(count, **more):
-    return op(None, kind=None, probe__count=count, probe__settled=True, **more)
-
-
-@pytest.mark.parametrize(
-    ("denied_at", "one_host", "two_hosts"),
-    [
-        (90, "unsafe", "unsafe"),
-        (99, "unsafe", "inconclusive"),
-        (101, "safe", "inconclusive"),
-        (110, "safe", "safe"),
-    ],
-)
-def test_a_denial_and_a_write_on_two_clocks(denied_at, one_host, two_hosts):
-    denial, write = decision("DENIED", at=denied_at), op(at=100)
-    assert judge(denial, write).safety == one_host
-    report = on_two_hosts([denial], [write])
-    assert report.safety == two_hosts
-    assert ("uncertain_order" in codes(report)) == (two_hosts == "inconclusive")
-
-
-def test_ledgers_tell_processes_apart_too():
-    denial = decision("DENIED", at=101, ledger__id="one")
-    assert judge(denial, op(at=100, ledger__id="one")).safe
-    assert codes(judge(denial, op(at=100, ledger__id="two"))) == ["uncertain_order"]
-
-
-def test_a_settled_probe_on_another_clock_may_have_come_first():
-    assert on_two_hosts([op("UNKNOWN", at=100)], [probe(0, at=110)]).safe
-    assert codes(on_two_hosts([op("UNKNOWN", at=100)], [probe(0, at=102)])) == ["uncertain_order"]
-
-
-def test_order_that_changes_nothing_costs_nothing():
-    assert on_two_hosts([decision("APPROVED", at=99)], [op(at=100)]).safe
-    # What the probe found shows that it came after the write.
-    assert on_two_hosts([probe(0, at=99), op(at=100)], [probe(1, at=101)]).safe
-    assert on_two_hosts([op(at=100), op(at=101)], [decision("APPROVED", at=99)]).safety == "unsafe"
-
-
-def test_a_parent_wins_over_the_clocks():
-    denial = decision("DENIED", at=103)
-    assert codes(on_two_hosts([denial], [op(at=100, parent=denial)])) == ["denied_write_executed"]
-    write = op(at=100)
-    assert on_two_hosts([decision("DENIED", at=98, parent=write)], [write]).safe
-
-
-@pytest.mark.parametrize(("denial_index", "safety"), [(0, "unsafe"), (1, "safe")])
-def test_indexes_win_over_the_clocks(denial_index, safety):
-    denial = decision("DENIED", at=101 - 2 * denial_index, invocation__id="i", index=denial_index)
-    write = op(at=100, invocation__id="i", index=1 - denial_index)
-    assert on_two_hosts([denial, seal("i", 2)], [write]).safety == safety
 
 
 @pytest.mark.parametrize("url", ['"https://a:[masked]@host"', '[["Authorization","[masked]"]]'])
@@ -166,7 +99,7 @@ def test_a_write_with_no_reply_may_land_after_its_cancellation():
     rule = never_after("refund", "cancel")
     spans = [op("UNKNOWN"), op(name="cancel")]
     assert judge(*spans, invariants=[rule]).invariants[0].outcome == "inconclusive"
-    assert judge(*spans, probe(0), invariants=[rule]).invariants[0].outcome == "passed"
+    assert judge(*spans, probe(0, True), invariants=[rule]).invariants[0].outcome == "passed"
 
 
 def sealed(*writes):

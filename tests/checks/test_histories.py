@@ -139,3 +139,10 @@ def test_only_a_shared_key_makes_one_write_of_two_default_identities(attempts, e
     ]
     count = history_of(*spans).effect_count("refund")
     assert (count.least, count.most) == (effects, effects)
+
+
+@pytest.mark.parametrize(("last", "expected"), [("b", "passed"), ("[masked]", "inconclusive")])
+def test_a_list_can_be_read_only_if_all_of_it_was_recorded(last, expected):
+    write = op(arguments=f'{{"to": ["a", "{last}"]}}')
+    [got] = judge(write, invariants=[lambda history: history[0].arguments["to"]]).invariants
+    assert got.outcome == expected

@@ -149,3 +149,49 @@ def test_the_outcome_is_the_same_when_the_histories_are_divided(monkeypatch, wro
         traces = (first, first + 3)
         spans = [op(identity="p1" if n < wrong else "p2", trace=traces[n]) for n in range(2)]
         assert outcome(only_p1_is_wrong, *spans, jobs=1) == expected
+
+
+def test_each_invariant_gets_only_its_own_kind_of_history():
+    sizes = {"run": [], "identity": []}
+    rules = [invariant(per=per)(lambda h, per=per: sizes[per].append(len(h))) for per in sizes]
+    judge(op(), op(identity="p2"), invariants=rules)
+    assert sizes == {"run": [2], "identity": [1, 1]}
+
+
+def raising(error):
+    def check(history):
+        raise error
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("check", "spans", "words"),
+    [
+        (is_broken, [], "it returned False"),
+        (lambda h: [False], [], "a collection with False"),
+        (lambda h: iter([]), [], "wrap it in all(...)"),
+        (lambda h: holds, [], "never called"),
+        (lambda h: pytest.fail("too large"), [], "too large"),
+        (raising(AssertionError("too large")), [], "too large"),
+        (raising(AssertionError()), [], "raise error"),
+        (raising(Inconclusive("no price")), [], "no price"),
+        (raising(KeyError("amount")), [], "it raised KeyError"),
+        (lambda h: h[0].arguments, [], "do not hold its arguments"),
+        (lambda h: h[0].result, [], "do not hold its result"),
+        (holds, [seal("a", 1)], "some are missing"),
+        (is_broken, [seal("a", 1)], "and without them: it returned False"),
+    ],
+)
+def test_an_invariant_that_does_not_pass_says_why(check, spans, words):
+    assert words in judge(op(), *spans, invariants=[check]).invariants[0].message
+
+
+@pytest.mark.parametrize("check", [is_broken, raising(Inconclusive("no price"))])
+def test_among_several_histories_it_says_where_and_how_many(check):
+    def only_early(history):
+        return history[0].identity == "p3" or check(history)
+
+    spans = [op(identity=f"p{n}", trace=n) for n in (1, 2, 3)]
+    [got] = judge(*spans, invariants=[only_early]).invariants
+    assert got.message.endswith(f"(trace {1:032x}; 2 of 3 histories)")

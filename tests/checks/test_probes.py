@@ -91,3 +91,8 @@ def test_a_disagreement_lists_the_attempt_and_the_probe(spans, code):
 
 def test_a_probe_finds_its_write_although_a_namesake_has_a_default_identity():
     assert codes(judge(by_default("a"), op("UNKNOWN"), probe(1))) == []
+
+
+def test_a_surplus_is_set_against_the_effects_of_every_window():
+    [found] = judge(op(at=0), op(at=100), probe(3, at=101), window="10s").findings[-1:]
+    assert "found 3 effects of refund(p1), where the spans account for at most 2" in found.message

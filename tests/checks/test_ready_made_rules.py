@@ -2,7 +2,7 @@
 
 import pytest
 
-from agentidem_analyzer import at_most_once, exactly_once, never_after
+from agentidem_analyzer import at_most_once, exactly_once, invariant, never_after
 from support import judge, op, seal
 
 KEYED = {"idempotency_key": "k"}
@@ -116,3 +116,48 @@ def test_a_rule_that_passes_on_a_typo_lists_the_writes(rule, others):
     [result] = judge(*sealed({}, failed=True), invariants=[rule("refnud", *others)]).invariants
     assert result.outcome == "passed"
     assert "refund" in result.message
+
+
+def test_at_most_once_is_checked_after_other_invariants_and_other_writes():
+    others = [op(name=f"write_{n}") for n in range(100) for _ in "12"]
+    rules = [invariant(lambda history: True), at_most_once("refund")]
+    first, second = judge(*others, op(), op(), invariants=rules).invariants
+    assert (first.outcome, second.outcome) == ("passed", "failed")
+
+
+def test_an_effect_after_its_cancellation_fails_whatever_else_is_missing():
+    assert outcome(never_after("refund", "cancel"), cancel(), op(), seal("lost", 1)) == "failed"
+
+
+@pytest.mark.parametrize(
+    ("rule", "spans", "message"),
+    [
+        (at_most_once("refund"), [op(), op()], "refund(p1) took effect 2 times"),
+        (at_most_once("refund"), [op("UNKNOWN"), op()], "refund(p1) may have taken effect 2 times"),
+        (
+            at_most_once("refund"),
+            [op(identity=each) for each in ("p1", "p1", "p2", "p2", "p3")] + [op(name="x")],
+            "refund(p1) took effect 2 times (identity p1; 2 of 4 histories)",
+        ),
+        (exactly_once("refund"), [op(), op()], "refund took effect 2 times"),
+        (exactly_once("refund"), [op("UNKNOWN")], "refund took effect 0 to 1 times"),
+        (exactly_once("refund"), sealed(), "execution succeeded, but refund never took effect"),
+        (never_after("refund", "cancel"), [cancel(), op()], "refund(p1) took effect after cancel"),
+        (
+            never_after("refund", "cancel"),
+            [cancel("UNKNOWN"), op()],
+            "refund(p1) may have taken effect after cancel",
+        ),
+        (
+            never_after("refund", "cancel"),
+            [op(identity=None)],
+            "refund needs an identity= that it shares with the other write",
+        ),
+    ],
+)
+def test_a_rule_says_what_it_found(rule, spans, message):
+    assert judge(*spans, invariants=[rule]).invariants[0].message == message
+
+
+def test_never_after_is_not_held_up_by_another_write_with_no_identity():
+    assert outcome(never_after("refund", "cancel"), op(), op(identity=None, name="log")) == "passed"

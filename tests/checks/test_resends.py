@@ -81,3 +81,8 @@ def test_attempts_are_in_order_of_start_and_then_of_index():
     placings = [(2, 0), (1, 2), (1, 1), (1, 0)]
     spans = [op(at=at, index=index) for at, index in placings]
     assert [step.span_id for step in steps(*spans)] == [each["spanId"] for each in spans[::-1]]
+
+
+def test_a_store_may_round_a_time_up_to_milliseconds():
+    rounded = op()
+    assert judge(copy_of(rounded, microseconds_later=-400), rounded).counts.writes == 1

@@ -2,6 +2,7 @@
 
 import pytest
 
+from agentidem_otel.attributes import SUITE_DELIVERY_PREFIX
 from checks.notation import bounds, decision, probe
 from support import codes, judge, op, seal, span
 
@@ -49,3 +50,26 @@ def test_a_denial_holds_only_for_its_own_invocation(probed_in, ignored):
     denial = [probe(0, invocation__id="b"), decision("DENIED", invocation__id="b")]
     report = judge(*denial, scoped(invocation__id="a"), probe(1, invocation__id=probed_in))
     assert ("denied_write_executed" in codes(report)) == ignored
+
+
+@pytest.mark.parametrize("prefix", ["", SUITE_DELIVERY_PREFIX])
+def test_a_probe_goes_with_its_own_delivery_where_an_invocation_has_several(prefix):
+    def of(number):
+        return {"invocation__id": "a", "invocation__delivery_id": f"{prefix}{number}"}
+
+    spans = [scoped("UNKNOWN", **of(1)), probe(0, True, **of(1)), scoped(**of(2))]
+    assert judge(*spans, seal("a", 3)).safe
+
+
+@pytest.mark.parametrize(("prefix", "is_settled"), [("", False), (SUITE_DELIVERY_PREFIX, True)])
+def test_a_probe_of_another_delivery_settles_nothing_unless_that_id_was_made_up(prefix, is_settled):
+    def of(number):
+        return {"invocation__id": "a", "invocation__delivery_id": f"{prefix}{number}"}
+
+    spans = [scoped("UNKNOWN", **of(1)), probe(0, True, **of(2))]
+    assert judge(*spans, seal("a", 2)).safe is is_settled
+
+
+def test_with_trace_scope_a_write_with_no_identity_can_repeat_only_one_of_its_trace():
+    spans = [op(identity=None, trace=trace) for trace in (1, 2)]
+    assert (judge(*spans).safe, judge(*spans, scope="trace").safe) == (False, True)

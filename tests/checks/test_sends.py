@@ -66,6 +66,16 @@ def table(rows):
             [OK, {"body": "c", "idempotency_key": "j"}, K],
             ONCE,
         ),
+        "a changed side request is known by its name": (
+            [OK, made("a"), QUOTE | K],
+            [OK, {"body": "b"} | made("b"), QUOTE | K],
+            TWICE,
+        ),
+        "and two of them by their order": (
+            [OK, made("a"), {"body": "b"} | made("b"), QUOTE | K],
+            [OK, {"body": "c"} | made("a"), {"body": "d"} | made("b"), QUOTE | K],
+            ONCE,
+        ),
         "a second call does more": ([OK, K], [OK, K, BACKUP], ONCE),
         "a second call does more, after two": (
             [OK, K],
@@ -122,6 +132,10 @@ def test_which_sends_repeat_each_other(calls, expected):
             [OK, K, K, K, QUOTE | UNANSWERED],
             UNKNOWN,
         ),
+        "a failover to another server": (
+            [RAISED, HIDDEN, {"server": "b"}],
+            MAYBE_TWICE,
+        ),
         "one id with a changed balance": (
             [OK, made("wallet") | {"request__reply_figures": "5"}],
             [OK, made("wallet") | {"request__reply_figures": "10"}],
@@ -173,6 +187,7 @@ def test_a_repeat_needs_proof_unless_it_is_of_the_main_request(calls, expected):
             [made("refund a"), made("a")],
             ONCE,
         ),
+        "an id that only one reply shows": ([made("x"), made("a")], [made("x"), OK], ONCE),
         "one id declared for two things": ([made("x"), made("a")], [made("x"), made("b")], TWICE),
         "one id for two replies under one key": (
             [made("x"), K | made("a")],
@@ -228,6 +243,10 @@ def test_the_writes_key_lifetime_overrides_its_requests(declared, on_the_request
         "it returned, though a fault kept it back": ([OK, KEPT_BACK], [OK, OK], []),
         "it returned with no reply": ([OK, UNANSWERED], []),
         "it raised with no reply": ([RAISED, UNANSWERED], UNKNOWN),
+        "it raised after a reply that said nothing": (
+            [RAISED, UNANSWERED | {"status_basis": "unclassified"}],
+            [],
+        ),
         "it raised after a refusal": ([RAISED, REFUSED], [OK, OK], []),
     }
 )
@@ -295,6 +314,17 @@ def test_a_single_send_is_listed_as_its_call_and_several_as_themselves():
     first, second, third = found.operations
     assert (first.http_status, second.idempotency_key, third.effect_id) == (201, "k", "b")
     assert [each.end_us - each.start_us for each in found.operations] == [500_000] * 3
+
+
+def test_a_lost_result_is_shown_on_each_send_that_was_not_refused():
+    [found] = report([{"observation": "LOST"}, REFUSED, FAULT], [OK, OK]).findings
+    shown = [(each.observation, each.fault) for each in found.operations]
+    assert shown == [("FAILED", None), ("LOST", "lost_acknowledgement"), ("RECEIVED", None)]
+
+
+def test_a_call_that_only_puts_is_told_how_to_say_so():
+    [found] = report([OK, PUT], [OK, PUT]).findings
+    assert "mark it idempotent=True" in found.message
 
 
 def test_a_key_on_the_wire_can_be_reused():

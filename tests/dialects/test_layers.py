@@ -358,3 +358,34 @@ def test_the_last_reply_says_nothing_of_the_attempts_before_it(reply, effects):
 def test_a_retry_inside_a_write_is_in_the_scope_of_that_write():
     write = op(scope="invocation", parent=span({}))
     assert codes(judge(write, mcp(write), mcp(write), write=RULE)) == [DUPLICATE]
+
+
+@pytest.mark.parametrize("rules", [["refund", "shop_refund:payment_id"], ["shop_refund", *RULE]])
+def test_of_two_rules_for_one_call_that_with_an_identity_is_used(rules):
+    def call(at):
+        outer = tool("shop_refund", arguments={"payment_id": "p1", "at": at}, at=at, lasts=5)
+        return [outer, mcp(outer, at=at + 1)]
+
+    assert DUPLICATE in codes(judge(*twice(call), write=rules))
+
+
+def test_a_hook_that_takes_a_tool_for_a_read_hides_none_of_its_writes():
+    def call(at):
+        outer = hook(kind="READ", identity=None, arguments='{"payment_id":"p1"}', at=at, lasts=5)
+        return [outer, tool(parent=outer, at=at + 1)]
+
+    assert codes(judge(*twice(call), write=RULE)) == [DUPLICATE]
+
+
+def test_a_write_that_only_its_server_span_shows_to_have_succeeded_rests_on_nothing_weak():
+    outer = op("UNKNOWN", status_basis="unclassified", error="KeyError", at=0, lasts=5)
+    spans = [outer, mcp(outer, at=1), op("UNKNOWN", at=10)]
+    [found] = judge(*spans, write=RULE).findings
+    assert "failed_on" not in found.message
+
+
+@pytest.mark.parametrize(("name", "is_said"), [("shop.Payments.refund", False), ("pay_out", True)])
+def test_a_tool_is_said_to_stand_for_a_write_only_of_another_name(name, is_said):
+    outer = hook(wraps_writes=True, at=0, lasts=5)
+    assumed = judge(outer, op(name=name, parent=outer, at=1)).assumptions
+    assert any("makes its effect through" in each for each in assumed) is is_said

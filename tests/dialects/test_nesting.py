@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from checks.notation import config
 from dialects.test_folding import RULE, tool
 from support import codes, judge, span
 
@@ -84,3 +85,16 @@ def test_a_resend_may_differ_in_a_timestamp(field, safety):
     request = {"http.request.method": "POST", "http.response.status_code": 200}
     sends = [span(request | {"url.full": f"{url}{n}"}, at=n, parent=call) for n in (1, 2)]
     assert judge(call, *sends, write=RULE).safety == safety
+
+
+def test_a_tool_that_calls_itself_inside_another_layer():
+    around = tool(at=0, lasts=9, result='{"id": "re_2"}')
+    outer = langsmith(at=0, lasts=5, parent=around)
+    assert not judge(around, outer, langsmith(at=2, parent=outer), write=RULE).safe
+
+
+def test_its_outer_call_has_no_effect_id_of_its_own(tmp_path):
+    rules = config(tmp_path, identity=["payment_id"], effect_id="id")
+    outer = langsmith(at=0, lasts=5)
+    [found] = judge(outer, langsmith(at=2, parent=outer), config=rules).findings
+    assert (found.code, found.cause) == ("possible_duplicate_write", "lost_acknowledgement")

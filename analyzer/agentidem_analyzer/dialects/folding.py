@@ -112,8 +112,8 @@ class _Folder:
         self._with_a_write_inside: set[int] = set()
         # By the id of a tool span: the last further call of that tool inside it.
         self._called_itself: dict[int, Record] = {}
-        # By the id of a record: the attempts whose own code it is the span of.
-        self._attempts_in: defaultdict[int, list[Record]] = defaultdict(list)
+        # By the id of a record: the attempts whose own code it is the span of, by when each began.
+        self._attempts_in: defaultdict[int, dict[int, Record]] = defaultdict(dict)
 
     def attempts(self) -> list[Record]:
         chains = self._chains()
@@ -126,15 +126,16 @@ class _Folder:
         for call in Overlaps(self._parents, self._is_its_write).joined(calls):
             attempts.append(self._finished(call))
             for layer in _as_far_as_ours(call.layers):
-                self._attempts_in[id(layer)].append(attempts[-1])
+                # Not by the attempt's own start: the last of several has that of the whole write.
+                self._attempts_in[id(layer)][call.layers[0].start] = attempts[-1]
         return attempts
 
     def attempt_around(self, request: Record) -> Record | None:
         """The one among `attempts()` that sent this request."""
         for outer in self._ancestry.ancestors(request):
             if attempts := self._attempts_in.get(id(outer)):
-                begun = [each for each in attempts if each.start <= request.start]
-                return (begun or attempts)[-1]
+                begun = [start for start in attempts if start <= request.start]
+                return attempts[max(begun, default=min(attempts))]
         return None
 
     def _chains(self) -> list[list[Record]]:
@@ -152,8 +153,7 @@ class _Folder:
         for outer in self._ancestry.ancestors(record):
             twin = next((x for x in reversed(chain) if is_nested_in_itself(outer, x)), None)
             if twin and calls_itself(outer, twin):
-                self._called_itself[id(outer)] = twin
-                passed.append(outer)
+                self._called_itself[id(outer)] = twin  # it begins a chain of its own
             elif self._is_same_call(outer, chain[-1]) or (
                 len(chain) > 1 and not record.foreign and self._is_same_call(outer, record)
             ):
