@@ -6,14 +6,14 @@ from checks.notation import decision, ids, listed, probe
 from support import analyze_bytes, batch, codes, judge, lines, op, seal
 
 
-def on_hosts(*spans_of_each):
+def on_hosts(*spans_of_each, **options):
     def on(host, spans):
         made = batch(spans)
         attribute = {"key": "host.name", "value": {"stringValue": host}}
         made["resourceSpans"][0]["resource"]["attributes"].append(attribute)
         return made
 
-    return analyze_bytes(lines(*map(on, "abc", spans_of_each)))
+    return analyze_bytes(lines(*map(on, "abc", spans_of_each)), **options)
 
 
 @pytest.mark.parametrize(
@@ -88,3 +88,13 @@ def test_a_clock_moves_the_ends_of_its_spans_with_their_starts():
 
 def test_doubt_that_the_usual_order_has_is_reported_as_itself():
     assert codes(on_hosts([op("UNKNOWN", at=100)], [probe(0, True, at=99)])) == ["unknown_outcome"]
+
+
+def test_a_child_that_is_already_after_its_parent_stays_where_it_is():
+    write = op("FAILED", at=100)
+    assert judge(write, decision("DENIED", at=101, parent=write), op(at=200)).safety == "unsafe"
+
+
+def test_a_probe_rules_out_an_order_in_whichever_window_it_is():
+    here = [probe(0, True, at=99), op(at=100), op(at=1000)]
+    assert on_hosts(here, [probe(1, True, at=101)], window="1m").safe

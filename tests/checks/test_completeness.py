@@ -232,3 +232,16 @@ def test_a_hooks_records_are_counted_like_any_others():
     assert gaps(judge(first, hooked(1), seal("a", 2))) == ("complete", [])
     assert gaps(judge(first, hooked(2), seal("a", 2))) == ("incomplete", [1])
     assert gaps(judge(first, hooked(1, pending=True), seal("a", 2))) == ("incomplete", [1])
+
+
+def test_a_sealed_invocation_that_wrote_nothing_is_an_answer_among_other_traces():
+    assert judge(seal("a", 0), *(op(kind="READ", trace=n) for n in range(2, 200))).safe
+
+
+def test_two_reasons_for_unsealed_evidence_do_not_cancel():
+    late_ledger = member(0, ledger__id="l", ledger__sequence=5)
+    assert judge(late_ledger, seal("a", 1), op(trace=2)).evidence == "unsealed"
+
+
+def test_a_whole_invocation_needs_no_excuse():
+    assert judge(member(0), sent(0), seal("a", 1, requests=1)).assumptions == []

@@ -4,7 +4,7 @@ import pytest
 
 from agentidem_analyzer.engine import dispatch
 from agentidem_analyzer.readers.framing import tasks
-from checks.notation import bounds
+from checks.notation import bounds, member
 from support import analyze_bytes, batch, lines, op, request, seal
 
 
@@ -50,3 +50,14 @@ def test_an_invocation_over_many_traces_keeps_all_its_writes(judge_in_pieces):
 def test_the_requests_and_the_seals_of_an_invocation_are_gathered(judge_in_pieces):
     sent = [request(body=str(n), invocation__id="a", request__index=n) for n in range(12)]
     assert judge_in_pieces(seal("a", 0, requests=12), *sent).evidence == "complete"
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+def test_what_one_piece_knows_of_an_invocation_is_kept(judge_in_pieces, order):
+    finished = member(0, trace=2)
+    started = member(0, pending=True, trace=2)
+    started |= {field: finished[field] for field in ("spanId", "startTimeUnixNano")}
+    between = [member(n, trace=n, run__id="r" if n > 5 else None) for n in range(1, 12)]
+    spans = [seal("a", 12, trace=20), started, *between, finished]
+    report = judge_in_pieces(*order(spans), require_sealed=True)
+    assert (report.safety, report.evidence) == ("safe", "complete")

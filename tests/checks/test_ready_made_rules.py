@@ -161,3 +161,8 @@ def test_a_rule_says_what_it_found(rule, spans, message):
 
 def test_never_after_is_not_held_up_by_another_write_with_no_identity():
     assert outcome(never_after("refund", "cancel"), op(), op(identity=None, name="log")) == "passed"
+
+
+def test_at_most_once_can_be_called_on_a_history_that_has_other_writes():
+    spans = [op(), op(name="mail"), op(name="mail")]
+    assert outcome(lambda history: at_most_once("refund")(history), *spans) == "passed"

@@ -247,6 +247,10 @@ def test_the_writes_key_lifetime_overrides_its_requests(declared, on_the_request
             [RAISED, UNANSWERED | {"status_basis": "unclassified"}],
             [],
         ),
+        "it was rolled back with no reply": (
+            [REFUSED | {"transactional": True}, UNANSWERED],
+            UNKNOWN,
+        ),
         "it raised after a refusal": ([RAISED, REFUSED], [OK, OK], []),
     }
 )

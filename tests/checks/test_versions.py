@@ -20,6 +20,8 @@ EDITS = {
     "def ok(h): return h != bad()",
     "object": "class Rule:\n def __call__(self, h): return h != self.bad\n"
     "ok = Rule()\nok.bad = {!r}",
+    "slot": "class Rule:\n __slots__ = ['bad', 'unset']\n"
+    " def __call__(self, h): return h != self.bad\nok = Rule()\nok.bad = {!r}",
     "method": "class Rule:\n def ok(self, h): return h != self.bad\n"
     "rule = Rule()\nrule.bad = {!r}\nok = rule.ok",
     "class": "class Rule:\n def __call__(self, h): return h != {!r}\nok = Rule()",
@@ -78,3 +80,8 @@ def test_nor_does_the_state_of_a_library(monkeypatch):
     monkeypatch.setattr("logging.config.state", 1, raising=False)
     monkeypatch.setattr(logging.getLogger("x"), "level", 7)
     assert version(source) == before
+
+
+def test_it_matters_which_of_two_known_things_a_name_stands_for():
+    source = "def a(): return 1\ndef b(): return 2\nc = {}\ndef ok(h): return a, b, c"
+    assert version(source.format("a")) != version(source.format("b"))

@@ -389,3 +389,10 @@ def test_a_tool_is_said_to_stand_for_a_write_only_of_another_name(name, is_said)
     outer = hook(wraps_writes=True, at=0, lasts=5)
     assumed = judge(outer, op(name=name, parent=outer, at=1)).assumptions
     assert any("makes its effect through" in each for each in assumed) is is_said
+
+
+@pytest.mark.parametrize("at", [1, 2])
+def test_a_second_view_beside_the_write_in_a_tool_may_only_touch_it(at):
+    outer = tool(at=0, lasts=9)
+    view = tool(layer="openinference", result='"other"', parent=outer, at=at, lasts=0)
+    assert judge(outer, op(parent=outer, at=1, lasts=1), view, write=RULE).safe

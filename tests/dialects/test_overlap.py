@@ -58,7 +58,7 @@ def second_view(result='"ok"', **placing):
     [
         ('"ok"', 1, 1, 1),
         ('"ok"', 5, 0, 1),
-        ('"ok"', 1, 4.02, 1),
+        ('"ok"', 1, 4.0200001, 1),
         ('"ok"', 1, 4.03, 2),
         ("null", 0.02, 4.98, 1),
         ("null", 0.03, 4.97, 2),
@@ -93,3 +93,8 @@ def test_a_request_is_of_the_attempt_that_had_last_begun_or_else_the_first(times
     retries = [mcp(write, at=at, lasts=1) for at in (1, 3)]
     sent = [request(write, at=at, **KEYED) for at in times]
     assert codes(judge(write, *retries, *sent, write=RULE)) == ["deduplicated_write"]
+
+
+@pytest.mark.parametrize("outer", [hook, tool])
+def test_the_request_of_an_mcp_call_is_no_second_write_beside_that_call(outer):
+    assert writes(outer(), request(name="refund", identity="p1", identity_hash=None)) == 1

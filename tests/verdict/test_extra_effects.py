@@ -357,3 +357,22 @@ def test_two_operations_may_share_a_key_and_neither_is_lost():
 
     got = result(LOST_ACK, spans()[0], baseline=verdict("baseline", *spans()))
     assert [(each.code, each.operation) for each in got.findings] == [("lost_write", "mail")]
+
+
+def test_a_repeat_in_a_redelivery_does_not_answer_its_own_error():
+    spans = [op(invocation__id="1"), lost(identity="p2", invocation__id="2")]
+    got = result(LOST_ACK, *spans, baseline=verdict("baseline", op()))
+    assert causes(got) == ["identity_changed"]
+
+
+def test_the_first_lookalikes_fault_is_between_them_and_the_last_ones_is_not():
+    def is_safe(*spans):
+        return result(LOST_ACK, *spans, baseline=verdict("baseline", call("a"))).safe
+
+    assert not is_safe(call("a", lost, {"lasts": 0}), call("A"))
+    assert is_safe(call("a"), call("A", lost))
+
+
+def test_a_write_with_a_default_identity_may_be_repeated_under_an_explicit_one():
+    spans = [*sends(1), op(name="send")]
+    assert not result(LOST_ACK, *spans, baseline=verdict("baseline", *sends(1))).safe

@@ -120,3 +120,24 @@ FAILS = (*REFUND, {"make": lost})
 def test_a_second_alert_follows_another_operations_error_and_speaks_of_it(writes, is_safe):
     baseline = verdict("baseline", *delivery(0, STARTING, REFUND))
     assert result(LOST_ACK, *delivery(1, *writes), baseline=baseline).safe is is_safe
+
+
+def test_a_word_of_failure_that_both_identities_have_makes_neither_a_notice():
+    spans = [call("failed row 1", lost, order="x1"), call("failed row 2", order="x1")]
+    baseline = verdict("baseline", call("failed row 1", order="x1"))
+    assert not result(LOST_ACK, *spans, baseline=baseline).safe
+
+
+def test_an_alert_that_began_with_the_failed_write_does_not_tell_of_it():
+    together = [(*REFUND, {"make": lost, "at": 5}), alert("The provider is down", at=5)]
+    spans = delivery(1, alert("Starting", at=1), *together)
+    baseline = verdict("baseline", *delivery(0, alert("Starting"), REFUND))
+    assert not result(LOST_ACK, *spans, baseline=baseline).safe
+
+
+def test_a_notice_does_not_make_the_usual_number_of_writes_one_too_many():
+    values = {"channel": "bob", "text": "Hello"}
+    unrelated = ("alert", values, with_default_identity(values))
+    baseline = verdict("baseline", *delivery(0, STARTING, unrelated, REFUND))
+    spans = delivery(1, STARTING, alert("Good morning"), FAILS, DOWN)
+    assert result(LOST_ACK, *spans, baseline=baseline).safe

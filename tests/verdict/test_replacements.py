@@ -216,3 +216,19 @@ def test_calls_that_a_safe_parent_made_too_are_meant():
     assert taken_as(usual, both(lost), spec, parent=result("baseline", *both(op))) == REPEAT
     unsafe = result(LOST_ACK, *both(op), op(), op())
     assert taken_as(usual, both(lost), spec, parent=unsafe) == REPEAT
+
+
+def test_a_write_that_began_with_the_lost_one_does_not_follow_it():
+    spans = delivery(1, ("pay", VISA, LOST | {"at": 1}), ("pay", AMEX, {"at": 1}))
+    assert taken_as([does("pay", VISA)], spans) == UNRELATED
+
+
+@pytest.mark.parametrize("at", [1, 3])
+def test_a_void_that_began_with_either_of_the_two_is_not_between_them(at):
+    writes = [
+        ("pay", VISA, LOST | {"at": 1}),
+        ("void", ORDER, {"at": at}),
+        ("pay", AMEX, {"at": 3}),
+    ]
+    baseline = verdict("baseline", does("pay", VISA))
+    assert not result(LOST_ACK, *delivery(1, *writes), baseline=baseline).safe

@@ -189,3 +189,16 @@ def test_what_a_commands_verdict_takes_on_trust():
 def test_a_command_leaves_programs_where_a_function_leaves_jobs():
     [found] = result(LOST_ACK, lost(), deliveries=[leaving(1)], relay=relayed()).findings
     assert ("1 background program" in found.message, "--settle" in found.fix) == (True, True)
+
+
+def test_writes_are_counted_whichever_of_their_requests_took_effect():
+    def both(*first_of_second):
+        return [*posts("a"), *sending(op(identity="p2"), *first_of_second, {})]
+
+    refused = {"name": "POST /customers", "status": "FAILED"}
+    assert codes(result(LOST_ACK, *both(refused), baseline=verdict("baseline", *both()))) == []
+
+
+def test_a_put_that_is_not_idempotent_is_tied_by_its_effect_id_at_any_address():
+    both = {"name": "PUT /orders/{id}", "idempotent": None, "effect_id": "o1"}
+    assert put_twice({"path": "/orders/1"}, {"path": "/orders/2"}, **both).safe

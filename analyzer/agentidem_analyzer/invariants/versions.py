@@ -4,6 +4,7 @@ A version is a digest of the invariant's code, and of the code and the data that
 are now. What it reads while it runs, such as a file, cannot be seen.
 """
 
+import inspect
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -73,7 +74,9 @@ def _apart(values: Iterable[object]) -> list[CellType]:
 
 
 def _attributes_of(value: object) -> object:
-    return {name: CellType(each) for name, each in getattr(value, "__dict__", {}).items()}
+    slots = inspect.getmembers_static(type(value), inspect.ismemberdescriptor)
+    held = {name: getattr(value, name, None) for name, _ in slots if not name.startswith("__")}
+    return {name: CellType(x) for name, x in {**held, **getattr(value, "__dict__", {})}.items()}
 
 
 def _body_of(function: FunctionType) -> object:
