@@ -124,6 +124,7 @@ def make_copy(files: list[Path], *, properties: bool) -> None:
 def run_mutmut() -> None:
     # PYTHONPATH puts the mutated copy before the installed package, in child processes too.
     environment = os.environ | {"PYTHONPATH": str(MUTANTS), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    environment["AGENTIDEM_PURE_PYTHON"] = "1"  # or plain cases would never reach the checks
     command = [sys.executable, "-P", "-c", "from mutmut.__main__ import cli; cli()", "run"]
     MUTANTS.mkdir()  # Python would remember a folder on its path that is missing at the start
     log = COPY / "mutmut.log"

@@ -64,6 +64,7 @@ def second_view(result='"ok"', **placing):
         ("null", 0.03, 4.97, 2),
         ("null", 0, 4.97, 2),
         (None, 1, 1, 2),
+        ('{"type": "tool", "tool_call_id": "c", "content": null}', 1, 1, 2),
     ],
 )
 def test_equal_results_show_one_call_and_with_none_only_equal_times_do(result, at, lasts, expected):
