@@ -16,7 +16,7 @@ from ._ledger import Ledger, new_id, process_ledger
 
 if TYPE_CHECKING:
     from ._invocation import OpenInvocation
-    from .network.send import Clients
+    from .network.watch import Clients
 
 log = logging.getLogger("agentidem_otel")
 

@@ -11,7 +11,7 @@ import wrapt
 
 from .._context import log
 from ..network.rules import RequestRules
-from ..network.send import Clients
+from ..network.watch import Clients
 from ..tools.config import RuleOptions, rules_or_default
 from . import patching
 

@@ -27,7 +27,8 @@ from ..network.messages import (
     boundary_in,
     headers_from,
 )
-from ..network.send import Send, Watch, never_raises
+from ..network.send import Send, never_raises
+from ..network.watch import Watch
 from .http_download import Playback, watch_reply
 from .http_framing import END_OF_HEAD, Framing, Head, read_head, reply_as_bytes
 from .patching import Method, patch, watching

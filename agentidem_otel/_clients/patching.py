@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, NamedTuple
 
-from ..network.send import Clients, Watch, watch_for
+from ..network.watch import Clients, Watch, watch_for
 
 Method = Callable[..., Any]
 

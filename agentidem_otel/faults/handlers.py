@@ -10,14 +10,13 @@ import dis
 import inspect
 import linecache
 import re
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..internal.code_owners import OUR_PACKAGES, is_installed, is_standard
 from .conditions import Condition, Conditions
@@ -371,43 +370,6 @@ class Handlers:
                 self._read_code(value, names, handler, calls_left)
             elif isinstance(value, FunctionType | MethodType):
                 self._read_function(value, handler, calls_left - 1)
-
-
-class OwnClause(NamedTuple):
-    """An `except` clause in the body of an operation."""
-
-    place: str
-    catches: tuple[ErrorClass, ...]
-    # The name of the class that it always raises, if it does.
-    raises: str | None
-    # That error's arguments, by position or keyword. `...` stands for one that is no constant.
-    arguments: dict[int | str, object]
-    may_return: bool
-
-
-def clauses_in(file: str, line: int, module: str) -> Iterator[OwnClause]:
-    """Those of the function at this line."""
-    names = vars(sys.modules[module]) if module in sys.modules else {}
-    for clause in (node for each in definitions_at(file, line) for node in ast.walk(each)):
-        if not isinstance(clause, ast.ExceptHandler):
-            continue
-        last, inner = clause.body[-1], list(ast.walk(clause))
-        has_one_end = sum(isinstance(each, ast.Raise) for each in inner) == 1
-        raised = last.exc if isinstance(last, ast.Raise) and has_one_end else None
-        given: dict[int | str, ast.expr] = {}
-        if isinstance(raised, ast.Call):
-            given.update(enumerate(raised.args))
-            given.update((each.arg or "**", each.value) for each in raised.keywords)
-        returns = any(isinstance(each, ast.Return) for each in inner)
-        yield OwnClause(
-            place=f"{Path(file).name}:{clause.lineno}",
-            catches=classes_in(values_of(clause.type, names)) if clause.type else (Exception,),
-            raises=ast.unparse(callee_of(raised)).rpartition(".")[2] if raised else None,
-            arguments={
-                k: v.value if isinstance(v, ast.Constant) else ... for k, v in given.items()
-            },
-            may_return=returns or not isinstance(last, ast.Raise),
-        )
 
 
 def _is_plumbing(frame: FrameType) -> bool:

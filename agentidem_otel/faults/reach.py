@@ -1,7 +1,5 @@
 """Which other errors would take a fault to a handler that its own error does not reach."""
 
-import inspect
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,6 +8,7 @@ from itertools import islice, product
 from .. import attributes as attr
 from .._operation import Operation
 from .._outcome import Outcome, can_mean_lost_reply, outcome_of_commit_error, outcome_of_error
+from .body import Body
 from .conditions import Condition
 from .databases import database_of
 from .details import Detail, means_already_done, value_at
@@ -28,9 +27,8 @@ from .families import (
     is_a_failure,
     is_own_status_error,
     raisable_as,
-    takes_a_lost_reply,
 )
-from .handlers import Handler, Handlers, OwnClause, clauses_in
+from .handlers import Handler, Handlers
 from .mcp import is_a_tools_function
 from .stack import current_stack, frames_in_other_threads, stack_passed_by
 
@@ -97,8 +95,8 @@ class Survey:
         self._operation = operation
         self._lost = lost
         self._database = database_of(operation)
-        self._module = _module_of(operation)
-        self._handlers = Handlers(self._module)
+        self._body = Body(operation)
+        self._handlers = Handlers(self._body.module)
         self._is_an_mcp_tool = is_a_tools_function(operation)
         self._stack_is_whole = True
         self._injected: tuple[ErrorClass, int | None, Details] | None = None
@@ -188,7 +186,7 @@ class Survey:
         return self.reply_may_be_slow and not self.has_deadline
 
     def _returned_failures(self) -> list[str]:
-        places = [each.place for each in self._clauses_for_a_lost_reply() if each.may_return]
+        places = self._body.places_that_may_return()
         return list(dict.fromkeys([*self._handlers.on_result, *places]))
 
     def _handled_as_done(self) -> Iterator[str]:
@@ -212,7 +210,7 @@ class Survey:
         """Whether this fault is known to take it one way only."""
         if self._database is not None:
             return not _DATABASE_CODES.isdisjoint(condition.path)
-        if self._lost and all(self._values_given(cls, condition.path) for cls in classes):
+        if self._lost and all(self._body.values_given(cls, condition.path) for cls in classes):
             return True
         return all(d.is_a_refusal if self._lost else d.is_already_done for d in condition.details())
 
@@ -226,7 +224,9 @@ class Survey:
             return
         choices: dict[tuple[str, ...], list[Detail | None]] = {}
         for condition in self._conditions_on(cls):
-            given = [Detail(condition.path, v) for v in self._values_given(cls, condition.path)]
+            given = [
+                Detail(condition.path, v) for v in self._body.values_given(cls, condition.path)
+            ]
             for detail in (*given, *condition.details()):
                 if self._is_possible(cls, status, detail):
                     choices.setdefault(detail.path, [None]).append(detail)
@@ -241,26 +241,11 @@ class Survey:
         return not detail.is_already_done
 
     def _goes_with_a_lost_reply(self, cls: ErrorClass, status: int | None, detail: Detail) -> bool:
-        if given := self._values_given(cls, detail.path):
+        if given := self._body.values_given(cls, detail.path):
             return detail.value in given
         if detail.is_retry_after:  # only a reply can hold one
             return status is not None or carries_status(cls)
         return detail.can_mean_lost_reply
-
-    def _values_given(self, cls: ErrorClass, path: tuple[str, ...]) -> list[object]:
-        """What the write's body sets there when it raises this for a lost reply, if known."""
-        clauses = [each for each in self._clauses_for_a_lost_reply() if each.raises == cls.__name__]
-        if not clauses or len(path) > 1 or not inspect.isfunction(cls.__init__):
-            return []
-        _self, *parameters = inspect.signature(cls.__init__).parameters.values()
-        for position, parameter in enumerate(parameters):
-            if parameter.name == path[0]:
-                values = [
-                    each.arguments.get(path[0], each.arguments.get(position, parameter.default))
-                    for each in clauses
-                ]
-                return values if all(isinstance(v, str | int | None) for v in values) else []
-        return []
 
     def _taken_by(self, cls: ErrorClass) -> Iterator[tuple[int, Handler]]:
         """Each handler that would take it, after its position among its block's clauses."""
@@ -331,7 +316,7 @@ class Survey:
         if not all(self._goes_with_a_lost_reply(cls, status, each) for each in details):
             return False
         for condition in self._conditions_on(cls):
-            given = self._values_given(cls, condition.path)
+            given = self._body.values_given(cls, condition.path)
             if given and value_at(self._sample(cls, status, details), condition.path) not in given:
                 return False
         if self._is_a_refusal(cls, status):
@@ -346,7 +331,7 @@ class Survey:
             return status >= 500
         if issubclass(cls, self._operation.unknown_on) or carries_status(cls):
             return True
-        return can_mean_lost_reply(cls) or self._is_made_of_a_lost_reply(cls)
+        return can_mean_lost_reply(cls) or self._body.raises(cls)
 
     def _is_a_refusal(self, cls: ErrorClass, status: int | None) -> bool:
         """Whether the status rules, or the write's `failed_on=`, know it to mean no effect."""
@@ -357,21 +342,6 @@ class Survey:
             return outcome_of_commit_error(error, None).status == attr.FAILED
         outcome = outcome_of_error(error, None, operation.unknown_on, operation.failed_on)
         return outcome == Outcome(attr.FAILED)
-
-    def _is_made_of_a_lost_reply(self, cls: ErrorClass) -> bool:
-        """As by `except requests.Timeout: raise GatewayDown` in the write's own body."""
-        return any(each.raises == cls.__name__ for each in self._clauses_for_a_lost_reply())
-
-    def _clauses_for_a_lost_reply(self) -> list[OwnClause]:
-        attributes = self._operation.attributes
-        file, line = attributes.get(attr.CODE_FILE), attributes.get(attr.CODE_LINE)
-        if not isinstance(file, str) or not isinstance(line, int):
-            return []
-        return [
-            clause
-            for clause in clauses_in(file, line, self._module)
-            if any(map(takes_a_lost_reply, clause.catches))
-        ]
 
     def _is_left_untried(self, cls: ErrorClass) -> bool:
         if cls is Exception or not is_a_failure(cls):
@@ -403,11 +373,3 @@ class Survey:
             str(error)
             return error
         return None
-
-
-def _module_of(operation: Operation) -> str:
-    """Of the operation's function; empty for a hooked tool."""
-    name = str(operation.attributes.get(attr.CODE_FUNCTION, ""))
-    while name and name not in sys.modules:
-        name = name.rpartition(".")[0]
-    return name

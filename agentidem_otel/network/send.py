@@ -18,15 +18,14 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from functools import wraps
-from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
 
 from opentelemetry import context, trace
 
 from .. import attributes as attr
 from .._attempt import Attempt, current_attempt
-from .._context import RunContext, app_tracer, is_adopted, is_probing, locate, log
+from .._context import is_adopted, log
 from .._ledger import process_ledger
 from .._outcome import NEVER_RAN, Outcome, SentRequests, app_frames
 from .._spans import Attributes, end_span, start_span
@@ -39,40 +38,13 @@ from .description import Description, describe, holds, id_attributes
 from .messages import MAX_BODY, Answer, Headers, Mail, Reply, Request
 from .model_replay import MAX_REPLY, ModelReplay
 from .replies import body_may_tell, outcome_of_head, read_reply
-from .rules import RequestRules
+from .watch import Watch, is_unwatched
 
 if TYPE_CHECKING:
-    from .._invocation import OpenInvocation
+    pass
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Clients:
-    """How requests are to be seen, in the app or in one test run."""
-
-    rules: RequestRules = field(default_factory=RequestRules)
-    model_replay: ModelReplay | None = None
-    # The agent marks no write, so its requests stand in for them.
-    requests_are_its_writes: bool = False
-
-
-class Sender(Protocol):
-    """Another process, whose request has come through the relay."""
-
-    def crash(self) -> bool:
-        """Kill it. False if it is not the suite's to kill."""
-
-
-class Watch(NamedTuple):
-    """Where the calling code's requests are recorded."""
-
-    clients: Clients
-    tracer: trace.Tracer
-    run: RunContext | None
-    invocation: OpenInvocation | None
-    sender: Sender | None = None
 
 
 class Strike(Protocol):
@@ -92,18 +64,6 @@ class Strike(Protocol):
 offered_strikes: ContextVar[Callable[[Send], Strike | None] | None] = ContextVar(
     "agentidem_strikes", default=None
 )
-# Set while a fault sends a request by itself, so that the hooks let it pass.
-is_unwatched: ContextVar[bool] = ContextVar("agentidem_unwatched", default=False)
-
-
-def watch_for(app_clients: Clients | None) -> Watch | None:
-    """None if the calling code's requests are not to be seen. A test run decides for itself."""
-    run, invocation = locate()
-    clients = run.clients if run else app_clients
-    if clients is None or is_probing.get() or is_unwatched.get():
-        return None
-    tracer = run.tracer if run else app_tracer()
-    return Watch(clients, tracer, run, invocation) if tracer else None
 
 
 def never_raises(function: Callable[P, T]) -> Callable[P, T | None]:

@@ -11,7 +11,7 @@ from opentelemetry.sdk.trace import ReadableSpan
 from agentidem_otel.faults.case import FaultCase
 from agentidem_otel.faults.processor import FaultInjectingSpanProcessor
 from agentidem_otel.internal.harness import fault_outcomes
-from agentidem_otel.network.send import Clients
+from agentidem_otel.network.watch import Clients
 
 from .api import analyze
 from .durations import microseconds

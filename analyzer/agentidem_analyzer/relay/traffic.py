@@ -12,7 +12,8 @@ from agentidem_otel import attributes as attr
 from agentidem_otel.faults.failures import answer_for
 from agentidem_otel.internal.errors import SimulatedCrash
 from agentidem_otel.network.messages import Break, Mail, Reply, Request
-from agentidem_otel.network.send import Send, Sender, Watch
+from agentidem_otel.network.send import Send
+from agentidem_otel.network.watch import Sender, Watch
 
 from .wire import Hangup, Wire
 

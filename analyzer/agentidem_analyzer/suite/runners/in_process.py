@@ -12,7 +12,7 @@ from agentidem_otel.internal.harness import (
     imported_client_timeouts,
 )
 from agentidem_otel.network.model_replay import ModelReplay
-from agentidem_otel.network.send import Clients
+from agentidem_otel.network.watch import Clients
 
 from ...engine.in_memory import analyze_spans
 from ...model import Span

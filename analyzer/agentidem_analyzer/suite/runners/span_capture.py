@@ -14,7 +14,7 @@ from agentidem_otel import attributes as attr
 from agentidem_otel.internal import sdk_internals
 from agentidem_otel.internal.harness import RunContext, clients_hooked, new_id
 from agentidem_otel.internal.otlp_json import encode_line
-from agentidem_otel.network.send import Clients
+from agentidem_otel.network.watch import Clients
 
 from .background import context_carried
 

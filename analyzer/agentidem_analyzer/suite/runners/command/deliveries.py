@@ -15,7 +15,7 @@ from agentidem_otel.internal.harness import (
     drain,
     new_delivery_id,
 )
-from agentidem_otel.network.send import Watch
+from agentidem_otel.network.watch import Watch
 
 from ....relay.traffic import Stalls, Traffic
 from ....relay.wire import Wire

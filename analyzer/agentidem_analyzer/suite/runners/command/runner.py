@@ -8,7 +8,7 @@ from agentidem_otel.faults.failures import FAILURES
 from agentidem_otel.internal.harness import FaultPlan, Injector
 from agentidem_otel.network.model_replay import ModelReplay
 from agentidem_otel.network.rules import RequestRules
-from agentidem_otel.network.send import Clients
+from agentidem_otel.network.watch import Clients
 
 from ....errors import InputError
 from ....readers.sources.sdk import from_sdk
