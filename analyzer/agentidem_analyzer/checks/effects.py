@@ -79,7 +79,10 @@ def count_effects(records: Iterable[Record], key_lifetime: int) -> list[Effect]:
 
 
 def _without_ids_of_containers(attempts: list[Record]) -> Iterator[Record]:
-    """One id with a changed balance is that of the wallet, and does not tie two credits."""
+    """A reply may give the id of what was added to, such as a wallet, and not of what was made.
+
+    Where one id comes back with a changed balance or count, it does not tie the two attempts.
+    """
     first_figures: dict[str, str] = {}
     for attempt in attempts:
         facts = attempt.request
@@ -98,7 +101,10 @@ def _effects_of(attempts: list[Record], key_lifetime: int) -> list[Effect]:
 
 
 def _without_unproven(effects: list[Effect]) -> list[Effect]:
-    """Of requests that need proof, two effects are confirmed only if both have an id."""
+    """A request that nobody has called a write may only look something up (`needs_proof`).
+
+    Its second success confirms a second effect only if both replies have an id.
+    """
     confirmed = [effect for effect in effects if effect.confirmed]
     first = next((effect for effect in confirmed if effect.effect_hash), None)
     for effect in confirmed:

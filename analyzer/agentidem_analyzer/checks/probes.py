@@ -5,7 +5,8 @@ bounds: `least` counts the effects that a success confirms, and `most` adds thos
 all ended UNKNOWN. Three rules let a probe move them.
 
 1. A probe speaks only of the past. An effect "begins" when its first attempt starts, and one that
-   begins after the probe is added to what the probe found.
+   begins after the probe is added to what the probe found. (Unless the probe found an effect with
+   no span, which a later attempt under a key may only have met.)
 
 2. Any probe can raise the bounds, since what it saw exists. If it found 2, there are at least 2,
    whatever the spans say. If that is more than had begun, the surplus was made by something that

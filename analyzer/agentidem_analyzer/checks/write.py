@@ -42,7 +42,7 @@ def check_writes(
 ) -> Totals:
     """Check writes, with their probes and approvals. The records may come in any order.
 
-    Each argument is a selection that holds every record with any hash that it holds at all.
+    Each argument holds whole groups: if it has one record with some hash, it has them all.
 
     Args:
         by_identity: Records selected by `identity_hash`; those without one, by name.
@@ -71,7 +71,11 @@ def note_attempts(records: list[Record], totals: Totals) -> None:
 
 
 def note_writes(writes: list[Record], totals: Totals) -> None:
-    """What each write shows by itself. The compiled module gives one of each sort (`sort_of`)."""
+    """What each write shows by itself.
+
+    Of writes that are alike in all that this reads, the compiled module passes on only one: see
+    `sort_of` in compiled/src/traces.rs.
+    """
     for write in writes:
         totals.write_names.note(write)
         is_inferred = write.stands_for or write.is_a_guess or write.has_a_wrapper
@@ -101,7 +105,7 @@ def with_key_on_the_wire(record: Record) -> Record:
 
 
 def needs_every_write(context: Context) -> bool:
-    """The exception to the above: a write with no identity may repeat any other."""
+    """The exception to `matters_only_if_repeated`: a write with no identity may repeat any other."""
     return bool(context.write_names.without_identity)
 
 
