@@ -105,7 +105,7 @@ def with_key_on_the_wire(record: Record) -> Record:
 
 
 def needs_every_write(context: Context) -> bool:
-    """The exception to `matters_only_if_repeated`: a write with no identity may repeat any other."""
+    """The exception to `matters_only_if_repeated`: a write with no identity may repeat any."""
     return bool(context.write_names.without_identity)
 
 
