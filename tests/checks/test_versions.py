@@ -29,6 +29,12 @@ EDITS = {
     "def ok(h): return h != Rule().bad",
     "partial": "import functools, operator\nok = functools.partial(operator.ne, {!r})",
     "pattern": "import re\nBAD = re.compile({!r})\ndef ok(h): return not BAD.match(h)",
+    "method of a pattern": "import re\nok = re.compile({!r}).match",
+    "namespace": "import types\nn = types.SimpleNamespace(bad={!r})\ndef ok(h): return h != n.bad",
+    "range": "BAD = range(int({!r}[1]))\ndef ok(h): return h not in BAD",
+    "deque": "import collections\nBAD = collections.deque([{!r}])\ndef ok(h): return h not in BAD",
+    "beside a lock and a random source": "import random, threading\n"
+    "held = threading.Lock(), random.Random().random\ndef ok(h): return h != {!r} and held",
     "beside a list that holds itself": "LOOP = []\nLOOP.append(LOOP)\n"
     "def bad(): return {!r}\ndef ok(h): return h != bad() and LOOP",
     "in a class with such a list": "class Rule:\n LOOP = []\n LOOP.append(LOOP)\n"

@@ -5,10 +5,12 @@ are now. What it reads while it runs, such as a file, cannot be seen.
 """
 
 import inspect
+import pickle
 import re
 import sys
 from collections.abc import Iterable, Iterator
 from functools import partial
+from random import Random
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 
 from agentidem_otel.internal.canonical import digest, plain, to_json
@@ -65,7 +67,21 @@ def _parts_of(value: object) -> object:
             return value.__name__
     # The second is for what `functools.cache`, `staticmethod` and `property` wrap.
     inner = [getattr(value, name, None) for name in ("__wrapped__", "fget")]
-    return [type(value), inner, _attributes_of(value) if _is_the_users(type(value)) else None]
+    held = _attributes_of(value) if _is_the_users(type(value)) else _as_pickled(value)
+    return [type(value), inner, held]
+
+
+def _as_pickled(value: object) -> object:
+    """What an object of the standard library, such as a `range`, is made from."""
+    if isinstance(value, Random):  # its state is new in each process
+        return None
+    try:
+        parts = value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    except Exception:  # such as a lock
+        return None
+    if isinstance(parts, str):
+        return parts
+    return _apart(list(each) if isinstance(each, Iterator) else each for each in parts)
 
 
 def _apart(values: Iterable[object]) -> list[CellType]:
