@@ -72,6 +72,11 @@ class Attempt:
     # None until a client's hook sees it send a request that writes.
     requests: SentRequests | None = None
     _default_arguments: dict[str, Any] | None = None
+    # A write may retry by calling itself. The inner call `_retries` the outer, whose result is then
+    # only the inner's, passed on. So the outer keeps how its own try had gone.
+    _retries: Attempt | None = None
+    _own_try: Outcome | None = None
+    _retry_may_have_acted = False
 
     def __init__(
         self,
@@ -108,6 +113,8 @@ class Attempt:
             self._describe_call(bound, identity)
         except Exception:
             log.exception("could not record the arguments of %s", operation.name)
+        if self._outer is not None and operation.kind == attr.WRITE and not operation.describe:
+            self._note_if_a_retry()
         self.span = start_span(tracer, operation.name, self._at_start)
         self.injection = offered_injection.get()
         if self.injection is not None:
@@ -120,6 +127,27 @@ class Attempt:
             if outer.operation.describe is not None:
                 outer.at_end[attr.WRAPS_WRITES] = True
             outer = outer._outer
+
+    def _note_if_a_retry(self) -> None:
+        outer = self._outer
+        while outer is not None and not self._is_same_write(outer):
+            outer = outer._outer
+        if outer is None or outer.has_ended or attr.EFFECT_ID in outer.at_end:
+            return
+        error = None if self._handled_before is outer._handled_before else self._handled_before
+        if not (outer.operation is self.operation or error is not None or outer.requests):
+            return  # a wrapper, which has tried nothing
+        self._retries = outer
+        # Requests that were seen speak for themselves, and outrank a doubt.
+        if error is None or outer.requests:
+            outer._own_try = IN_DOUBT
+        elif outer._own_try is None or outer._own_try.status == attr.FAILED:
+            outer._own_try = outer.outcome_of_error(error)
+
+    def _is_same_write(self, other: Attempt) -> bool:
+        identity = self._at_start.get(attr.IDENTITY_HASH)
+        same_name = other.operation.name == self.operation.name and not other.operation.describe
+        return same_name and bool(identity) and identity == other._at_start.get(attr.IDENTITY_HASH)
 
     def _describe_call(self, bound: Arguments, identity: str | None) -> None:
         operation, attributes = self.operation, self._at_start
@@ -163,6 +191,8 @@ class Attempt:
         key = self.operation.text_of("idempotency_key", value)
         _set_id(self.at_end, attr.KEY, attr.KEY_HASH, key)
         self._set_default_identity(self.at_end, key)
+        if self.declared_key not in (None, key):
+            self.at_end[attr.KEY_CHANGED] = True
         self.declared_key = key
         last = self.requests and self.requests.last
         if key and last and (identity := last.identity_if_it_holds(key)):
@@ -179,10 +209,16 @@ class Attempt:
     def note_result(self, result: object) -> str:
         """Record what the body returned, and give the status that follows from it."""
         operation = self.operation
-        known = self.stated or self.outcome_of_result(result)
+        own_try = self._own_try
+        if own_try and own_try.status == attr.FAILED and not self._retry_may_have_acted:
+            own_try = None  # both tries failed, so any success is of a third
+        known = self.stated or own_try or self.outcome_of_result(result)
         outcome = known or _SUCCEEDED
         wants_id = outcome.status == attr.SUCCESS and attr.EFFECT_ID not in self.at_end
-        if operation.effect_id and wants_id:
+        if own_try:
+            self.at_end.pop(attr.EFFECT_ID, None)
+            self.at_end.pop(attr.EFFECT_ID_HASH, None)
+        elif operation.effect_id and wants_id:
             try:
                 self.set_effect_id(operation.effect_id(result))
             except Exception as error:  # the result may be a refusal, or a success in a new shape
@@ -252,6 +288,8 @@ class Attempt:
     def end(self, status: str, observation: str, error: BaseException | None = None) -> None:
         self.at_end[attr.STATUS] = status
         self.at_end[attr.OBSERVATION] = observation
+        if self._retries and (status != attr.FAILED or self._retry_may_have_acted):
+            self._retries._retry_may_have_acted = True
         if self.requests is not None:
             self.requests.last = None  # it holds this attempt, and a request's body
         if self._transaction is None:

@@ -48,6 +48,8 @@ CALL_SITE: Final = "agentidem.request.call_site"
 CAN_BE_RESENT: Final = "agentidem.request.can_be_resent"
 # On a write whose key was given only after the request that held it: that request's identity.
 KEY_SENT_IN: Final = "agentidem.operation.key_sent_in"
+# The write declared more than one key, and its span has the last.
+KEY_CHANGED: Final = "agentidem.operation.key_changed"
 
 INVOCATION_ID: Final = "agentidem.invocation.id"
 OPERATION_COUNT: Final = "agentidem.invocation.operation_count"

@@ -169,6 +169,8 @@ class Record(Struct, gc=False, array_like=True, omit_defaults=True, kw_only=True
     is_a_guess: bool = False
     # A span of the same tool and instrumentation, around this one, was taken for the same call.
     has_a_wrapper: bool = False
+    # It declared other keys before `key`.
+    key_changed: bool = False
 
     def as_tried_in(self, attempt: "Record") -> "Record":
         """One more attempt at this write, which only another instrumentation's span saw."""
@@ -181,6 +183,8 @@ class Record(Struct, gc=False, array_like=True, omit_defaults=True, kw_only=True
             observation=attempt.observation,
             basis="",
             error=attempt.error,
+            key=None if self.key_changed else self.key,
+            key_hash="" if self.key_changed else self.key_hash,
             result=None,
             effect_id=None,
             effect_hash="",

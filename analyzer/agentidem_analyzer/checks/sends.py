@@ -141,14 +141,12 @@ class _Write:
             self._main = {step_of[id(acting_sends(fullest)[-1])]}
         # `effect_id=` may spell an id in another way than the reply does.
         self._declared_ids: dict[str, Record] = {}
-        unkeyed: dict[str, set[str]] = {}
+        made: dict[str, list[Record]] = {}
         for attempt in attempts:
             if (send := self._send_of_its_result(attempt)) and send.effect_hash:
                 self._declared_ids.setdefault(send.effect_hash, attempt)
-                if not send.key_hash:
-                    unkeyed.setdefault(attempt.effect_hash, set()).add(send.effect_hash)
-        # One id that is declared for two things made, with no key to make them one, is wrong.
-        self._wrong_ids = {declared for declared, made in unkeyed.items() if len(made) > 1}
+                made.setdefault(attempt.effect_hash, []).append(send)
+        self._wrong_ids = {declared for declared, sends in made.items() if _made_several(sends)}
 
     def _send_of_its_result(self, attempt: Record) -> Record | None:
         """The send that the attempt's own effect id, or its word that it replayed, is about."""
@@ -220,6 +218,12 @@ class _Write:
             fault=send.fault,
             error=send.error,
         )
+
+
+def _made_several(sends: list[Record]) -> bool:
+    """Their replies have different ids, and there is no one key to make them one thing."""
+    keys = {send.key_hash for send in sends}
+    return len({send.effect_hash for send in sends}) > 1 and (len(keys) > 1 or keys == {""})
 
 
 def _carries_key(send: Record, attempt: Record) -> bool:

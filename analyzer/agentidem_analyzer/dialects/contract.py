@@ -73,6 +73,7 @@ class _Attributes(Struct, gc=False):
     settled: _Flag = field(default=False, name=attr.PROBE_SETTLED)
     decision: str = field(default="", name=attr.DECISION)
     key_sent_in: str = field(default="", name=attr.KEY_SENT_IN)
+    key_changed: _Flag = field(default=False, name=attr.KEY_CHANGED)
     request_count: _Count | None = field(default=None, name=attr.REQUEST_COUNT)
 
 
@@ -256,6 +257,7 @@ def _describe_write(record: Record, given: _Attributes) -> None:
         record.key = given.key or None
         record.key_hash = _hash_to_compare(record.key, given.key_hash)
         record.key_sent_in = given.key_sent_in
+        record.key_changed = bool(given.key_changed)
         if given.key_lifetime is not None:
             record.key_lifetime = round(given.key_lifetime * 1e6)
     if given.effect_id or given.effect_hash:

@@ -125,7 +125,7 @@ class _Folder:
         attempts = []
         for call in Overlaps(self._parents, self._is_its_write).joined(calls):
             attempts.append(self._finished(call))
-            for layer in _as_far_as_ours(call.layers):
+            for layer in _own_code(call.layers):
                 # Not by the attempt's own start: the last of several has that of the whole write.
                 self._attempts_in[id(layer)][call.layers[0].start] = attempts[-1]
         return attempts
@@ -141,7 +141,9 @@ class _Folder:
     def _chains(self) -> list[list[Record]]:
         """Each innermost record, followed by the ancestors that are the same call."""
         chains = [self._chain_from(record) for record in self._records]
-        outer = {id(record) for chain in chains for record in chain[1:]}
+        # A layer around a `@write` is that write's, and cannot also be of one further out.
+        taken = {id(record) for chain in chains if _is_marked(chain[0]) for record in chain[1:]}
+        outer = {id(x) for chain in chains if id(chain[0]) not in taken for x in chain[1:]}
         innermost = [chain for chain in chains if id(chain[0]) not in outer]
         # In a loop of parents none is innermost. Those stand alone, so that no attempt is lost.
         reached = {id(record) for chain in innermost for record in chain}
@@ -154,6 +156,8 @@ class _Folder:
             twin = next((x for x in reversed(chain) if is_nested_in_itself(outer, x)), None)
             if twin and calls_itself(outer, twin):
                 self._called_itself[id(outer)] = twin  # it begins a chain of its own
+            elif _is_marked(outer) and any(map(_is_marked, chain)):
+                continue  # nested `@write`s each count, whatever lies between them
             elif self._is_same_call(outer, chain[-1]) or (
                 len(chain) > 1 and not record.foreign and self._is_same_call(outer, record)
             ):
@@ -173,7 +177,7 @@ class _Folder:
             return _names_agree(outer, inner) and not hides_a_write
         if inner.kind == attr.READ:
             return outer.foreign and outer.name == inner.name and not self._writes(outer)
-        if not outer.layer:  # nested `@write`s each count; one around a hook may be the same call
+        if not outer.layer:  # a `@write` around a hook may be the same call
             return bool(inner.layer) and is_same_identity(outer, inner)
         return self._is_its_write(outer, inner)
 
@@ -279,6 +283,18 @@ class _Folder:
 def _as_far_as_ours(layers: list[Record]) -> list[Record]:
     """From the innermost up to the first that is a record of ours; all, if none is."""
     return layers[: next((n + 1 for n, x in enumerate(layers) if not x.foreign), MAX_LAYERS)]
+
+
+def _own_code(layers: list[Record]) -> list[Record]:
+    """The layers whose requests are the attempt's. A hooked tool that calls itself has several."""
+    own = _as_far_as_ours(layers)
+    last = (layer_of(own[-1]), own[-1].name)
+    return own + [x for x in layers[len(own) :] if (layer_of(x), x.name) == last]
+
+
+def _is_marked(record: Record) -> bool:
+    """Whether it is the record of a `@write`."""
+    return record.kind == attr.WRITE and not record.layer
 
 
 def _names_agree(outer: Record, inner: Record) -> bool:
