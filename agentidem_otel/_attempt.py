@@ -25,7 +25,7 @@ from ._spans import Attributes, end_span, start_span
 from .internal.canonical import digest, encodable, plain, to_json
 from .internal.capture import capture, enabled_by_environment
 from .internal.errors import describe
-from .internal.identity import business_arguments, without_key
+from .internal.identity import business_arguments, paces_retries, without_key
 
 if TYPE_CHECKING:
     from ._invocation import OpenInvocation
@@ -129,25 +129,47 @@ class Attempt:
             outer = outer._outer
 
     def _note_if_a_retry(self) -> None:
-        outer = self._outer
-        while outer is not None and not self._is_same_write(outer):
-            outer = outer._outer
+        self._keep_identity_of_caller()
+        outer = next(filter(self._is_same_write, self._callers()), None)
         if outer is None or outer.has_ended or attr.EFFECT_ID in outer.at_end:
             return
         error = None if self._handled_before is outer._handled_before else self._handled_before
-        if not (outer.operation is self.operation or error is not None or outer.requests):
-            return  # a wrapper, which has tried nothing
+        ours, theirs = self.operation, outer.operation
+        is_decorated_twice = ours is not theirs and ours.attributes == theirs.attributes
+        if is_decorated_twice and error is None and not outer.requests:
+            return
         self._retries = outer
         # Requests that were seen speak for themselves, and outrank a doubt.
         if error is None or outer.requests:
             outer._own_try = IN_DOUBT
         elif outer._own_try is None or outer._own_try.status == attr.FAILED:
-            outer._own_try = outer.outcome_of_error(error)
+            outcome = outer.outcome_of_error(error)
+            # The app's own error may be of a look-up that came after the try.
+            outer._own_try = IN_DOUBT if outcome.basis == attr.OWN_ERROR else outcome
+
+    def _callers(self) -> Iterator[Attempt]:
+        """The calls around this one of a `@write` with its name, nearest first."""
+        outer = self._outer
+        while outer is not None:
+            if outer.operation.name == self.operation.name and not outer.operation.describe:
+                yield outer
+            outer = outer._outer
+
+    def _keep_identity_of_caller(self) -> None:
+        """`refund(payment, retries - 1)` is the same write as the call that it is made in."""
+        caller, own = next(self._callers(), None), self._default_arguments
+        if own and caller and (given := caller._default_arguments):
+            counters = {name: given[name] for name in own.keys() & given if paces_retries(name)}
+            self._default_arguments = own | counters
+            self._set_default_identity(self._at_start, self.declared_key)
 
     def _is_same_write(self, other: Attempt) -> bool:
-        identity = self._at_start.get(attr.IDENTITY_HASH)
-        same_name = other.operation.name == self.operation.name and not other.operation.describe
-        return same_name and bool(identity) and identity == other._at_start.get(attr.IDENTITY_HASH)
+        identity = self._identity_hash
+        return bool(identity) and identity == other._identity_hash
+
+    @property
+    def _identity_hash(self) -> object:
+        return self.at_end.get(attr.IDENTITY_HASH) or self._at_start.get(attr.IDENTITY_HASH)
 
     def _describe_call(self, bound: Arguments, identity: str | None) -> None:
         operation, attributes = self.operation, self._at_start

@@ -27,6 +27,9 @@ _AMOUNT = re.compile(r"amount|^amt$|cents|price|total|quantity|^qty$|currency", 
 _UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}", re.IGNORECASE)
 # We cannot see which fields of a mapping a key is made from, so we go by these names.
 _NESTED_SOURCES = ("key", "nonce", "request_id")
+_PACES_RETRIES = re.compile(
+    r"(?i:retr(y|ies|ied)|attempt|depth|backoff|refreshed|(?<![a-z])tries)|Tries"
+)
 
 
 def _is_injected(parameter: Parameter) -> bool:
@@ -120,3 +123,8 @@ def _is_key(
         only_amounts_beside = all(_AMOUNT.search(other) for other in arguments if other != name)
         return not (is_first and only_amounts_beside) or bool(_UUID.fullmatch(text))
     return not is_first and bool(_MESSAGE_ID.search(name) and _UUID.fullmatch(text))
+
+
+def paces_retries(name: str) -> bool:
+    """Whether an argument of this name counts a call's tries, or spaces them out."""
+    return bool(_PACES_RETRIES.search(name))

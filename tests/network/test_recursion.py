@@ -2,6 +2,8 @@
 
 import json
 import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import wraps
 
 import httpx
@@ -136,7 +138,77 @@ def test_a_refusal_of_the_retry_does_not_speak_for_the_first_try(service, spans,
     assert not analyze(spans()).safe
 
 
-def test_a_wrapper_that_tries_nothing_is_no_second_try(service, spans, post, requests_seen):
+@pytest.mark.parametrize("key", [None, "k"])
+def test_a_retry_counter_makes_no_other_write(service, spans, post, requests_seen, key):
+    @write(effect_id=lambda made: made["id"], idempotency_key=lambda: key)
+    def refund(payment_id, retries=2):
+        try:
+            return post(key).json()
+        except httpx.HTTPError:
+            return refund(payment_id, retries - 1)
+
+    service.spoil = ["drop", "drop"]
+    refund("p1")
+    expected = "possible_duplicate_write" if len(service.effects) > 1 else "deduplicated_write"
+    assert codes(analyze(spans())) == [expected]
+
+
+def test_the_halves_of_a_batch_are_other_writes(spans):
+    @write
+    def send(entries, attempt=0):
+        return [send([each], attempt + 1) for each in entries] if entries[1:] else None
+
+    send(["a", "b"])
+    assert analyze(spans()).safe
+
+
+def test_a_fallback_of_the_same_name_is_a_retry(service, spans, post, requests_seen):
+    fallback = marked(lambda payment_id: post().json())
+
+    @marked
+    def refund(payment_id):
+        with suppress(httpx.HTTPError):
+            return post().json()
+        return fallback(payment_id)
+
+    service.spoil = ["drop"]
+    refund("p1")
+    assert codes(analyze(spans())) == ["possible_duplicate_write"]
+
+
+@pytest.mark.parametrize("requests_seen", [True], indirect=True)
+def test_an_unanswered_send_does_not_take_the_id_of_another(service, spans, post, requests_seen):
+    @marked
+    def refund(payment_id):
+        with suppress(httpx.HTTPError):
+            return post().json()
+        with ThreadPoolExecutor() as pool:
+            return pool.submit(refund, payment_id).result()
+
+    service.spoil = ["drop"]
+    refund("p1")
+    assert codes(analyze(spans())) == ["possible_duplicate_write"]
+
+
+def test_the_apps_own_error_does_not_clear_the_first_try(service, spans, post):
+    class NotFoundError(Exception):
+        pass
+
+    @marked
+    def refund(payment_id):
+        with suppress(httpx.HTTPError):
+            return post().json()
+        try:
+            raise NotFoundError
+        except NotFoundError:
+            return refund(payment_id)
+
+    service.spoil = ["drop"]
+    refund("p1")
+    assert codes(analyze(spans())) == ["possible_duplicate_write"]
+
+
+def test_a_function_that_is_marked_twice_is_no_second_try(service, spans, post, requests_seen):
     marked(marked(lambda payment_id: post().json()))("p1")
     assert analyze(spans()).safe
 

@@ -141,12 +141,14 @@ class _Write:
             self._main = {step_of[id(acting_sends(fullest)[-1])]}
         # `effect_id=` may spell an id in another way than the reply does.
         self._declared_ids: dict[str, Record] = {}
+        # By a declared id: the sends whose replies gave it.
         made: dict[str, list[Record]] = {}
         for attempt in attempts:
             if (send := self._send_of_its_result(attempt)) and send.effect_hash:
                 self._declared_ids.setdefault(send.effect_hash, attempt)
                 made.setdefault(attempt.effect_hash, []).append(send)
         self._wrong_ids = {declared for declared, sends in made.items() if _made_several(sends)}
+        self._first_sent = {declared: sends[0].start for declared, sends in made.items()}
 
     def _send_of_its_result(self, attempt: Record) -> Record | None:
         """The send that the attempt's own effect id, or its word that it replayed, is about."""
@@ -159,9 +161,17 @@ class _Write:
         is_one_step = len({self._steps.of_send[id(each)] for each in sends}) == 1
         return main[-1] if is_one_step or not main[-1].effect_hash else None
 
+    def _has_id_of_another(self, attempt: Record, send: Record) -> bool:
+        """Its send got no answer, and it returned what another had made by then."""
+        is_unanswered = send.status == attr.UNKNOWN and not send.effect_hash
+        first_sent = self._first_sent.get(attempt.effect_hash, attempt.end)
+        return is_unanswered and bool(attempt.effect_hash) and first_sent < attempt.end
+
     def attempts_of(self, attempt: Record) -> list[Record]:
         sends, made = acting_sends(attempt), []
         of_its_result = self._send_of_its_result(attempt)
+        if of_its_result and self._has_id_of_another(attempt, of_its_result):
+            of_its_result = None
         answered: set[int] = set()
         for send in sends:
             step = self._steps.of_send[id(send)]

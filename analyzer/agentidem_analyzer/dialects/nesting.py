@@ -5,14 +5,14 @@ calling itself, and then each span is an attempt.
 """
 
 import json
-import re
 from typing import Any
+
+from agentidem_otel.internal.identity import paces_retries
 
 from ..model import Record
 
 # A wrapper passes the call on at once. 100 ms is time enough to have tried a service first.
 _TIME_FOR_AN_ATTEMPT = 100_000
-_COUNTS_ATTEMPTS = re.compile(r"(?i)retr(y|ies|ied)|attempt|tries|depth")
 
 
 def is_nested_in_itself(outer: Record, inner: Record) -> bool:
@@ -30,7 +30,7 @@ def calls_itself(outer: Record, inner: Record) -> bool:
     if any(given[name] != passed_on[name] for name in given.keys() & passed_on.keys()):
         return True
     # A wrapper may fill in a default, or keep an argument to itself.
-    return any(map(_COUNTS_ATTEMPTS.search, passed_on.keys() - given.keys()))
+    return any(map(paces_retries, passed_on.keys() - given.keys()))
 
 
 def _fields(call: Record) -> dict[str, Any]:
