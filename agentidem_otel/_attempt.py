@@ -120,17 +120,29 @@ class Attempt:
         if self.injection is not None:
             offered_injection.set(None)
 
-    def _mark_enclosing_hooks(self) -> None:
-        """Note on each hooked tool call around this write that it holds a marked write."""
+    def _enclosing(self) -> Iterator[Attempt]:
+        """The attempts around this one, nearest first."""
         outer = self._outer
         while outer is not None:
-            if outer.operation.describe is not None:
-                outer.at_end[attr.WRAPS_WRITES] = True
+            yield outer
             outer = outer._outer
 
+    def _mark_enclosing_hooks(self) -> None:
+        """Note on each hooked tool call around this write that it holds a marked write."""
+        for outer in self._enclosing():
+            if outer.operation.describe is not None:
+                outer.at_end[attr.WRAPS_WRITES] = True
+
     def _note_if_a_retry(self) -> None:
-        self._keep_identity_of_caller()
-        outer = next(filter(self._is_same_write, self._callers()), None)
+        callers = [
+            each
+            for each in self._enclosing()
+            if each.operation.name == self.operation.name and not each.operation.describe
+        ]
+        if not callers:
+            return
+        self._keep_identity_of(callers[0])
+        outer = next(filter(self._is_same_write, callers), None)
         if outer is None or outer.has_ended or attr.EFFECT_ID in outer.at_end:
             return
         error = None if self._handled_before is outer._handled_before else self._handled_before
@@ -147,19 +159,10 @@ class Attempt:
             # The app's own error may be of a look-up that came after the try.
             outer._own_try = IN_DOUBT if outcome.basis == attr.OWN_ERROR else outcome
 
-    def _callers(self) -> Iterator[Attempt]:
-        """The calls around this one of a `@write` with its name, nearest first."""
-        outer = self._outer
-        while outer is not None:
-            if outer.operation.name == self.operation.name and not outer.operation.describe:
-                yield outer
-            outer = outer._outer
-
-    def _keep_identity_of_caller(self) -> None:
+    def _keep_identity_of(self, caller: Attempt) -> None:
         """`refund(payment, retries - 1)` is the same write as the call that it is made in."""
-        caller, own = next(self._callers(), None), self._default_arguments
-        if own and caller and (given := caller._default_arguments):
-            counters = {name: given[name] for name in own.keys() & given if paces_retries(name)}
+        own, given = self._default_arguments or {}, caller._default_arguments or {}
+        if counters := {name: given[name] for name in own.keys() & given if paces_retries(name)}:
             self._default_arguments = own | counters
             self._set_default_identity(self._at_start, self.declared_key)
 
