@@ -232,6 +232,23 @@ def test_a_send_that_only_a_client_span_shows_lacks_a_later_key(service, spans, 
     assert analyze(spans()).safe == (len(service.effects) == 1) == is_stable
 
 
+@pytest.mark.parametrize(("flag", "is_safe"), [("false", True), ("true", False)])
+def test_a_changed_key_may_be_flagged_in_text(spans, flag, is_safe):
+    fields = {"http.request.method": "POST", "url.full": "http://127.0.0.1/refunds"}
+
+    @marked
+    def refund(payment_id):
+        annotate(idempotency_key="k")
+        trace.get_current_span().set_attribute("agentidem.operation.key_changed", flag)
+        for status in (502, 200):
+            with trace.get_tracer("http").start_as_current_span("POST", attributes=fields) as span:
+                span.set_attribute("http.response.status_code", status)
+        return {"id": "r1"}
+
+    refund("p1")
+    assert analyze(spans()).safe == is_safe
+
+
 @pytest.mark.parametrize("requests_seen", [True], indirect=True)
 def test_one_declared_id_does_not_tie_two_keys(service, spans, post, requests_seen):
     refund = marked(lambda payment_id: post(str(uuid.uuid4())) and {"id": payment_id})

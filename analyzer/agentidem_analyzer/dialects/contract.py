@@ -257,7 +257,7 @@ def _describe_write(record: Record, given: _Attributes) -> None:
         record.key = given.key or None
         record.key_hash = _hash_to_compare(record.key, given.key_hash)
         record.key_sent_in = given.key_sent_in
-        record.key_changed = bool(given.key_changed)
+        record.key_changed = _is_true(given.key_changed)
         if given.key_lifetime is not None:
             record.key_lifetime = round(given.key_lifetime * 1e6)
     if given.effect_id or given.effect_hash:
