@@ -64,6 +64,11 @@ def _best_for(generated: str) -> str:
     return next((each.name for each in whole if each.extends == generated), generated)
 
 
+def has_built_in_at(host: str) -> bool:
+    """For any path."""
+    return bool(_at_host(host.lower().rstrip(".")))
+
+
 def built_in_at(host: str, path: str) -> Service | None:
     for start, name in _at_host(host.lower().rstrip(".")):
         if not start or fnmatchcase(path, f"{start}*"):

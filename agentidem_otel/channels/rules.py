@@ -62,6 +62,9 @@ class RequestRules:
     def __bool__(self) -> bool:
         return bool(self.rules)
 
+    def has_paths_for(self, method: str) -> bool:
+        return any(name.upper().split()[0] == method for name in self._patterns)
+
     def match(self, name: str, *, method: str, shown_path: str) -> Matched | None:
         # An AWS action may be given with its service, as in `SQS.SendMessage`.
         for known, rule in self.rules.items():

@@ -1,8 +1,9 @@
 """The module that is built from `analyzer/compiled`. `engine/compiled.py` says what it is for."""
 
-from collections.abc import Set
+from collections.abc import Callable, Set
 from typing import Any, TypedDict
 
+from .engine.units import Plan
 from .readers.read_state import Leftovers
 
 # The keyword arguments of a `Record`, a `Seal` or a `Labelled`.
@@ -28,6 +29,9 @@ class Decoder:
 
 class _Traces(TypedDict):
     records: list[_Fields]
+    layered: list[_Fields]
+    taken: list[str]
+    plans: list[tuple[Plan, int]]
     parents: dict[str, dict[str, str]]
     labelled: dict[str, list[_Fields]]
     seals: list[_Fields]
@@ -51,7 +55,30 @@ class _Writes(TypedDict):
     identities: int
     writes: int
 
-def sift_traces(*, wanted: Set[str] | None, partitions: int, **rows: list[bytes]) -> _Traces: ...
+class _Units(TypedDict):
+    by_hash: list[tuple[str, bytes]]
+    by_delivery: list[tuple[str, bytes]]
+    writes: int
+
+def sift_traces(
+    *,
+    wanted: Set[str] | None,
+    partitions: int,
+    offered: list[Any] = ...,
+    plan_of: Callable[..., Plan | None] | None = None,
+    **rows: list[bytes],
+) -> _Traces: ...
+def sift_units(
+    *, wanted: Set[str] | None, deliveries: Set[tuple[str, str]], **rows: list[bytes]
+) -> _Units: ...
+def open_unit(
+    packed: bytes,
+) -> tuple[
+    list[tuple[_Fields | bytes, dict[str, str] | None]],
+    list[tuple[str, str]],
+    list[_Fields],
+    tuple[bool, bool],
+]: ...
 def sift_invocations(
     *, wanted: Set[str] | None, partitions: int, **rows: list[bytes]
 ) -> _Invocations: ...

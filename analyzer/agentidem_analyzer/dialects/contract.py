@@ -72,7 +72,7 @@ class _Attributes(Struct, gc=False):
     wraps_writes: _Flag = field(default=False, name=attr.WRAPS_WRITES)
     currency: str = field(default="", name=attr.CURRENCY)
     loose_hash: str = field(default="", name=attr.LOOSE_HASH)
-    match: str = field(default="", name=attr.MATCH)
+    matching: str = field(default="", name=attr.MATCH)
     probe_count: _Count | None = field(default=None, name=attr.PROBE_COUNT)
     settled: _Flag = field(default=False, name=attr.PROBE_SETTLED)
     decision: str = field(default="", name=attr.DECISION)
@@ -108,6 +108,7 @@ class _RequestAttributes(Struct, gc=False):
 
 # By attribute, the name of its field.
 FIELD_NAMES = {each.encode_name: each.name for each in fields(_Attributes)}
+FIELD_NAMES |= {each.encode_name: f"request_{each.name}" for each in fields(_RequestAttributes)}
 
 _A = TypeVar("_A", _Attributes, _RequestAttributes)
 
@@ -189,7 +190,7 @@ def _request_facts(record: Record, span: Span) -> RequestFacts:
         kind=kind if kind in (attr.READ, attr.MODEL, attr.STORE) else attr.WRITE,
         method=given.method,
         path=given.path,
-        server=f"{given.host}:{given.port or ''}",
+        server=server_of(given.host, given.port),
         http_status=given.http_status,
         index=given.index,
         in_operation=_is_true(given.in_operation),
@@ -206,6 +207,10 @@ def _request_facts(record: Record, span: Span) -> RequestFacts:
         operation=given.operation,
         key_place=given.key_place,
     )
+
+
+def server_of(host: str, port: int | None) -> str:
+    return f"{host}:{port or ''}"
 
 
 def _probe_or_approval(span: Span, given: _Attributes, problems: list[Problem]) -> Record | None:
@@ -295,7 +300,7 @@ def _describe_write(record: Record, given: _Attributes) -> None:
     if record.layer or record.kind == attr.REQUEST or given.loose_hash:
         record.currency = given.currency
         loose_hash = _hash_to_compare(None, given.loose_hash)
-        if given.match == "loose" and loose_hash:
+        if given.matching == "loose" and loose_hash:
             record.identity_hash, record.exact_hash = loose_hash, record.identity_hash
         else:
             record.loose_hash = loose_hash

@@ -17,6 +17,7 @@ overlap in time and are evidently the same (see `overlap`).
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -51,23 +52,34 @@ class ToolContext:
     requests: RequestContext = field(default_factory=RequestContext)
 
 
+class Layers(NamedTuple):
+    """What a trace has, on which the folding of each part of it depends."""
+
+    any: bool
+    tool_spans: bool
+
+
 def fold(
     records: list[Record],
     parents: Mapping[str, str],
     context: ToolContext,
     tools: defaultdict[str, ToolSeen],
+    of_its_trace: Layers | None = None,
 ) -> list[Record]:
     """One trace's records, with one for each attempt. Tool spans with no rule are dropped.
 
     Args:
         parents: The parent of each other span of the trace, as far as that is known.
         tools: Gets the fields that the calls under each rule had.
+        of_its_trace: Only if the records are a part of one: see `engine.units`.
     """
     records = in_order(records)
     of_clients = [record for record in records if record.layer == client_spans.LAYER]
     records = without_lesser_views([x for x in records if x.layer != client_spans.LAYER], parents)
-    has_tool_spans = any(record.foreign for record in records)
-    has_layers = any(record.layer for record in records)
+    has_layers, has_tool_spans = of_its_trace or (
+        any(record.layer for record in records),
+        any(record.foreign for record in records),
+    )
     candidates: list[Record] = []
     others: list[Record] = []
     requests: list[Record] = []

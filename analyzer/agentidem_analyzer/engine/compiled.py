@@ -14,29 +14,45 @@ from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from msgspec.structs import replace
+
 from agentidem_otel import attributes as attr
 
 from ..checks.anomalies.ledger import LedgerKey, SequenceRange
 from ..checks.invocation import Invocation, Member
-from ..checks.totals import Totals
-from ..checks.write import note_writes
+from ..checks.totals import Context, Totals
+from ..checks.write import needs_every_write, note_writes
 from ..dialects import client_spans, context, contract, tools
 from ..dialects.context import Labelled
+from ..dialects.folding import Layers
 from ..dialects.frameworks import openinference
 from ..dialects.survey import ToolSeen
 from ..errors import AgentidemError
-from ..model.records import Record, Seal
+from ..model.records import Record, RequestFacts, Seal
 from ..readers.formats import otlp_json, otlp_protobuf
 from ..readers.formats.jaeger_json import WARNINGS
 from ..readers.read_state import Origin, ProblemError
+from . import units
 from .job import Job
-from .rows import ONE_FOR_EACH_GROUP, InvocationRows, Outbox, Stage, Trace, TraceRows, WriteRows
+from .rows import (
+    ONE_FOR_EACH_GROUP,
+    InvocationRows,
+    Outbox,
+    Partition,
+    Stage,
+    Trace,
+    TraceRows,
+    WriteRows,
+    decode_record,
+)
+from .traces import TraceStage
 
 if TYPE_CHECKING:
-    from .._compiled import Decoder
+    from .._compiled import Decoder, _Traces
 
 SWITCH_OFF = "AGENTIDEM_PURE_PYTHON"
 HOW_TO_BUILD = "install agentidem-otel again where cargo, Rust's build tool, is on PATH"
+_MOST_PLANS = 10_000
 
 
 def is_switched_off() -> bool:
@@ -94,9 +110,10 @@ class Settings:
     is_scrubbed: Callable[[str], bool]
     label_text: Callable[[str], str]
     may_write: Callable[[str, str], bool]
+    sort_of: Callable[[dict[str, Any]], tuple[bytes | None, bool]]
 
 
-def decoder_for(job: Job) -> "Decoder":
+def decoder_for(job: Job, sort_of: Callable[[Record], tuple[bytes | None, bool]]) -> "Decoder":
     _require()
     from .._compiled import Decoder
 
@@ -127,6 +144,7 @@ def decoder_for(job: Job) -> "Decoder":
             is_scrubbed=attr.is_scrubbed,
             label_text=context.label_text,
             may_write=partial(client_spans.may_write, rules=job.request_rules),
+            sort_of=lambda fields: sort_of(_layered(fields)),
         )
     )
 
@@ -164,7 +182,7 @@ def _unpack(
     from .._compiled import sift_invocations, sift_traces
 
     handed = sift_traces(wanted=None, partitions=1, **traces)
-    for record in _records(handed["records"]):
+    for record in _all_records(handed):
         outbox.send_to_trace(record)
     for seal in (Seal(**each) for each in handed["seals"]):
         outbox.for_trace(seal.trace_id).seals.append(seal)
@@ -183,23 +201,42 @@ def _unpack(
 
 def sift_traces(
     job: Job,
+    stage: TraceStage,
     parts: list[TraceRows],
     traces: defaultdict[str, Trace],
     totals: Totals,
     outbox: Outbox,
 ) -> None:
-    """Add to `traces` their packed rows, and any other trace that is not plain."""
-    if not (packed := _packed_in(parts)):
+    """Leave in `traces` those that are not plain, each with its packed rows."""
+    packed = _packed_in(parts)
+    may_offer = job.compiled and job.partitions != ONE_FOR_EACH_GROUP and not job.needs_histories
+    offers = {x: units.offer(x, trace, stage) for x, trace in traces.items()} if may_offer else {}
+    offered = list(filter(None, offers.values()))
+    if not packed and not offered:
         return
+    _require()
     from .._compiled import sift_traces
 
-    wanted = None if job.needs_histories else set(traces)
-    sifted = sift_traces(wanted=wanted, partitions=job.partitions, **packed)
+    def plan_of(sort: bytes, example: bytes, *about: Any) -> units.Plan | None:
+        if len(job.plans) > _MOST_PLANS:
+            job.plans.clear()
+        plan: units.Plan | None = job.plans.get(sort)
+        if plan is None and sort not in job.plans:
+            plan = job.plans[sort] = units.plan_for(_unit(example), about[0], about[1], stage)
+        return plan
+
+    wanted = None if job.needs_histories else {x for x in traces if not offers.get(x)}
+    sifted = sift_traces(
+        wanted=wanted, partitions=job.partitions, offered=offered, plan_of=plan_of, **packed
+    )
+    for trace_id in sifted["taken"]:
+        del traces[trace_id]
+    units.add_up(sifted["plans"], totals)
     outbox.add_packed(Stage.INVOCATIONS, sifted["invocations"])
     outbox.add_packed(Stage.KEYS, sifted["keys"])
     outbox.add_packed(Stage.WRITES, sifted["writes"])
     note_writes(_records(sifted["examples"]), job.settings, totals)
-    for record in _records(sifted["records"]):
+    for record in _all_records(sifted):
         traces[record.trace_id].records.append(record)
     for seal in (Seal(**each) for each in sifted["seals"]):
         traces[seal.trace_id].seals.append(seal)
@@ -228,9 +265,62 @@ def sift_invocations(
 
 def _invocation(fields: dict[str, Any]) -> Invocation:
     fields["members"] = [Member(*each) for each in fields["members"]]
+    fields["requests"] = [Member(*each) for each in fields["requests"]]
     fields["seals"] = [Seal(**each) for each in fields["seals"]]
     fields["records"] = _records(fields["records"])
     return Invocation(**fields)
+
+
+def sift_units(job: Job, stage: Stage, context: Context, parts: list[WriteRows]) -> int:
+    """Put in place of the units among `parts` the rows of those that meet something.
+
+    Returns how many writes the others are.
+    """
+    by_hash, by_delivery = (
+        [part.packed.pop(name) for part in parts if name in part.packed]
+        for name in ("units", "delivered_units")
+    )
+    if not by_hash and not by_delivery:
+        return 0
+    _require()
+    from .._compiled import sift_units
+
+    packed = _packed_in(parts)
+    wanted = {each for part in parts for each in part.hashes()}
+    sifted = sift_units(
+        wanted=None if stage == Stage.WRITES and needs_every_write(context) else wanted,
+        deliveries={(x.delivery_id, x.delivery) for part in parts for x in part.by_delivery},
+        units=by_hash,
+        delivered_units=by_delivery,
+        hashed=packed["by_key" if stage == Stage.KEYS else "by_identity"],
+        by_delivery=packed["by_delivery"],
+    )
+    traces = TraceStage(job, context)
+
+    def rows_of(unit: bytes, place: str) -> WriteRows:
+        """Its plan has counted it already."""
+        rows: WriteRows = dict(_unit(unit).rows(traces, Totals())[0].rows())[
+            Partition(stage, place)
+        ]
+        return rows
+
+    parts += (replace(rows_of(unit, x), by_delivery=[]) for x, unit in sifted["by_hash"])
+    parts += (WriteRows(by_delivery=rows_of(u, x).by_delivery) for x, u in sifted["by_delivery"])
+    return sifted["writes"]
+
+
+def _unit(packed: bytes) -> units.Unit:
+    from .._compiled import open_unit
+
+    bodies, parents, seals, layers = open_unit(packed)
+    part = Trace(parents=dict(parents), seals=[Seal(**each) for each in seals])
+    for body, labels in bodies:
+        if isinstance(body, bytes):
+            part.records.append(decode_record(body))
+        else:
+            part.records.append(_layered(body) if "record" in body else Record(**body))
+        part.records[-1].context = labels
+    return units.Unit(part, Layers(*layers))
 
 
 def sift_keys(parts: list[WriteRows]) -> list[Record]:
@@ -281,6 +371,18 @@ def _packed_in(
     if packed:
         _require()
     return packed
+
+
+def _all_records(handed: "_Traces") -> list[Record]:
+    return [*_records(handed["records"]), *map(_layered, handed["layered"])]
+
+
+def _layered(fields: dict[str, Any]) -> Record:
+    record = Record(**fields["record"], **fields["more"])
+    if request := fields["request"]:
+        server = contract.server_of(request.pop("host"), request.pop("port"))
+        record.request = RequestFacts(name=record.name, server=server, **request)
+    return record
 
 
 def _records(handed: list[dict[str, Any]]) -> list[Record]:

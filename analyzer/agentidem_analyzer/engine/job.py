@@ -3,6 +3,8 @@
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 from agentidem_otel import attributes as attr
 from agentidem_otel.catalogue.rules import ToolRule
@@ -31,6 +33,11 @@ class Job:
     partitions: int = 1
     # Whether its tasks use the compiled module.
     compiled: bool = False
+
+    @cached_property
+    def plans(self) -> dict[bytes, Any]:
+        """By sort: the `units.Plan` that a task in this process has made, for the later ones."""
+        return {}
 
     @property
     def needs_histories(self) -> bool:

@@ -2,6 +2,9 @@
 
 from collections import defaultdict
 from functools import cache, lru_cache, partial
+from hashlib import blake2b
+
+from msgspec.structs import replace
 
 from agentidem_otel import attributes as attr
 
@@ -19,14 +22,14 @@ from ..readers.formats.jaeger_json import WARNINGS, cut_off_in
 from ..readers.framing import splits
 from ..readers.framing.splits import Split
 from ..readers.read_state import ReadState
-from . import compiled
+from . import compiled, units
 from .job import Job, Summary
 from .rows import Outbox
 
 
 def map_splits(job: Job, task: list[Split]) -> tuple[Summary, Outbox]:
     mapper = _Mapper(job)
-    decoder = compiled.decoder_for(job) if job.compiled else None
+    decoder = compiled.decoder_for(job, mapper.sort_of) if job.compiled else None
     dense = False
     for split in task:
         state = ReadState(job.prefilter, dense=dense, decoder=decoder)
@@ -158,13 +161,32 @@ class _Mapper:
         if facts.index is not None:
             self._outbox.invocation_of(request).requests.append(member_of(request))
         self._note_in_ledger(request)
-        self._services.correct_kind(request, facts)
+        self._describe(request)
+        if facts.kind != attr.READ or facts.in_operation:
+            self._outbox.send_to_trace(request)
+
+    def _describe(self, request: Record) -> None:
+        self._services.correct_kind(request, requests.facts_of(request))
         if self._job.tool_rules:
             requests.apply_rule(request, self._request_rules, self._tools)
         if request.basis == attr.BY_NAME:
             self.summary.totals.assumptions.add(assumptions.of_guessed_read(request))
-        if facts.kind != attr.READ or facts.in_operation:
-            self._outbox.send_to_trace(request)
+
+    def sort_of(self, record: Record) -> tuple[bytes | None, bool]:
+        """For the compiled module, which asks once for all the records that are like this one.
+
+        None if they must be added here. And whether that holds only for this request's own path.
+        """
+        is_by_path = False
+        if facts := record.request:
+            is_by_path = self._services.goes_by_its_path(facts)
+            is_by_path |= self._request_rules.has_paths_for(facts.method)
+            as_read = replace(record, request=replace(facts))
+            self._describe(record)
+            if record != as_read or (self._job.tool_rules and record.arguments):
+                return None, is_by_path
+        self._services.describe([record])
+        return blake2b(units.sort_of(record), digest_size=16).digest(), is_by_path
 
     def _add_for_tool_rules(self, span: Span, row: Record | Seal | None) -> Record | Seal | None:
         if isinstance(row, Record) and row.kind in (attr.READ, attr.WRITE):

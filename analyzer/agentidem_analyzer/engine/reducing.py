@@ -2,28 +2,16 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from itertools import zip_longest
-from operator import attrgetter
 from typing import Any
 
-from agentidem_otel import attributes as attr
-
 from ..checks.anomalies.keys import as_swallowed
-from ..checks.grouping import group_by, is_about_a_write, needs_delivery_id
-from ..checks.invocation import Invocation, check_invocation, member_of
+from ..checks.grouping import is_about_a_write, needs_delivery_id
+from ..checks.invocation import Invocation, check_invocation
 from ..checks.totals import Context
-from ..checks.trust import keyed_sends_in, replays_among
-from ..checks.write import check_keys, check_writes, needs_every_write, note_attempts
-from ..dialects import client_sends
-from ..dialects.context import with_context
-from ..dialects.deliveries import with_deliveries
-from ..dialects.folding import fold
-from ..dialects.requests import reached_a_model
-from ..dialects.services import Services
-from ..dialects.survey import ToolSeen
+from ..checks.trust import replays_among
+from ..checks.write import check_keys, check_writes, needs_every_write
 from ..invariants.grouping import HistoryPart, check_history, check_repeats, history_parts
 from ..model.records import Record
-from ..model.resends import in_order
 from . import compiled
 from .job import Job, Summary
 from .rows import (
@@ -31,12 +19,12 @@ from .rows import (
     InvocationRows,
     Outbox,
     Stage,
-    Trace,
     TraceRows,
     WriteRows,
     decode_record,
     redelivered_in,
 )
+from .traces import TraceStage, traces_in
 
 
 def reduce(job: Job, stage: Stage, context: Context, rows: Iterable[Any]) -> tuple[Summary, Outbox]:
@@ -49,77 +37,10 @@ def reduce(job: Job, stage: Stage, context: Context, rows: Iterable[Any]) -> tup
 def _reduce_traces(
     job: Job, context: Context, parts: list[TraceRows], summary: Summary, outbox: Outbox
 ) -> None:
-    """Fold the layers of each call, and pass the attempts on."""
-    traces = _traces_in(parts)
-    compiled.sift_traces(job, parts, traces, summary.totals, outbox)
-    tools: defaultdict[str, ToolSeen] = defaultdict(ToolSeen)
-    needs_histories, services = job.needs_histories, Services(context.settings)
+    traces, stage = traces_in(parts), TraceStage(job, context)
+    compiled.sift_traces(job, stage, parts, traces, summary.totals, outbox)
     while traces:
-        trace = traces.popitem()[1]
-        records = as_read = [*map(decode_record, trace.encoded), *trace.records]
-        if trace.labelled:
-            records = with_context(records, trace.labelled, trace.parents)
-        if any(record.layer or record.request for record in records):
-            # Not in the map stage, whose rows a state keeps while options and the catalogue change.
-            services.describe(records)
-            records = _folded(records, trace.parents, context, tools, summary, outbox)
-            records = with_deliveries(records, trace.seals, trace.parents, as_read)
-            for send in keyed_sends_in(records):
-                outbox.send_keyed(send)
-                summary.totals.replays.update(replays_among([send]) if send.replayed else ())
-        if any(map(needs_delivery_id, records)):
-            records = in_order(records)  # or two copies of one span could go on by different ways
-        note_attempts(records, context.settings, summary.totals)
-        for record, encoded in zip_longest(records, trace.encoded if records is as_read else ()):
-            if record.kind == attr.REQUEST:
-                outbox.send_unmarked(record)
-                continue
-            needs_seal = needs_delivery_id(record)
-            if needs_seal or needs_histories:
-                outbox.invocation_of(record).records.append(record)
-            if not needs_seal and is_about_a_write(record):
-                outbox.send_write(record, encoded)
-    summary.totals.tools = dict(tools)
-
-
-def _traces_in(parts: list[TraceRows]) -> defaultdict[str, Trace]:
-    traces: defaultdict[str, Trace] = defaultdict(Trace)
-    for part in parts:
-        for trace_id, encoded in part.records.items():
-            traces[trace_id].encoded += encoded
-        for trace_id, parents in part.parents.items():
-            traces[trace_id].add_parents(parents)
-        for trace_id, labelled in part.labelled.items():
-            traces[trace_id].labelled += labelled
-        for seal in part.seals:
-            traces[seal.trace_id].seals.append(seal)
-    of_clients = (span for part in parts for span in part.client_spans)
-    for trace_id, spans in group_by(of_clients, attrgetter("trace_id")).items():
-        if client_sends.could_matter(spans):
-            traces[trace_id].records += spans
-    return traces
-
-
-def _folded(
-    records: list[Record],
-    parents: dict[str, str],
-    context: Context,
-    tools: defaultdict[str, ToolSeen],
-    summary: Summary,
-    outbox: Outbox,
-) -> list[Record]:
-    attempts = fold(records, parents, context.tools, tools)
-    # The next stage counts each invocation's members. Our own records are members already,
-    # whether or not they were folded away, and those of tool spans become members here.
-    ours = in_order(record for record in records if not record.foreign)
-    counted = summary.totals.counted
-    counted.operations += sum(not x.foreign and x.kind != attr.REQUEST for x in attempts)
-    counted.operations -= sum(record.kind != attr.REQUEST for record in ours)
-    counted.model_calls += sum(map(reached_a_model, ours))
-    for record in attempts:
-        if record.foreign and record.kind != attr.REQUEST:
-            outbox.invocation_of(record).members.append(member_of(record))
-    return attempts
+        stage.pass_on(traces.popitem()[1], summary.totals, outbox)
 
 
 def _reduce_invocations(
@@ -146,9 +67,10 @@ def _reduce_invocations(
 
 
 def _reduce_keys(
-    _job: Job, context: Context, parts: list[WriteRows], summary: Summary, outbox: Outbox
+    job: Job, context: Context, parts: list[WriteRows], summary: Summary, outbox: Outbox
 ) -> None:
     """Check each key, and tell the next stage of replays, and of what a reused one swallowed."""
+    compiled.sift_units(job, Stage.KEYS, context, parts)
     sifted = compiled.sift_keys(parts)
     repeated = _repeated([part.by_key for part in parts], also=[x.key_hash for x in sifted])
     summary.totals, swallowed = check_keys(context, sifted + repeated)
@@ -161,6 +83,7 @@ def _reduce_writes(
     job: Job, context: Context, parts: list[WriteRows], summary: Summary, _outbox: Outbox
 ) -> None:
     """Check the writes, and run the invariants."""
+    never_folded = compiled.sift_units(job, Stage.WRITES, context, parts)
     sifted = compiled.sift_writes(parts, context.write_names.without_identity)
     always = [record for part in parts for record in part.always_checked] + sifted.by_identity
     by_identity = [part.by_identity for part in parts]
@@ -181,7 +104,7 @@ def _reduce_writes(
         by_delivery=sifted.by_delivery + [decode_record(each.record) for each in delivered],
         finished={*sifted.finished, *(each for part in parts for each in part.finished)},
     )
-    never_decoded = sum(len(each.records) for each in by_identity) - len(repeated)
+    never_decoded = never_folded + sum(len(each.records) for each in by_identity) - len(repeated)
     summary.totals.counted.writes += never_decoded + sifted.writes
     plain = never_decoded + sifted.identities
     check_repeats(job.invariants, records, plain, context, summary.tallies)

@@ -126,6 +126,16 @@ class WriteRows(Struct, gc=False, array_like=True):
     # By their keys: the requests whose replies may show that a service honours keys.
     keyed_sends: Hashed = field(default_factory=Hashed)
 
+    @property
+    def hashed(self) -> tuple[Hashed, ...]:
+        return self.by_identity, self.by_spelling, self.unmarked, self.by_key, self.keyed_sends
+
+    def hashes(self) -> Iterator[str]:
+        """Each that it has a row for."""
+        yield from (record.identity_hash for record in (*self.always_checked, *self.swallowed))
+        for each in self.hashed:
+            yield from each.hashes
+
 
 _DECODERS: dict[Stage, msgpack.Decoder[Any]] = {
     Stage.TRACES: msgpack.Decoder(TraceRows),

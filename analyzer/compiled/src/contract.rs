@@ -1,16 +1,18 @@
 //! A span that follows the span contract to the letter, as a record or a seal.
 //!
-//! `dialects/contract.py` reads all the others: requests, hooks' spans, and any with a value of an
+//! `dialects/contract.py` reads all the others: those with a rare attribute, or with a value of an
 //! unusual type or spelling. A function gives `None` for those.
 
 use pyo3::prelude::*;
 use sha2::{Digest as _, Sha256};
 
 use crate::document::{Document, Span, Value};
+use crate::layers::{Layered, More, Request};
 use crate::rows::{Digest, Record, Seal, SpanId, TraceId, from_hex};
 
 pub const READ: &str = "READ";
 pub const WRITE: &str = "WRITE";
+pub const REQUEST: &str = "REQUEST";
 pub const PROBE: &str = "PROBE";
 pub const APPROVAL: &str = "APPROVAL";
 pub const SUCCESS: &str = "SUCCESS";
@@ -99,6 +101,26 @@ fields! {
     settled: bool = flag,
     decision: &'a str = text,
     key_sent_in: &'a str = text,
+    layer: &'a str = text,
+    wraps_writes: bool = flag,
+    currency: &'a str = text,
+    loose_hash: Digest = digest,
+    matching: &'a str = text,
+    request_kind: &'a str = text,
+    request_index: u64 = count,
+    request_rule: &'a str = text,
+    request_in_operation: bool = flag,
+    request_reply_figures: &'a str = text,
+    request_call_hash: &'a str = text,
+    request_upsert_ids: &'a str = text,
+    request_service: &'a str = text,
+    request_operation: &'a str = text,
+    request_key_place: &'a str = text,
+    request_method: &'a str = text,
+    request_path: &'a str = text,
+    request_host: &'a str = text,
+    request_port: u64 = count,
+    request_http_status: u64 = count,
 }
 
 impl Field {
@@ -242,10 +264,63 @@ impl<'a> Given<'a> {
         if kind == PROBE {
             (record.count, record.settled) = (self.probe_count?, self.settled.unwrap_or_default());
         }
-        if kind != READ || self.identity.is_some() || self.identity_hash.is_some() {
+        if self.describes_a_write(kind) {
             self.describe_write(&mut record, hashes);
         }
         Some(record)
+    }
+
+    fn describes_a_write(&self, kind: &str) -> bool {
+        kind != READ || self.identity.is_some() || self.identity_hash.is_some()
+    }
+
+    /// Whether `record` is all that it says. Otherwise there is `layered`.
+    pub fn is_marked(&self, record: &Record) -> bool {
+        record.kind != REQUEST && non_empty(self.layer).is_none() && self.loose_hash.is_none()
+    }
+
+    /// None unless it is a request's span, or else a hook's.
+    pub fn layered(&self, mut record: Record<'a>) -> Option<Layered<'a>> {
+        let mut more = More::default();
+        let request = match (record.kind, non_empty(self.layer)) {
+            (REQUEST, None) => Some(self.request()?),
+            (READ | WRITE, Some(layer)) => {
+                (more.layer, more.wraps_writes) = (layer, self.wraps_writes.unwrap_or_default());
+                None
+            }
+            _ => return None,
+        };
+        record.index = record.index.filter(|_| request.is_none());
+        if self.describes_a_write(record.kind) {
+            more.currency = self.currency.unwrap_or_default();
+            match self.loose_hash {
+                Some(loose) if self.matching == Some("loose") => {
+                    (record.identity_hash, more.exact_hash) = (loose, record.identity_hash);
+                }
+                loose => more.loose_hash = loose.unwrap_or_default(),
+            }
+        }
+        Some(Layered { record, more, request })
+    }
+
+    fn request(&self) -> Option<Request<'a>> {
+        Some(Request {
+            kind: one_of(self.request_kind?, &[READ, WRITE, "MODEL"])?,
+            method: self.request_method.unwrap_or_default(),
+            path: self.request_path.unwrap_or_default(),
+            host: self.request_host.unwrap_or_default(),
+            port: self.request_port,
+            http_status: self.request_http_status,
+            index: self.request_index,
+            in_operation: self.request_in_operation.unwrap_or_default(),
+            rule: self.request_rule.unwrap_or_default(),
+            reply_figures: self.request_reply_figures.unwrap_or_default(),
+            call_hash: self.request_call_hash.unwrap_or_default(),
+            upsert_ids: self.request_upsert_ids.unwrap_or_default(),
+            service: self.request_service.unwrap_or_default(),
+            operation: self.request_operation.unwrap_or_default(),
+            key_place: self.request_key_place.unwrap_or_default(),
+        })
     }
 
     /// Its kind, its status and its observation.
@@ -263,7 +338,7 @@ impl<'a> Given<'a> {
             (None, FAILED) => FAILED,
             (None, _) => "LOST",
         };
-        Some((one_of(kind, &[READ, WRITE, "COMMIT"])?, status, observation))
+        Some((one_of(kind, &[READ, WRITE, "COMMIT", REQUEST])?, status, observation))
     }
 
     fn describe_write(&self, record: &mut Record<'a>, hashes: &Hashes) {

@@ -27,15 +27,19 @@ struct Handed<'a> {
     invocation_id: &'a str,
     trace_id: TraceId,
     run_id: &'a str,
-    /// In the order of the fields of Python's `Member`. There are too many for a dict each.
-    members: Vec<(TraceId, SpanId, u64, Option<u64>, bool, bool)>,
+    members: Vec<HandedMember>,
+    requests: Vec<HandedMember>,
     seals: Vec<Seal<'a>>,
     records: Vec<Record<'a>>,
 }
 
+/// In the order of the fields of Python's `Member`. There are too many for a dict each.
+type HandedMember = (TraceId, SpanId, u64, Option<u64>, bool, bool);
+
 #[derive(Default)]
 struct Invocation<'r, 'a> {
     members: Vec<&'r Member<'a>>,
+    requests: Vec<&'r Member<'a>>,
     seals: Vec<&'r Seal<'a>>,
     /// Writes that wait for the seal's delivery id.
     records: Vec<&'r Record<'a>>,
@@ -63,7 +67,9 @@ pub fn sift_invocations<'py>(
     let (seals, records): (Vec<Seal>, Vec<Record>) = (unpack(&seals)?, unpack(&records)?);
     let mut invocations: HashMap<Cow<str>, Invocation> = HashMap::default();
     for each in &members {
-        invocations.entry(key(each.invocation_id, each.trace_id)).or_default().members.push(each);
+        let Invocation { members, requests, .. } =
+            invocations.entry(key(each.invocation_id, each.trace_id)).or_default();
+        (if each.is_request { requests } else { members }).push(each);
     }
     for each in &seals {
         invocations.entry(each.invocation_id.into()).or_default().seals.push(each);
@@ -105,12 +111,13 @@ impl<'a> Invocation<'_, 'a> {
             spans.push(others.iter().all(|copy| place(copy) == place(kept)).then_some(kept)?);
         }
         let is_plain = match self.seals.split_first() {
-            None => self.members.iter().all(|member| member.invocation_id.is_empty()),
+            None => self.members.iter().chain(&self.requests).all(|x| x.invocation_id.is_empty()),
             Some((seal, copies)) => {
                 let gives_a_delivery_id = !self.records.is_empty() && !seal.delivery_id.is_empty();
                 copies.iter().all(|copy| copy == seal)
                     && !gives_a_delivery_id
                     && is_whole(&mut spans, seal)
+                    && has_each_request(&self.requests, seal)
             }
         };
         is_plain.then(|| spans.iter().filter(|span| span.is_operation).count())
@@ -118,18 +125,22 @@ impl<'a> Invocation<'_, 'a> {
 
     fn handed(&self) -> Handed<'a> {
         let names = || {
-            let of_members = self.members.iter().map(|x| (x.invocation_id, x.trace_id, x.run_id));
+            let of_members = self
+                .members
+                .iter()
+                .chain(&self.requests)
+                .map(|x| (x.invocation_id, x.trace_id, x.run_id));
             of_members.chain(self.seals.iter().map(|x| (x.invocation_id, x.trace_id, x.run_id)))
         };
-        let members = self.members.iter();
+        let handed =
+            |x: &&Member| (x.trace_id, x.span_id, x.start, x.index, x.pending, x.is_operation);
         Handed {
             // The same of several as `Invocation.merge` takes.
             invocation_id: names().map(|each| each.0).max().unwrap_or_default(),
             trace_id: names().map(|each| each.1).min().unwrap_or_default(),
             run_id: names().map(|each| each.2).max().unwrap_or_default(),
-            members: members
-                .map(|x| (x.trace_id, x.span_id, x.start, x.index, x.pending, x.is_operation))
-                .collect(),
+            members: self.members.iter().map(handed).collect(),
+            requests: self.requests.iter().map(handed).collect(),
             seals: self.seals.iter().copied().cloned().collect(),
             records: self.records.iter().copied().cloned().collect(),
         }
@@ -141,7 +152,15 @@ fn is_whole(spans: &mut [&Member], seal: &Seal) -> bool {
     spans.sort_unstable_by_key(|span| span.index);
     let has_each_index = spans.iter().zip(0..).all(|(span, index)| span.index == Some(index));
     let has_no_index = spans.iter().all(|span| span.index.is_none());
-    (seal.operation_count, seal.unsettled_count, seal.request_count) == (spans.len() as u64, 0, 0)
+    (seal.operation_count, seal.unsettled_count) == (spans.len() as u64, 0)
         && spans.iter().all(|span| !span.pending)
         && (has_each_index || has_no_index)
+}
+
+fn has_each_request(requests: &[&Member], seal: &Seal) -> bool {
+    let finished = requests.iter().filter(|request| !request.pending);
+    let mut indexes: Vec<u64> = finished.filter_map(|request| request.index).collect();
+    indexes.sort_unstable();
+    indexes.dedup();
+    indexes.partition_point(|index| *index < seal.request_count) as u64 == seal.request_count
 }

@@ -11,11 +11,16 @@ mod decoder;
 mod document;
 mod invocations;
 mod json;
+mod layers;
 mod mapper;
+mod meetings;
+mod offered;
 mod openings;
 mod protobuf;
 mod rows;
 mod traces;
+mod tree;
+mod units;
 mod vocabulary;
 mod writes;
 
@@ -23,7 +28,7 @@ mod writes;
 mod _compiled {
     #[pymodule_export]
     use crate::{
-        decoder::Decoder, invocations::sift_invocations, traces::sift_traces, writes::sift_keys,
-        writes::sift_writes,
+        decoder::Decoder, invocations::sift_invocations, meetings::sift_units, traces::sift_traces,
+        units::open_unit, writes::sift_keys, writes::sift_writes,
     };
 }

@@ -9,8 +9,10 @@ use pyo3::prelude::*;
 use crate::contract::{Given, Origin, READ, WRITE};
 use crate::decoder::Answers;
 use crate::document::{Document, Span, Value};
+use crate::layers::{Layered, Sorts};
 use crate::rows::{
-    Labelled, Link, Member, Outbox, PackedByName, PackedRecord, Record, SpanId, TraceId,
+    Bytes, Labelled, Link, Member, Outbox, PackedByName, PackedRecord, Record, SpanId, TraceId,
+    append,
 };
 use crate::vocabulary::{Role, Vocabulary};
 
@@ -46,8 +48,10 @@ pub struct Mapper {
     settings: Settings,
     label_texts: Answers<Arc<str>>,
     writing_requests: Answers<bool>,
+    sorts: Sorts,
     buffer: Vec<u8>,
     records: Outbox,
+    layered: Outbox,
     links: Outbox,
     members: Outbox,
     seals: Outbox,
@@ -68,7 +72,9 @@ impl Mapper {
             vocabulary: Vocabulary::new(given.getattr("vocabulary")?.extract()?),
             label_texts: Answers::new(),
             writing_requests: Answers::new(),
+            sorts: Sorts::new(given.getattr("sort_of")?.unbind()),
             buffer: Vec::new(),
+            layered: Outbox::new(settings.partitions),
             records: Outbox::new(settings.partitions),
             links: Outbox::new(settings.partitions),
             members: Outbox::new(settings.partitions),
@@ -135,7 +141,13 @@ impl Mapper {
         } else {
             let hashes = given.hashes(self.settings.is_scrubbed.bind(py))?;
             let Some(record) = given.record(span, name, origin, &hashes) else { return Ok(false) };
-            self.add_record(&record)?;
+            if given.is_marked(&record) {
+                self.add_marked(&record)?;
+            } else {
+                let Some(layered) = given.layered(record) else { return Ok(false) };
+                let Some(sort) = self.sorts.of(py, &layered)? else { return Ok(false) };
+                self.add_layered(&layered, &sort)?;
+            }
         }
         if is_ours {
             self.period.add(span.start);
@@ -189,38 +201,55 @@ impl Mapper {
         Ok(false)
     }
 
-    fn add_record(&mut self, record: &Record) -> PyResult<()> {
-        let is_operation = matches!(record.kind, READ | WRITE);
-        let member = Member {
-            invocation_id: record.invocation_id,
-            run_id: record.run_id,
-            trace_id: record.trace_id,
-            span_id: record.span_id,
-            start: record.start,
-            index: record.index,
-            pending: record.pending,
-            is_operation,
-        };
-        self.members.put_in_invocation((record.invocation_id, record.trace_id), &member)?;
+    fn add_marked(&mut self, record: &Record) -> PyResult<()> {
         if self.settings.keeps_reads || record.is_about_a_write() {
             let packed = PackedRecord::of(record, &mut self.buffer)?;
             self.records.put(&record.trace_id.hex(), &(record.trace_id, packed))?;
         }
-        if is_operation && !self.vocabulary.rules.is_empty() {
+        self.count(record)
+    }
+
+    fn add_layered(&mut self, layered: &Layered, sort: &[u8]) -> PyResult<()> {
+        let Layered { record, request, .. } = layered;
+        if request.as_ref().is_none_or(|request| request.kind != READ || request.in_operation) {
+            self.buffer.clear();
+            append(&mut self.buffer, layered)?;
+            let row = (record.trace_id, Bytes(sort), Bytes(&self.buffer));
+            self.layered.put(&record.trace_id.hex(), &row)?;
+        }
+        let Some(request) = request else { return self.count(record) };
+        self.note_in_ledger(record);
+        match request.index {
+            None => Ok(()),
+            index => self.add_member(Member { index, is_request: true, ..member_of(record) }),
+        }
+    }
+
+    /// For a record that is no request.
+    fn count(&mut self, record: &Record) -> PyResult<()> {
+        let member = member_of(record);
+        if member.is_operation && !self.vocabulary.rules.is_empty() {
             with_entry(&mut self.operations, record.name, |count| *count += 1);
         }
-        if record.kind != WRITE {
-            return Ok(());
+        if record.kind == WRITE {
+            if !self.writes.contains(record.name) {
+                self.writes.insert(record.name.into());
+            }
+            self.note_in_ledger(record);
         }
-        if !self.writes.contains(record.name) {
-            self.writes.insert(record.name.into());
-        }
-        if let Some(sequence) = record.sequence.filter(|_| !record.ledger_id.is_empty()) {
-            with_entry(&mut self.ledgers, record.ledger_id, |runs| {
-                with_entry(runs, record.run_id, |writes| writes.push((sequence, record.start)));
+        self.add_member(member)
+    }
+
+    fn add_member(&mut self, member: Member) -> PyResult<()> {
+        self.members.put_in_invocation((member.invocation_id, member.trace_id), &member)
+    }
+
+    fn note_in_ledger(&mut self, write: &Record) {
+        if let Some(sequence) = write.sequence.filter(|_| !write.ledger_id.is_empty()) {
+            with_entry(&mut self.ledgers, write.ledger_id, |runs| {
+                with_entry(runs, write.run_id, |writes| writes.push((sequence, write.start)));
             });
         }
-        Ok(())
     }
 
     fn add_link(
@@ -238,6 +267,20 @@ impl Mapper {
         });
         let link = Link { trace_id, span_id, parent_id: SpanId(span.parent_id), labelled };
         self.links.put(&trace_id.hex(), &link)
+    }
+}
+
+fn member_of<'a>(record: &Record<'a>) -> Member<'a> {
+    Member {
+        invocation_id: record.invocation_id,
+        run_id: record.run_id,
+        trace_id: record.trace_id,
+        span_id: record.span_id,
+        start: record.start,
+        index: record.index,
+        pending: record.pending,
+        is_operation: matches!(record.kind, READ | WRITE),
+        is_request: false,
     }
 }
 
@@ -282,6 +325,7 @@ impl<'a, 'py> Mapped<'a, 'py> {
         Self {
             traces: [
                 ("records", mapper.records.packed(py)),
+                ("layered", mapper.layered.packed(py)),
                 ("links", mapper.links.packed(py)),
                 ("seals", mapper.seals_of_traces.packed(py)),
             ]

@@ -149,25 +149,76 @@ pub struct Record<'a> {
     pub key_sent_in: &'a str,
 }
 
+impl Digest {
+    /// One value for all but none.
+    pub fn if_any(self) -> Self {
+        Self(u128::from(!self.is_none()))
+    }
+}
+
+/// One text for all but the empty one.
+pub fn some_text(text: &str) -> &'static str {
+    if text.is_empty() { "" } else { "?" }
+}
+
+pub fn sort_of_delivery(id: &str) -> &'static str {
+    if id.starts_with(SUITE_DELIVERY_PREFIX) { SUITE_DELIVERY_PREFIX } else { some_text(id) }
+}
+
 impl Record<'_> {
+    /// Without what differs from call to call, as `_sort_of` in `engine/units.py` has it.
+    pub fn sort(&self) -> Self {
+        Self {
+            trace_id: TraceId(0),
+            span_id: SpanId(0),
+            parent_id: SpanId(0),
+            start: 0,
+            end: 0,
+            index: None,
+            process: "",
+            ledger_id: "",
+            sequence: None,
+            context: None,
+            invocation_id: some_text(self.invocation_id),
+            delivery_id: sort_of_delivery(self.delivery_id),
+            identity: self.identity.map(some_text),
+            identity_hash: self.identity_hash.if_any(),
+            key: self.key.map(some_text),
+            key_hash: self.key_hash.if_any(),
+            key_sent_in: some_text(self.key_sent_in),
+            effect_id: self.effect_id.map(some_text),
+            effect_hash: self.effect_hash.if_any(),
+            arguments: self.arguments.map(some_text),
+            result: self.result.map(some_text),
+            ..*self
+        }
+    }
+
     pub fn is_about_a_write(&self) -> bool {
         matches!(self.kind, WRITE | PROBE | APPROVAL)
     }
 }
 
-/// A record that stays packed until it is looked at, and is passed on without being packed again.
+/// Something that stays packed until it is looked at, and is passed on without being packed again.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Bytes<'a>(#[serde(serialize_with = "as_bytes")] pub &'a [u8]);
+
+pub fn from_bytes<'a, T: Deserialize<'a>>(packed: Bytes<'a>) -> PyResult<T> {
+    postcard::from_bytes(packed.0).map_err(bad_rows)
+}
+
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct PackedRecord<'a>(#[serde(serialize_with = "as_bytes")] &'a [u8]);
+pub struct PackedRecord<'a>(#[serde(borrow)] pub Bytes<'a>);
 
 impl<'a> PackedRecord<'a> {
     pub fn of(record: &Record, buffer: &'a mut Vec<u8>) -> PyResult<Self> {
         buffer.clear();
         append(buffer, record)?;
-        Ok(Self(buffer))
+        Ok(Self(Bytes(buffer)))
     }
 
     pub fn unpack(self) -> PyResult<Record<'a>> {
-        postcard::from_bytes(self.0).map_err(bad_rows)
+        from_bytes(self.0)
     }
 }
 
@@ -209,7 +260,7 @@ pub struct Seal<'a> {
 }
 
 /// A record's place in its invocation.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Member<'a> {
     pub invocation_id: &'a str,
     pub run_id: &'a str,
@@ -219,6 +270,8 @@ pub struct Member<'a> {
     pub index: Option<u64>,
     pub pending: bool,
     pub is_operation: bool,
+    /// The seal counts these apart.
+    pub is_request: bool,
 }
 
 /// A span's place in its trace, and its `user.id` and the like if it has any.
@@ -354,7 +407,7 @@ pub fn unpack<'a, T: Deserialize<'a>>(pieces: &'a [PyBackedBytes]) -> PyResult<V
     Ok(rows)
 }
 
-fn append(packed: &mut Vec<u8>, row: &impl Serialize) -> PyResult<()> {
+pub fn append(packed: &mut Vec<u8>, row: &impl Serialize) -> PyResult<()> {
     postcard::to_io(row, packed).map(drop).map_err(bad_rows)
 }
 

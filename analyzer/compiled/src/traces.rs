@@ -1,105 +1,189 @@
-//! The traces stage. A trace that has only our own plain records has nothing to fold, so its writes
-//! go on to their next stage.
-
-use std::collections::BTreeMap;
+//! The traces stage. A trace that has only our own marks has nothing to fold, so its writes go on to
+//! their next stage. One with requests or layers goes on in `units`.
 
 use foldhash::{HashMap, HashSet};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
 use crate::contract::{LOST, OWN_ERROR, SUITE_DELIVERY_PREFIX, UNKNOWN, WRITE};
+use crate::layers::Layered;
+use crate::offered::Offered;
 use crate::rows::{
-    Labelled, Labels, Link, Outbox, PackedByName, PackedRecord, Record, Seal, SpanId, TraceId,
-    WritesOutbox, ascii, unpack,
+    Bytes, Labelled, Link, Outbox, PackedByName, PackedRecord, Record, Seal, SpanId, TraceId,
+    WritesOutbox, ascii, from_bytes, unpack,
 };
-
-/// As in `dialects/context.py`.
-const MAX_DEPTH: usize = 1000;
+use crate::tree::Tree;
+use crate::units::{Pieces, Router};
 
 #[derive(Default, IntoPyObject)]
 struct Sifted<'a, 'py> {
-    // These four are of the traces that are handed to Python.
+    // These five are of the traces that are handed to Python.
     records: Vec<Record<'a>>,
+    layered: Vec<Layered<'a>>,
     parents: HashMap<TraceId, HashMap<SpanId, SpanId>>,
     labelled: HashMap<TraceId, Vec<Labelled<'a>>>,
     seals: Vec<Seal<'a>>,
-    /// One write of each sort among the others.
+    /// Those of the offered traces that Python need not see.
+    taken: Vec<&'a str>,
+    /// One write of each sort among the traces that have only marks.
     examples: Vec<Record<'a>>,
+    /// For the others: each plan, and how many units followed it.
+    plans: Vec<(&'a Py<PyAny>, usize)>,
     invocations: PackedByName<'py>,
     keys: PackedByName<'py>,
     writes: PackedByName<'py>,
 }
 
-struct Trace<'r, 'a> {
-    /// Each beside its packed form.
-    records: Vec<&'r (Record<'a>, PackedRecord<'a>)>,
-    links: Vec<&'r Link<'a>>,
+#[derive(Default)]
+struct Trace<'a> {
+    records: Vec<PackedRecord<'a>>,
+    /// Each after its sort.
+    layered: Vec<(Bytes<'a>, Bytes<'a>)>,
+    links: Vec<&'a Link<'a>>,
+    seals: Vec<&'a Seal<'a>>,
+    offered: Option<&'a Offered>,
 }
 
+/// Where the traces go that Python need not see.
+struct Sifter<'a, 'py> {
+    router: Router<'py>,
+    writes: WritesOutbox,
+    /// Writes that wait for the seal of their invocation, which may have a delivery id.
+    waiting: Outbox,
+    examples: HashMap<SortOfWrite<'a>, Record<'a>>,
+    buffer: Vec<u8>,
+}
+
+/// Python has rows of the traces that are `wanted` or `offered`. With None, it wants every trace.
 #[pyfunction]
-#[pyo3(signature = (*, wanted, partitions, records = vec![], links = vec![], seals = vec![]))]
+#[pyo3(signature = (
+    *, wanted, partitions, offered = vec![], plan_of = None,
+    records = vec![], layered = vec![], links = vec![], seals = vec![],
+))]
+#[expect(clippy::too_many_arguments, reason = "Python gives each by its name")]
 pub fn sift_traces<'py>(
     py: Python<'py>,
     wanted: Option<HashSet<String>>,
     partitions: usize,
+    offered: Vec<Offered>,
+    plan_of: Option<Bound<'py, PyAny>>,
     records: Vec<PyBackedBytes>,
+    layered: Vec<PyBackedBytes>,
     links: Vec<PyBackedBytes>,
     seals: Vec<PyBackedBytes>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let links: Vec<Link> = unpack(&links)?;
-    let mut traces: HashMap<TraceId, (Vec<PackedRecord>, Vec<&Link>)> = HashMap::default();
+    let (links, seals): (Vec<Link>, Vec<Seal>) = (unpack(&links)?, unpack(&seals)?);
+    let mut traces: HashMap<TraceId, Trace> = HashMap::default();
     for (id, record) in unpack(&records)? {
-        traces.entry(id).or_default().0.push(record);
+        traces.entry(id).or_default().records.push(record);
     }
-    for link in &links {
-        traces.entry(link.trace_id).or_default().1.push(link);
+    for (id, sort, record) in unpack(&layered)? {
+        traces.entry(id).or_default().layered.push((sort, record));
     }
-    let (mut sifted, mut sorts, mut buffer) = (Sifted::default(), HashSet::default(), Vec::new());
-    let (mut waiting, mut writes) = (Outbox::new(partitions), WritesOutbox::new(partitions));
-    for (id, (packed, links)) in traces {
-        let mut records = Vec::with_capacity(packed.len());
-        for each in packed {
-            records.push((each.unpack()?, each));
-        }
-        let mut trace = Trace { records: records.iter().collect(), links };
+    for run in links.chunk_by(|one, next| one.trace_id == next.trace_id) {
+        let Some(first) = run.first() else { continue };
+        traces.entry(first.trace_id).or_default().links.extend(run);
+    }
+    for seal in &seals {
+        traces.entry(seal.trace_id).or_default().seals.push(seal);
+    }
+    for (id, each) in offered.iter().filter_map(|each| Some((each.trace_id()?, each))) {
+        traces.entry(id).or_default().offered = Some(each);
+    }
+    let mut sifter = Sifter {
+        router: Router::new(plan_of.unwrap_or_else(|| py.None().into_bound(py)), partitions),
+        writes: WritesOutbox::new(partitions),
+        waiting: Outbox::new(partitions),
+        examples: HashMap::default(),
+        buffer: Vec::new(),
+    };
+    let mut sifted = Sifted::default();
+    for (id, trace) in traces {
         let is_wanted = wanted.as_ref().is_none_or(|ids| ids.contains(ascii(&id.hex())));
-        let Some(passing) = (!is_wanted).then(|| trace.plain_writes()).flatten() else {
-            sifted.hand_over(id, &trace);
-            continue;
-        };
-        for (record, _) in &records {
-            if record.kind == WRITE && sorts.insert(sort_of(record)) {
-                sifted.examples.push(record.clone());
-            }
+        if !is_wanted && sifter.send(id, &trace)? {
+            sifted.taken.extend(trace.offered.map(|offered| &*offered.0));
+        } else {
+            sifted.hand_over(id, &trace)?;
         }
-        let tree = Tree::of(&trace);
+    }
+    let Sifter { router, writes, waiting, examples, .. } = &sifter;
+    sifted.examples = examples.values().cloned().collect();
+    sifted.plans = router.followed();
+    sifted.invocations =
+        [("records", waiting.packed(py)), ("members", router.members.packed(py))].into();
+    (sifted.keys, sifted.writes) = writes.packed(py);
+    sifted.keys.insert("units", router.by_key.packed(py));
+    sifted.writes.insert("units", router.by_identity.packed(py));
+    sifted.writes.insert("delivered_units", router.by_delivery.packed(py));
+    sifted.into_pyobject(py).map(Bound::into_any)
+}
+
+impl<'a> Sifter<'a, '_> {
+    /// False if Python has to see the trace, and nothing of it has been sent.
+    fn send(&mut self, id: TraceId, trace: &Trace<'a>) -> PyResult<bool> {
+        let has_layers =
+            !trace.layered.is_empty() || trace.offered.is_some_and(Offered::has_records);
+        if !has_layers && trace.records.is_empty() {
+            return Ok(true);
+        }
+        let Some(of_python) = trace.offered.map_or(Some(Vec::new()), |each| each.links(id)) else {
+            return Ok(false);
+        };
+        let mut links: Vec<&Link> = trace.links.iter().copied().chain(&of_python).collect();
+        links.sort_unstable_by_key(|link| link.span_id);
+        if !links.is_sorted_by(|one, next| one.span_id != next.span_id || one == next) {
+            return Ok(false);
+        }
+        let mut records = Vec::with_capacity(trace.records.len());
+        for &packed in &trace.records {
+            records.push((packed.unpack()?, packed));
+        }
+        if !has_layers {
+            return self.send_marked(&records, &links);
+        }
+        let mut pieces = Pieces::default();
+        for (record, packed) in &records {
+            pieces.add_marked(record, packed.0)?;
+        }
+        for &(sort, packed) in &trace.layered {
+            pieces.add_layered(sort, packed)?;
+        }
+        let has_all = trace.offered.is_none_or(|each| each.add_to(&mut pieces).is_some());
+        Ok(has_all && self.router.send(id, &mut pieces, &links, &trace.seals)?)
+    }
+
+    fn send_marked(&mut self, records: &[Row<'a>], links: &[&Link<'a>]) -> PyResult<bool> {
+        let Some(passing) = plain_writes(records) else { return Ok(false) };
+        for (record, _) in records.iter().filter(|(record, _)| record.kind == WRITE) {
+            self.examples.entry(sort_of(record)).or_insert_with(|| record.clone());
+        }
+        let tree = Tree::of(links, records.iter().map(|(x, _)| (x.span_id, x.parent_id)));
         for (record, packed) in passing {
             let (record, packed) = match &tree {
                 None => (record, *packed),
                 Some(tree) => {
-                    let labelled = tree.with_context(record);
-                    let packed = PackedRecord::of(&labelled, &mut buffer)?;
+                    let context = tree.context(record.span_id, record.start, record.end);
+                    let labelled = Record { context, ..*record };
+                    let packed = PackedRecord::of(&labelled, &mut self.buffer)?;
                     (&{ labelled }, packed)
                 }
             };
             if record.per_invocation && record.delivery_id.is_empty() {
-                // The seal of its invocation may have one.
-                waiting.put_in_invocation((record.invocation_id, id), record)?;
+                self.waiting.put_in_invocation((record.invocation_id, record.trace_id), record)?;
             } else {
-                writes.put(record, packed)?;
+                self.writes.put(record, packed)?;
             }
         }
+        Ok(true)
     }
-    sifted.invocations = [("records", waiting.packed(py))].into();
-    (sifted.keys, sifted.writes) = writes.packed(py);
-    // Each seal has a link, so `parents` has its trace if that was handed over.
-    let seals: Vec<Seal> = unpack(&seals)?;
-    sifted.seals = seals.into_iter().filter(|x| sifted.parents.contains_key(&x.trace_id)).collect();
-    sifted.into_pyobject(py).map(Bound::into_any)
 }
 
+/// A record beside its packed form.
+type Row<'a> = (Record<'a>, PackedRecord<'a>);
+type SortOfWrite<'a> = ([&'a str; 3], [bool; 6]);
+
 /// All that `note_writes` in Python looks at.
-fn sort_of<'a>(write: &Record<'a>) -> ([&'a str; 3], [bool; 6]) {
+fn sort_of<'a>(write: &Record<'a>) -> SortOfWrite<'a> {
     let flags = [
         write.identity.is_some(),
         write.identity_hash.is_none(),
@@ -112,8 +196,13 @@ fn sort_of<'a>(write: &Record<'a>) -> ([&'a str; 3], [bool; 6]) {
 }
 
 impl<'a> Sifted<'a, '_> {
-    fn hand_over(&mut self, id: TraceId, trace: &Trace<'_, 'a>) {
-        self.records.extend(trace.records.iter().map(|(record, _)| record.clone()));
+    fn hand_over(&mut self, id: TraceId, trace: &Trace<'a>) -> PyResult<()> {
+        for packed in &trace.records {
+            self.records.push(packed.unpack()?);
+        }
+        for &(_, packed) in &trace.layered {
+            self.layered.push(from_bytes(packed)?);
+        }
         for link in &trace.links {
             let parent = self.parents.entry(id).or_default().entry(link.span_id).or_default();
             *parent = link.parent_id.max(*parent);
@@ -121,31 +210,28 @@ impl<'a> Sifted<'a, '_> {
                 self.labelled.entry(id).or_default().push(labelled.clone());
             }
         }
+        self.seals.extend(trace.seals.iter().copied().cloned());
+        Ok(())
     }
 }
 
-impl<'r, 'a> Trace<'r, 'a> {
-    /// Its writes, probes and approvals, each span once. None if Python has to see the trace.
-    fn plain_writes(&mut self) -> Option<Vec<&'r (Record<'a>, PackedRecord<'a>)>> {
-        self.links.sort_unstable_by_key(|link| link.span_id);
-        if !self.links.is_sorted_by(|one, next| one.span_id != next.span_id || one == next) {
+/// A trace's writes, probes and approvals, each span once. None if Python has to see the trace.
+fn plain_writes<'r, 'a>(records: &'r [Row<'a>]) -> Option<Vec<&'r Row<'a>>> {
+    let mut records = Vec::from_iter(records);
+    records.sort_unstable_by_key(|(record, _)| (record.span_id, record.pending));
+    let mut writes = Vec::with_capacity(records.len());
+    for copies in records.chunk_by(|(one, _), (next, _)| one.span_id == next.span_id) {
+        let (&row @ (kept, _), others) = copies.split_first()?;
+        // After an error, a call with other arguments may be the same write reworded.
+        let is_unsure =
+            kept.status == UNKNOWN || kept.observation == LOST || kept.basis == OWN_ERROR;
+        let may_be_reworded = kept.kind == WRITE && is_unsure && kept.identity.is_none();
+        if may_be_reworded || !others.iter().all(|(copy, _)| is_copy_of(kept, copy)) {
             return None;
         }
-        self.records.sort_unstable_by_key(|(record, _)| (record.span_id, record.pending));
-        let mut writes = Vec::with_capacity(self.records.len());
-        for copies in self.records.chunk_by(|(one, _), (next, _)| one.span_id == next.span_id) {
-            let (&row @ (kept, _), others) = copies.split_first()?;
-            // After an error, a call with other arguments may be the same write reworded.
-            let is_unsure =
-                kept.status == UNKNOWN || kept.observation == LOST || kept.basis == OWN_ERROR;
-            let may_be_reworded = kept.kind == WRITE && is_unsure && kept.identity.is_none();
-            if may_be_reworded || !others.iter().all(|(copy, _)| is_copy_of(kept, copy)) {
-                return None;
-            }
-            writes.extend(kept.is_about_a_write().then_some(row));
-        }
-        Some(writes)
+        writes.extend(kept.is_about_a_write().then_some(row));
     }
+    Some(writes)
 }
 
 /// The same again, or the start record that the journal saved before it.
@@ -157,51 +243,4 @@ fn is_copy_of<'a>(kept: &Record<'a>, copy: &Record<'a>) -> bool {
     let has_no_other_key = copy.key_hash.is_none() || copy.key_hash == kept.key_hash;
     copy == kept
         || (copy.pending && !kept.pending && has_no_other_key && place(copy) == place(kept))
-}
-
-/// A trace that has labelled spans. `with_context` is that of `dialects/context.py`.
-struct Tree<'r, 'a> {
-    parents: HashMap<SpanId, SpanId>,
-    labelled: Vec<&'r Labelled<'a>>,
-}
-
-impl<'r, 'a> Tree<'r, 'a> {
-    /// The trace's links are in the order of their ids.
-    fn of(trace: &Trace<'r, 'a>) -> Option<Self> {
-        let labelled: Vec<_> =
-            trace.links.iter().filter_map(|link| link.labelled.as_ref()).collect();
-        let of_links = trace.links.iter().map(|link| (link.span_id, link.parent_id));
-        let of_records = trace.records.iter().map(|(record, _)| (record.span_id, record.parent_id));
-        (!labelled.is_empty())
-            .then(|| Self { parents: of_links.chain(of_records).collect(), labelled })
-    }
-
-    fn with_context(&self, record: &Record<'a>) -> Record<'a> {
-        let (mut values, mut at) = (Labels::new(), record.span_id);
-        for _ in 0..MAX_DEPTH {
-            let place = self.labelled.binary_search_by_key(&at, |span| span.span_id).ok();
-            if let Some(span) = place.and_then(|place| self.labelled.get(place)) {
-                values = span.values.clone().into_iter().chain(values).collect();
-            }
-            let Some(&parent) = self.parents.get(&at) else { break };
-            at = parent;
-        }
-        if at != SpanId(0) && self.labelled.len() <= MAX_DEPTH {
-            values = self.agreed_around(record).chain(values).collect();
-        }
-        Record { context: (!values.is_empty()).then_some(values), ..record.clone() }
-    }
-
-    /// The labels on which all the spans that were open throughout agree.
-    fn agreed_around(&self, record: &Record) -> impl Iterator<Item = (&'a str, &'a str)> {
-        let mut seen: BTreeMap<&str, Option<&str>> = BTreeMap::new();
-        let around = self
-            .labelled
-            .iter()
-            .filter(|span| span.start <= record.start && record.end <= span.end);
-        for (&name, &value) in around.flat_map(|span| &span.values) {
-            seen.entry(name).or_insert(Some(value)).take_if(|known| *known != value);
-        }
-        seen.into_iter().filter_map(|(name, value)| Some((name, value?)))
-    }
 }

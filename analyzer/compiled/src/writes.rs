@@ -90,12 +90,12 @@ pub fn sift_writes<'py>(
     sifted.into_pyobject(py).map(Bound::into_any)
 }
 
-fn digests(hashes: &HashSet<String>) -> HashSet<Digest> {
+pub fn digests(hashes: &HashSet<String>) -> HashSet<Digest> {
     hashes.iter().filter_map(|hash| from_hex(hash.as_bytes())).map(Digest).collect()
 }
 
 /// The delivery ids under which more than one delivery has written.
-fn redelivered<'a>(rows: impl Iterator<Item = (&'a str, &'a str)>) -> HashSet<&'a str> {
+pub fn redelivered<'a>(rows: impl Iterator<Item = (&'a str, &'a str)>) -> HashSet<&'a str> {
     let mut first = HashMap::new();
     let others = rows.filter(|&(id, delivery)| *first.entry(id).or_insert(delivery) != delivery);
     others.map(|(id, _)| id).collect()

@@ -1,0 +1,207 @@
+"""Folding by example, with which the compiled module sets aside requests and tool calls.
+
+An app makes the same few calls over and over, with other ids. The module divides a trace into
+*units*, the records that folding could join, and gives each a *sort*: all of it but the values of
+its ids, hashes, texts and times. Units of one sort fold alike. So Python folds one, and its `Plan`
+says what that counted, and under which of its hashes it sent rows. The module sends every other
+there unfolded. Only one that meets something there comes back to be folded.
+
+So the rules of folding have no copy in Rust. A rule that compares more of those values than
+whether they are equal must be named in `_goes_by_its_sort`.
+"""
+
+import pickle
+from collections.abc import Iterable, Mapping
+from itertools import permutations
+from typing import Any, NamedTuple
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from agentidem_otel.catalogue.rules import ToolRule
+
+from ..checks.anomalies.rewording import may_be_reworded
+from ..checks.totals import Counted, Totals
+from ..dialects import client_sends, client_spans
+from ..dialects.ancestry import Ancestry
+from ..dialects.folding import Layers
+from ..dialects.survey import ToolSeen
+from ..dialects.tools import under_rule
+from ..model.records import Record
+from ..model.resends import in_order
+from .rows import ONE_FOR_EACH_GROUP, Outbox, Stage, Trace, decode_record
+from .traces import TraceStage
+
+_encode = msgpack.Encoder().encode
+
+# The fields of a record and of its request that differ from call to call. A sort has only whether
+# each is there. Any other field is a part of the sort.
+_VARYING = (
+    *("invocation_id", "delivery_id", "identity", "key", "key_sent_in", "effect_id"),
+    *("identity_hash", "key_hash", "effect_hash", "loose_hash", "exact_hash"),
+    *("arguments", "result"),
+)
+_VARYING_FACTS = ("path", "address", "reply_figures", "call_hash", "upsert_ids", "recipient_hashes")
+# And those that it has nothing of, as the module compares them itself or folding never does.
+_BLANK: dict[str, Any] = dict.fromkeys(
+    (
+        *("trace_id", "span_id", "parent_id", "start", "end", "index", "ledger_id"),
+        *("sequence", "process", "context"),
+        *_VARYING,
+    )
+)
+_BLANK_FACTS: dict[str, Any] = dict.fromkeys(("index", *_VARYING_FACTS))
+
+
+def sort_of(record: Record, *more: object) -> bytes:
+    """For a record that has been described. `Record::sort` in Rust must keep at least as much."""
+    given = [getattr(record, name) for name in _VARYING]
+    if facts := record.request:
+        given += [getattr(facts, name) for name in _VARYING_FACTS]
+        facts = replace(facts, **_BLANK_FACTS)
+    presence = [each and True for each in given]
+    return _encode((replace(record, request=facts, **_BLANK), presence, more))
+
+
+def offer(trace_id: str, trace: Trace, stage: TraceStage) -> tuple[Any, ...] | None:
+    """Python's own rows of a trace, as `compiled/src/offered.rs` takes them; or None to keep it."""
+    records = [*map(decode_record, trace.encoded), *trace.records]
+    if trace.seals or not all(each.layer or each.request for each in records):
+        return None
+    encoded = [*map(bytes, trace.encoded), *map(_encode, trace.records)]
+    stage.services.describe(records)
+    rules = stage.context.tools.rules
+    pieces = [_piece(*each, rules) for each in zip(records, encoded, strict=True)]
+    labelled = [(x.span_id, x.start, x.end, list(x.values.items())) for x in trace.labelled]
+    return trace_id, pieces, list(trace.parents.items()), labelled
+
+
+def _piece(record: Record, encoded: bytes, rules: Mapping[str, ToolRule]) -> tuple[Any, ...]:
+    facts, seen, status = record.request, None, record.status
+    if not record.kind and (rule := rules.get(record.name)):
+        if rule.kind == "write":
+            (fields := ToolSeen()).note_fields(record, rule)
+            seen = sorted(fields.arguments), sorted(fields.results if rule.effect_id else ())
+        record = under_rule(record, rule)
+    hashes = [record.identity_hash, record.key_hash, record.effect_hash]
+    hashes += record.loose_hash, record.exact_hash
+    hashes += (facts.address, *facts.recipient_hashes) if facts else ()
+    return (
+        (record.span_id, record.parent_id),
+        (record.start, record.end, record.index or 0, record.pending),
+        (3 if facts else 1) + record.foreign,  # as `Part` in Rust has them
+        sort_of(record, status, seen),
+        hashes,
+        (record.ledger_id, record.delivery_id, record.invocation_id),
+        encoded,
+    )
+
+
+class Unit(NamedTuple):
+    part: Trace
+    # Those of its whole trace.
+    layers: Layers
+
+    def rows(self, stage: TraceStage, totals: Totals) -> tuple[Outbox, list[Record]]:
+        """Its rows, each group apart; and its attempts."""
+        outbox = Outbox(ONE_FOR_EACH_GROUP)
+        return outbox, stage.pass_on(self.part, totals, outbox, self.layers)
+
+
+class Plan(NamedTuple):
+    """What the traces stage makes of each unit of a sort."""
+
+    # The places, among the unit's hashes, of those that it has rows for in the keys stage.
+    keys: list[int]
+    # The same for the writes stage, each with how many writes it counts there.
+    writes: list[tuple[int, int]]
+    # The places of the records under whose delivery ids it has rows.
+    deliveries: list[int]
+    # Those of the tool spans that are members of their trace, and whether each is an operation.
+    members: list[tuple[int, bool]]
+    counted: Counted
+    # The rest of its totals, which are the same for one unit as for many. Pickled.
+    notes: bytes
+
+
+def plan_for(
+    example: Unit, hashes: list[str], deliveries: list[tuple[str, str]], stage: TraceStage
+) -> Plan | None:
+    """None if the traces that have such a unit must be folded whole.
+
+    `hashes` are those of its records, and `deliveries` has the ids of each one's delivery and
+    invocation.
+    """
+    records, totals = example.part.records, Totals()
+    if not _goes_by_its_sort(example.part, stage.context.tools.rules):
+        return None
+    outbox, attempts = example.rows(stage, totals)
+    if totals.findings or totals.replays or any(map(may_be_reworded, attempts)):
+        return None
+    counted, totals.counted = totals.counted, Counted()
+    plan = Plan([], [], [], [], counted, pickle.dumps(totals))
+    delivered = [(given, each or records[0].trace_id) for given, each in deliveries]
+    spans = [(each.span_id, each.start) for each in records]
+    try:
+        for (its_stage, place), rows in outbox.rows():
+            if its_stage == Stage.INVOCATIONS:
+                [invocation] = rows.invocations.values()
+                if invocation.records or invocation.invocation_id or invocation.run_id:
+                    return None
+                members = ((spans.index((x.span_id, x.start)), x) for x in invocation.members)
+                plan.members.extend((number, x.is_operation) for number, x in members)
+                continue
+            most = max(len(each.hashes) for each in rows.hashed)
+            if rows.always_checked or most > 1:
+                return None
+            if its_stage == Stage.KEYS:
+                plan.keys.append(hashes.index(str(place)))
+            elif most:
+                plan.writes.append((hashes.index(str(place)), len(rows.by_identity.hashes)))
+            if rows.by_delivery:
+                [delivery] = {(x.delivery_id, x.delivery) for x in rows.by_delivery}
+                plan.deliveries.append(delivered.index(delivery))
+    except ValueError:  # it has a row under something that no record had, or under two deliveries
+        return None
+    return plan
+
+
+def _goes_by_its_sort(unit: Trace, rules: Mapping[str, ToolRule]) -> bool:
+    """False if folding it may look into its texts, or at records of other units."""
+    records = in_order(unit.records)
+    if any(each.is_a_guess for each in records):
+        return False
+    of_clients = [each for each in records if each.layer == client_spans.LAYER]
+    own_requests = [each for each in records if each.request and not each.foreign]
+    sends = [x.request for x in client_sends.each_send(of_clients, own_requests) if x.request]
+    if len({x.address for x in sends}) < len(sends) or any(x.resend_number for x in sends):
+        return False
+    calls = [each for each in records if not each.request]
+    tool_spans, ancestry = [x for x in calls if x.foreign], Ancestry(calls, unit.parents)
+    is_nested = any(next(ancestry.ancestors(each), None) for each in tool_spans)
+    if len(tool_spans) > 1 and (is_nested or len({each.layer for each in tool_spans}) > 1):
+        return False
+    pairs = permutations(calls, 2)
+    return not any(_compares_texts(call, ours, rules) for call, ours in pairs if not ours.foreign)
+
+
+def _compares_texts(call: Record, ours: Record, rules: Mapping[str, ToolRule]) -> bool:
+    """As `same_write` may, for a call and another that has a span of ours."""
+    if call.result is not None and ours.effect_id and call.name != ours.name:
+        return True
+    if not call.foreign or (ours.identity is None and ours.arguments is None):
+        return False
+    tool = under_rule(call, rules[call.name]) if call.name in rules else call
+    has_texts = tool.identity is not None and ours.identity is not None
+    return not has_texts or tool.identity_hash != ours.identity_hash
+
+
+def add_up(followed: Iterable[tuple[Plan, int]], totals: Totals) -> None:
+    """Each plan is beside how many units followed it."""
+    notes = set()
+    for plan, times in followed:
+        notes.add(plan.notes)
+        totals.counted.operations += times * plan.counted.operations
+        totals.counted.model_calls += times * plan.counted.model_calls
+    for each in notes:
+        totals.merge(pickle.loads(each))

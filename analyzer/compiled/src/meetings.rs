@@ -1,0 +1,56 @@
+//! The units of the keys stage and the writes stage. One that shares its hash or its delivery id
+//! with nothing else is only counted, and is never folded.
+
+use foldhash::{HashMap, HashSet};
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+
+use crate::rows::{Bytes, Delivered, Digest, Hashed, unpack};
+use crate::units::HashedUnit;
+use crate::writes::{digests, redelivered};
+
+#[derive(Default, IntoPyObject)]
+struct Met<'a> {
+    // These two are handed to Python, each unit beside its hash or its delivery id.
+    by_hash: Vec<(Digest, &'a [u8])>,
+    by_delivery: Vec<(&'a str, &'a [u8])>,
+    /// How many the others would count, each of an identity of its own.
+    writes: usize,
+}
+
+/// `wanted` and `deliveries` are those that Python has rows for. With None, it wants every hash.
+#[pyfunction]
+#[pyo3(signature = (*, wanted, deliveries, units, delivered_units, hashed, by_delivery))]
+pub fn sift_units<'py>(
+    py: Python<'py>,
+    wanted: Option<HashSet<String>>,
+    deliveries: HashSet<(String, String)>,
+    units: Vec<PyBackedBytes>,
+    delivered_units: Vec<PyBackedBytes>,
+    hashed: Vec<PyBackedBytes>,
+    by_delivery: Vec<PyBackedBytes>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let (units, mut met): (Vec<HashedUnit>, _) = (unpack(&units)?, Met::default());
+    let of_records = unpack::<Hashed>(&hashed)?.into_iter().map(|row| row.hash);
+    let of_python = wanted.iter().flat_map(digests);
+    let mut times: HashMap<Digest, usize> = HashMap::default();
+    for hash in units.iter().map(|row| row.hash).chain(of_records).chain(of_python) {
+        *times.entry(hash).or_default() += 1;
+    }
+    for row in &units {
+        if wanted.is_some() && times.get(&row.hash) == Some(&1) {
+            met.writes += usize::from(row.writes);
+        } else {
+            met.by_hash.push((row.hash, row.unit.0));
+        }
+    }
+    let units: Vec<(&str, &str, Bytes)> = unpack(&delivered_units)?;
+    let records: Vec<Delivered> = unpack(&by_delivery)?;
+    let of_units = units.iter().map(|&(id, delivery, _)| (id, delivery));
+    let of_records = records.iter().map(|row| (row.delivery_id, row.delivery));
+    let of_python = deliveries.iter().map(|(id, delivery)| (&**id, &**delivery));
+    let ids = redelivered(of_units.chain(of_records).chain(of_python));
+    let handed = units.iter().filter(|(id, ..)| ids.contains(id));
+    met.by_delivery = handed.map(|&(id, _, unit)| (id, unit.0)).collect();
+    met.into_pyobject(py).map(Bound::into_any)
+}
