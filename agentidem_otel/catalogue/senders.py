@@ -34,6 +34,8 @@ class SenderEntry:
     patience: float
     # The place of the id that a retry shares with the first try: `header.NAME` or `body.PATH`.
     id: str
+    # Another header for the same id, which some deliveries have in place of the first.
+    second_id: str = ""
     # For these two: {uuid}, {hex}, {letters} or {base64}, after any prefix. The key of a secret in
     # {base64} is the bytes that it spells.
     id_form: str = "{uuid}"
@@ -52,6 +54,17 @@ class SenderEntry:
     # This header names the first topic whose fields the body has. Its default is in `headers`.
     topic_header: str = ""
     topics: Mapping[str, list[str]] = field(default_factory=dict)
+
+    @property
+    def id_by_sign(self) -> dict[str, str]:
+        """The place of the id, by each header that shows a request to be this sender's.
+
+        Many bodies have a field such as `id`, so that counts only beside the signature or secret.
+        """
+        if self.id.startswith("header."):
+            return {x.removeprefix("header.").lower(): x for x in (self.id, self.second_id) if x}
+        signs = [self.secret_header, *(name for each in self.signatures for name in each.headers)]
+        return {sign.lower(): self.id for sign in signs if sign}
 
 
 @cache

@@ -83,13 +83,12 @@ def configure(
         if is_new:
             trace.set_tracer_provider(provider)
     if clients:
-        _record_requests()
+        record_requests()
     return provider  # type: ignore[no-any-return]
 
 
-def _record_requests() -> None:
-    from ..catalogue.config import ConfigError
-    from ..recording.unseen import record_unhooked, record_unseen
+def record_requests() -> None:
+    from ..recording.unseen import record_unhooked
     from ..taps import instrument_clients, patching
 
     if patching.app_clients is not None:  # the app has given rules of its own
@@ -97,10 +96,26 @@ def _record_requests() -> None:
         return
     try:
         instrument_clients()
-    except ConfigError as error:  # which must not stop the app
-        log.warning("recording requests with no rules: %s", error)
+    except Exception as error:
         instrument_clients(write=())
-        record_unseen(f"the rules of the config: {error}")
+        note_bad_config(error)
+
+
+def note_bad_config(error: Exception) -> None:
+    """Whatever is wrong with the config, it must not stop the app."""
+    from ..catalogue.config import ConfigError
+    from ..recording.unseen import note_unseen
+
+    cause = str(error) if isinstance(error, ConfigError) else describe(error)
+    note_unseen("the rules of the config", cause, "recording requests without %s")
+
+
+def flush() -> None:
+    """For a process that is about to end without running its exit handlers."""
+    try:
+        getattr(trace.get_tracer_provider(), "force_flush", lambda: None)()
+    except Exception as error:
+        log.warning("could not export the last spans (%s)", describe(error))
 
 
 def add_processor(provider: Any, processor: SpanProcessor) -> None:

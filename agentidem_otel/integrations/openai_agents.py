@@ -18,6 +18,8 @@ from ._hook import Hook, HookOptions
 AgentT = TypeVar("AgentT", bound=Agent[Any])
 Invoke = Callable[[ToolContext[Any], str], Awaitable[Any]]
 
+_IS_HOOKED = "_agentidem_hooked"
+
 
 def instrument(agent: AgentT, **options: Unpack[HookOptions]) -> AgentT:
     """Run the agent's function tools as operations, and return the same agent.
@@ -34,13 +36,30 @@ def instrument(agent: AgentT, **options: Unpack[HookOptions]) -> AgentT:
 
 
 def _hooked(hook: Hook, original: FunctionTool) -> FunctionTool:
-    origin = get_function_tool_origin(original)
-    if origin is not None and origin.type is ToolOriginType.MCP:
+    if _is_of_mcp(original):
         raise ValueError(
             f"{original.name} is an MCP tool, whose errors the SDK passes on as ordinary text;"
             " use agentidem_otel.integrations.mcp for it"
         )
     tool = copy(original)  # this also gives it an invoker of its own
+    _put_around(hook, tool)
+    return tool
+
+
+def _hook_in_place(hook: Hook, tool: FunctionTool) -> None:
+    """For each tool as it is made. A copy has its original's hook already."""
+    invoker = tool.on_invoke_tool
+    has_one = hasattr(getattr(invoker, "_invoke_tool_impl", invoker), _IS_HOOKED)
+    if tool.name in hook.rules and not has_one and not _is_of_mcp(tool):
+        _put_around(hook, tool)
+
+
+def _is_of_mcp(tool: FunctionTool) -> bool:
+    origin = get_function_tool_origin(tool)
+    return origin is not None and origin.type is ToolOriginType.MCP
+
+
+def _put_around(hook: Hook, tool: FunctionTool) -> None:
     invoker = tool.on_invoke_tool
     if isinstance(invoker, _FailureHandlingFunctionToolInvoker):
         # Outside the SDK's handler an error is only text. Inside it we see the real exception,
@@ -48,7 +67,6 @@ def _hooked(hook: Hook, original: FunctionTool) -> FunctionTool:
         invoker._invoke_tool_impl = _around(hook, tool.name, invoker._invoke_tool_impl)
     else:
         tool.on_invoke_tool = _around(hook, tool.name, invoker)
-    return tool
 
 
 def _around(hook: Hook, name: str, invoke: Invoke) -> Invoke:
@@ -56,4 +74,5 @@ def _around(hook: Hook, name: str, invoke: Invoke) -> Invoke:
     async def hooked(context: ToolContext[Any], arguments: str) -> Any:
         return await hook.run_async(name, arguments or {}, lambda: invoke(context, arguments))
 
+    setattr(hooked, _IS_HOOKED, True)
     return hooked

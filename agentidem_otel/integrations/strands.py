@@ -22,10 +22,13 @@ def instrument(agent: AgentT, **options: Unpack[HookOptions]) -> AgentT:
 
     Call it after adding your own middleware, so that the hook is the nearest to the tool.
     """
-    hook = Hook("strands", **options)
+    _add_hook(Hook("strands", **options), agent)
+    return agent
+
+
+def _add_hook(hook: Hook, agent: Agent) -> None:
     hook.check_names(agent.tool_names)
     agent.add_middleware(ExecuteToolStage, partial(_middleware, hook))
-    return agent
 
 
 def _middleware(hook: Hook, context: ExecuteToolContext, next_fn: Next) -> Events:

@@ -14,9 +14,14 @@ _unhooked: dict[str, str] = {}
 
 
 def note_hook_failed(library: str, error: Exception) -> None:
-    if library not in _unhooked:
-        _unhooked[library] = why = f"{library}: {describe(error)}"
-        log.warning("requests are not recorded through %s", why)
+    note_unseen(library, describe(error), "requests are not recorded through %s")
+
+
+def note_unseen(what: str, cause: str, warning: str) -> None:
+    """Log the warning, in which %s stands for the first two, and mark the evidence."""
+    if what not in _unhooked:
+        _unhooked[what] = why = f"{what}: {cause}"
+        log.warning(warning, why)
         # A later export may begin long after this moment, so each write says it again.
         process_ledger.labels = {attr.UNHOOKED: tuple(_unhooked.values())}
         record_unhooked()

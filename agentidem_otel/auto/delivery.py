@@ -1,0 +1,150 @@
+"""A request or a task as an invocation, with the work that it leaves running."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from opentelemetry import context, trace
+
+from .. import attributes as attr
+from ..attributes import Attributes
+from ..recording.context import OpenInvocation, app_tracer, current_invocation, locate
+from ..recording.spans import end_span, start_span
+
+# For so many seconds after its end, work that a delivery began is still its own. What runs for
+# longer is taken for a worker that serves other deliveries too.
+LATE_WORK_LIMIT = 15 * 60
+
+
+class OpenEnded(OpenInvocation):
+    """An invocation whose handler may return before its work is done, as Slack's bots do.
+
+    Nothing says which tasks and threads are worth waiting for, so it waits for none. It is sealed
+    when the handler has returned and no operation runs, and again whenever more operations have
+    run. The analyzer goes by the seal that counts most.
+    """
+
+    def __init__(self, name: str, delivery_id: str | None) -> None:
+        super().__init__(name=name, delivery_id=delivery_id, run=None)
+        self.span = self._span or trace.INVALID_SPAN
+        self.ended_at: float | None = None
+        self._name = name
+        self._error: BaseException | None = None
+        self._has_failed = False
+        self._sealed_count = -1
+
+    @property
+    def _is_over(self) -> bool:
+        return self.ended_at is not None and time.monotonic() - self.ended_at > LATE_WORK_LIMIT
+
+    def enrol(self, attributes: Attributes, *, running: bool) -> None:
+        if not self._is_over:
+            super().enrol(attributes, running=running)
+            self._seal_if_idle()
+        elif running:
+            self.operation_began()
+
+    def enrol_request(self, attributes: Attributes, *, writes: bool) -> None:
+        if not self._is_over:
+            super().enrol_request(attributes, writes=writes)
+
+    def operation_ended(self) -> None:
+        super().operation_ended()
+        self._seal_if_idle()
+
+    def end(self, error: BaseException | None, *, has_failed: bool) -> None:
+        for end in self.unread_replies.copy().values():
+            end()
+        self._error, self._has_failed = error, has_failed or error is not None
+        self.ended_at = time.monotonic()
+        self._seal_if_idle()
+
+    def _seal_if_idle(self) -> None:
+        if self.ended_at is None:
+            return
+        unsettled = self.owned.count_unfinished() if self.owned else 0
+        with self._lock:
+            if self.running or self._sealed_count == self.operation_count:
+                return
+            is_first, self.sealed, self._sealed_count = not self.sealed, True, self.operation_count
+            seal = {attr.OPERATION_COUNT: self.operation_count, attr.UNSETTLED_COUNT: unsettled}
+            if self.request_count:
+                seal[attr.REQUEST_COUNT] = self.request_count
+            error, self._error = self._error, None
+        span = self.span
+        if not is_first and (tracer := app_tracer()):
+            span = start_span(tracer, self._name, self._labels, trace.set_span_in_context(span))
+        if self._has_failed and error is None:
+            span.set_status(trace.StatusCode.ERROR)
+        end_span(span, self._labels, seal, error)
+
+
+class Delivery:
+    """It is known as it arrives, but its invocation opens only where the handler is called.
+
+    By then another instrumentation has started its span for the server. Under a span of ours, that
+    would be no server's span, and would not join the caller's trace.
+    """
+
+    def __init__(self, name: str, delivery_id: str | None) -> None:
+        self._name = name
+        self._id = delivery_id
+        self._invocation: OpenEnded | None = None
+        self.has_ended = False
+        # Its reply asks the sender to try again.
+        self.has_failed = False
+
+    def open(self) -> None:
+        """The calling code works for it from here on, to the end of the `running` around it."""
+        if self._invocation is None and not self.has_ended and not _app_has_opened_one():
+            self._invocation = OpenEnded(self._name, self._id)
+            current_invocation.set(self._invocation)
+            context.attach(trace.set_span_in_context(self._invocation.span))
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Around each stretch of the app's work for it. An error ends it."""
+        invocation = self._invocation
+        tokens = (
+            current_delivery.set(self),
+            current_invocation.set(invocation or current_invocation.get()),
+        )
+        span_token = context.attach(
+            trace.set_span_in_context(invocation.span) if invocation else context.get_current()
+        )
+        try:
+            yield
+        except BaseException as error:
+            self.end(error)
+            raise
+        finally:
+            context.detach(span_token)
+            current_invocation.reset(tokens[1])
+            current_delivery.reset(tokens[0])
+
+    def end(self, error: BaseException | None = None) -> None:
+        has_ended, self.has_ended = self.has_ended, True
+        if self._invocation is not None and not has_ended:
+            self._invocation.end(error, has_failed=self.has_failed)
+
+
+current_delivery: ContextVar[Delivery | None] = ContextVar("agentidem_delivery", default=None)
+
+
+def _app_has_opened_one() -> bool:
+    """As a middleware of its own may."""
+    invocation = current_invocation.get()
+    return not (invocation is None or invocation.sealed or isinstance(invocation, OpenEnded))
+
+
+def is_recorded() -> bool:
+    """False with no SDK, where instrumentation is suppressed, and under `test`, which delivers."""
+    is_suppressed = context.get_value(context._SUPPRESS_INSTRUMENTATION_KEY)
+    return not is_suppressed and locate()[0] is None and app_tracer() is not None
+
+
+def is_within_a_delivery() -> bool:
+    """Whether a handler has called this code, as one calls a mounted app or an eager task."""
+    delivery = current_delivery.get()
+    return delivery is not None and not delivery.has_ended

@@ -1,0 +1,1 @@
+"""An app that is checked in production with no edit."""
