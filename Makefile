@@ -61,7 +61,8 @@ test-install: $(VENV)/.installed-test
 	$(BIN)/python -m pytest -n $(CORES) tests/integration/test_install.py
 
 # A file's tests stay on one worker, since they share its servers.
-test-integration: servers
+# examples/no_edit is served from $(FRAMEWORKS).
+test-integration: servers $(FRAMEWORKS)/.ready
 	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile tests/integration \
 		--ignore=tests/integration/test_install.py
 

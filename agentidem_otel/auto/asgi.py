@@ -5,8 +5,7 @@ from typing import Any
 
 from ..export.configure import flush
 from ..taps.patching import Method
-from .delivery import is_recorded
-from .webhooks import MAX_BODY, Webhooks
+from .webhooks import Webhooks
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
@@ -17,9 +16,7 @@ Send = Callable[[Message], Awaitable[None]]
 _SEEN = "agentidem.seen"
 
 
-def around(webhooks: Webhooks, original: Method, *, opens: bool = True) -> Method:
-    """Wrap an app's method. Without `opens`, a hook further in opens the invocation."""
-
+def around(webhooks: Webhooks, original: Method) -> Method:
     async def call(app: Any, scope: Message, receive: Receive, send: Send) -> Any:
         if scope["type"] == "lifespan":
             return await original(app, scope, receive, _flushing(send))
@@ -29,12 +26,16 @@ def around(webhooks: Webhooks, original: Method, *, opens: bool = True) -> Metho
             name.decode("latin-1").lower(): value.decode("latin-1")
             for name, value in scope.get("headers", ())
         }
-        arrival = webhooks.arrival(scope["method"], headers, lambda: _url(scope, headers))
-        if arrival is None or not is_recorded():
+        delivery = webhooks.delivery(scope["method"], headers, lambda: _url(scope, headers))
+        if delivery is None:
             return await original(app, scope, receive, send)
         scope[_SEEN] = True
-        body, receive = await _read_ahead(receive) if arrival.needs_body else (b"", receive)
-        delivery = arrival.delivery(body)
+
+        async def receive_request() -> Message:
+            message = await receive()
+            if message["type"] == "http.request":
+                delivery.was_read(message.get("body", b""), is_last=not message.get("more_body"))
+            return message
 
         async def send_reply(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -42,9 +43,7 @@ def around(webhooks: Webhooks, original: Method, *, opens: bool = True) -> Metho
             await send(message)
 
         with delivery.running():
-            if opens:
-                delivery.open()
-            result = await original(app, scope, receive, send_reply)
+            result = await original(app, scope, receive_request, send_reply)
             delivery.end()
         return result
 
@@ -53,22 +52,6 @@ def around(webhooks: Webhooks, original: Method, *, opens: bool = True) -> Metho
 
 def _url(scope: Message, headers: dict[str, str]) -> str:
     return f"{scope.get('scheme', 'http')}://{headers.get('host', '')}{scope['path']}"
-
-
-async def _read_ahead(receive: Receive) -> tuple[bytes, Receive]:
-    """The body, unless it is too large; and what gives the app the very same messages."""
-    messages: list[Message] = []
-    size = 0
-    while size <= MAX_BODY and (not messages or messages[-1].get("more_body")):
-        messages.append(await receive())
-        size += len(messages[-1].get("body", b""))
-    body = b"".join(each.get("body", b"") for each in messages) if size <= MAX_BODY else b""
-    messages.reverse()
-
-    async def receive_again() -> Message:
-        return messages.pop() if messages else await receive()
-
-    return body, receive_again
 
 
 def _flushing(send: Send) -> Send:

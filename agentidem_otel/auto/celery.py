@@ -33,8 +33,8 @@ def _delivering(task: Any, original: Method, is_on: Method) -> Method:
             return original(*args, **kwargs)
         delivery = Delivery(f"task {task.name}", str(task_id))
         with delivery.running():
-            delivery.open()
-            result = original(*args, **kwargs)
+            with delivery.handling():
+                result = original(*args, **kwargs)
             delivery.end()
         return result
 

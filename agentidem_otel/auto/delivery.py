@@ -4,13 +4,15 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 
 from opentelemetry import context, trace
 
 from .. import attributes as attr
 from ..attributes import Attributes
+from ..contract.logs import log
 from ..recording.context import OpenInvocation, app_tracer, current_invocation, locate
-from ..recording.spans import end_span, start_span
+from ..recording.spans import end_span, start_span, with_delivery_masked
 
 # For so many seconds after its end, work that a delivery began is still its own. What runs for
 # longer is taken for a worker that serves other deliveries too.
@@ -37,6 +39,9 @@ class OpenEnded(OpenInvocation):
     @property
     def _is_over(self) -> bool:
         return self.ended_at is not None and time.monotonic() - self.ended_at > LATE_WORK_LIMIT
+
+    def identify(self, delivery_id: str) -> None:
+        self._labels = self._labels | {attr.DELIVERY_ID: delivery_id}
 
     def enrol(self, attributes: Attributes, *, running: bool) -> None:
         if not self._is_over:
@@ -77,7 +82,7 @@ class OpenEnded(OpenInvocation):
             span = start_span(tracer, self._name, self._labels, trace.set_span_in_context(span))
         if self._has_failed and error is None:
             span.set_status(trace.StatusCode.ERROR)
-        end_span(span, self._labels, seal, error)
+        end_span(span, self._labels, with_delivery_masked(self._labels) | seal, error)
 
 
 class Delivery:
@@ -95,31 +100,43 @@ class Delivery:
         # Its reply asks the sender to try again.
         self.has_failed = False
 
-    def open(self) -> None:
-        """The calling code works for it from here on, to the end of the `running` around it."""
-        if self._invocation is None and not self.has_ended and not _app_has_opened_one():
-            self._invocation = OpenEnded(self._name, self._id)
-            current_invocation.set(self._invocation)
-            context.attach(trace.set_span_in_context(self._invocation.span))
+    def identify(self, delivery_id: str) -> None:
+        """An id in a request's body is known only once the app has read that."""
+        self._id = delivery_id
+        if self._invocation is not None:
+            self._invocation.identify(delivery_id)
+
+    @contextmanager
+    def handling(self) -> Iterator[None]:
+        """Around the handler, and within `running`, to whose end the invocation stays current."""
+        if self._invocation is not None or self.has_ended or _app_has_opened_one():
+            yield
+            return
+        self._invocation = OpenEnded(self._name, self._id)
+        current_invocation.set(self._invocation)
+        with self.as_parent():
+            yield
+
+    @contextmanager
+    def as_parent(self) -> Iterator[None]:
+        span = self._invocation.span if self._invocation else trace.get_current_span()
+        token = context.attach(trace.set_span_in_context(span))
+        try:
+            yield
+        finally:
+            context.detach(token)
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Around each stretch of the app's work for it. An error ends it."""
-        invocation = self._invocation
-        tokens = (
-            current_delivery.set(self),
-            current_invocation.set(invocation or current_invocation.get()),
-        )
-        span_token = context.attach(
-            trace.set_span_in_context(invocation.span) if invocation else context.get_current()
-        )
+        invocation = self._invocation or current_invocation.get()
+        tokens = current_delivery.set(self), current_invocation.set(invocation)
         try:
             yield
         except BaseException as error:
             self.end(error)
             raise
         finally:
-            context.detach(span_token)
             current_invocation.reset(tokens[1])
             current_delivery.reset(tokens[0])
 
@@ -140,8 +157,20 @@ def _app_has_opened_one() -> bool:
 
 def is_recorded() -> bool:
     """False with no SDK, where instrumentation is suppressed, and under `test`, which delivers."""
-    is_suppressed = context.get_value(context._SUPPRESS_INSTRUMENTATION_KEY)
-    return not is_suppressed and locate()[0] is None and app_tracer() is not None
+    if context.get_value(context._SUPPRESS_INSTRUMENTATION_KEY) or locate()[0] is not None:
+        return False
+    if app_tracer() is None:
+        _warn_of_no_sdk()
+        return False
+    return True
+
+
+@cache
+def _warn_of_no_sdk() -> None:
+    log.warning(
+        "nothing is recorded, since no SDK is set up: install opentelemetry-distro, "
+        "or set AGENTIDEM_JOURNAL"
+    )
 
 
 def is_within_a_delivery() -> bool:

@@ -9,10 +9,9 @@ from opentelemetry.instrumentation.instrumentor import BaseInstrumentor
 
 from ..catalogue.config import find_config, rules_or_default
 from ..contract.errors import describe
-from ..contract.logs import log
 from ..export.configure import configure, note_bad_config, record_requests
 from ..export.sampler import KeepOperationsSampler
-from ..recording.unseen import record_unhooked
+from ..recording.unseen import note_unseen, record_unhooked
 from ..taps import patching, uninstrument_clients
 from ..taps.patching import Method
 from .imports import LazyPatches
@@ -97,7 +96,7 @@ def _open_journal() -> None:
         try:
             configure(file=file, clients=False)
         except Exception as error:
-            log.warning("going without the journal %s: %s", file, describe(error))
+            note_unseen("AGENTIDEM_JOURNAL", describe(error), "going without %s")
 
 
 def _hook_tools(patches: LazyPatches) -> None:

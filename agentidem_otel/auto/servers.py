@@ -1,6 +1,7 @@
 """Where each web framework and task queue takes its deliveries."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,22 +13,24 @@ from .webhooks import Webhooks
 
 
 def hook_servers(patches: LazyPatches, is_wanted: Callable[[str], bool]) -> None:
+    """A request is met outside the app's middleware, and its handler inside."""
     webhooks = Webhooks()
-    if is_wanted("starlette"):  # and FastAPI. The router is inside every middleware.
-        patches.patch("starlette.routing:Router.__call__", partial(asgi.around, webhooks))
+    as_asgi, as_wsgi = partial(asgi.around, webhooks), partial(wsgi.around, webhooks)
+    if is_wanted("starlette"):  # and so FastAPI
+        patches.patch("starlette.applications:Starlette.__call__", as_asgi)
+        patches.patch("starlette.routing:Router.__call__", _around_async_handler)
     if is_wanted("quart"):
-        patches.patch("quart.app:Quart.asgi_app", partial(asgi.around, webhooks))
+        patches.patch("quart.app:Quart.__call__", as_asgi)
+        patches.patch("quart.app:Quart.asgi_app", _around_async_handler)
     if is_wanted("flask"):
-        patches.patch("flask.app:Flask.__call__", partial(wsgi.around, webhooks))
-        patches.patch("flask.app:Flask.dispatch_request", _opening)
+        patches.patch("flask.app:Flask.__call__", as_wsgi)
+        patches.patch("flask.app:Flask.dispatch_request", _around_handler)
     if is_wanted("django"):
         handlers = "django.core.handlers"
-        patches.patch(f"{handlers}.wsgi:WSGIHandler.__call__", partial(wsgi.around, webhooks))
-        patches.patch(
-            f"{handlers}.asgi:ASGIHandler.__call__", partial(asgi.around, webhooks, opens=False)
-        )
-        patches.patch(f"{handlers}.base:BaseHandler._get_response", _opening)
-        patches.patch(f"{handlers}.base:BaseHandler._get_response_async", _opening_async)
+        patches.patch(f"{handlers}.wsgi:WSGIHandler.__call__", as_wsgi)
+        patches.patch(f"{handlers}.asgi:ASGIHandler.__call__", as_asgi)
+        patches.patch(f"{handlers}.base:BaseHandler._get_response", _around_handler)
+        patches.patch(f"{handlers}.base:BaseHandler._get_response_async", _around_async_handler)
     if is_wanted("celery"):
         patches.patch(
             "celery.app.trace:build_tracer",
@@ -38,19 +41,22 @@ def hook_servers(patches: LazyPatches, is_wanted: Callable[[str], bool]) -> None
         patches.patch("concurrent.futures.thread:ThreadPoolExecutor.submit", threads.around_submit)
 
 
-def _opening(original: Method) -> Method:
+def _around_handler(original: Method) -> Method:
     def call(*args: Any, **kwargs: Any) -> Any:
-        if delivery := current_delivery.get():
-            delivery.open()
-        return original(*args, **kwargs)
+        with _handling():
+            return original(*args, **kwargs)
 
     return call
 
 
-def _opening_async(original: Method) -> Method:
+def _around_async_handler(original: Method) -> Method:
     async def call(*args: Any, **kwargs: Any) -> Any:
-        if delivery := current_delivery.get():
-            delivery.open()
-        return await original(*args, **kwargs)
+        with _handling():
+            return await original(*args, **kwargs)
 
     return call
+
+
+def _handling() -> AbstractContextManager[None]:
+    delivery = current_delivery.get()
+    return delivery.handling() if delivery else nullcontext()

@@ -12,7 +12,7 @@ from ..catalogue import senders
 from ..contract.canonical import encodable
 from ..contract.logs import log
 from ..recording.unseen import note_unseen
-from .delivery import Delivery
+from .delivery import Delivery, is_recorded
 
 # A larger body is not searched for an id. One of this size takes about a millisecond.
 MAX_BODY = 1 << 20
@@ -29,25 +29,42 @@ class Source(NamedTuple):
     path: tuple[str, ...] = ()
 
 
-class Arrival(NamedTuple):
-    """A request of which only the head has been read. Its headers' names are in lower case."""
+class Webhook(Delivery):
+    """It watches the app read the body, and never reads any itself.
 
-    sources: list[Source]
-    headers: Mapping[str, str]
+    A middleware may have read it already, and one more read would then never end.
+    """
 
-    @property
-    def needs_body(self) -> bool:
-        length = self.headers.get("content-length", "")
-        is_too_large = length.isdecimal() and (len(length) > 9 or int(length) > MAX_BODY)
-        is_json = "json" in self.headers.get("content-type", "").lower()
-        return is_json and not is_too_large and any(each.path for each in self.sources)
+    def __init__(self, sources: list[Source], headers: Mapping[str, str]) -> None:
+        self._sources = [each for each in sources if each.header or _may_be_searched(headers)]
+        self._headers = headers
+        self._pieces: list[bytes] = []
+        self._size = 0
+        self.wants_body = any(each.path for each in self._sources)
+        super().__init__(sources[-1].name if sources else "request", self._id_in(b""))
 
-    def delivery(self, body: bytes = b"") -> Delivery:
-        for source in self.sources:
-            found = self.headers[source.header] if source.header else _field(body, source.path)
+    def was_read(self, piece: bytes, *, is_last: bool) -> None:
+        if not self.wants_body:
+            return
+        self._size += len(piece)
+        self._pieces.append(piece)
+        if self._size > MAX_BODY:
+            self.wants_body, self._pieces = False, []
+        elif is_last or str(self._size) == self._headers.get("content-length"):
+            body, self.wants_body, self._pieces = b"".join(self._pieces), False, []
+            if found := self._id_in(body):
+                self.identify(found)
+
+    def _id_in(self, body: bytes) -> str | None:
+        for source in self._sources:
+            found = self._headers[source.header] if source.header else _field(body, source.path)
             if 0 < len(found) <= _MAX_ID:
-                return Delivery(source.name, encodable(found))
-        return Delivery("request", None)
+                return encodable(found)
+        return None
+
+
+def _may_be_searched(headers: Mapping[str, str]) -> bool:
+    return "json" in headers.get("content-type", "").lower()
 
 
 class Webhooks:
@@ -62,17 +79,20 @@ class Webhooks:
         }
         self._id_headers = {x.header for x in (*self._own, *self._by_sign.values())} - {""}
 
-    def arrival(
+    def delivery(
         self, method: str, headers: Mapping[str, str], url: Callable[[], str]
-    ) -> Arrival | None:
-        """None for a request that is no delivery. What it writes is recorded all the same."""
+    ) -> Webhook | None:
+        """None for a request that is no delivery, though what it writes is still recorded.
+
+        The headers' names are in lower case.
+        """
         if method in _SAFE_METHODS and self._id_headers.isdisjoint(headers):
             return None
         if self._excluded and any(each.search(url()) for each in self._excluded):
             return None
         sources = [each for each in self._own if each.path or each.header in headers]
         sources += [source for sign, source in self._by_sign.items() if sign in headers]
-        return Arrival(sources, headers)
+        return Webhook(sources, headers) if is_recorded() else None
 
 
 def _source(name: str, place: str) -> Source:
@@ -110,9 +130,11 @@ def listed(setting: str) -> list[str]:
 
 def _field(body: bytes, path: tuple[str, ...]) -> str:
     """The text or the whole number at this path of a JSON body. Empty if there is none."""
+    if not body:
+        return ""
     try:
         found = _decoder(path).decode(body)
-    except (ValueError, RecursionError):
+    except (msgspec.DecodeError, ValueError, RecursionError):
         return ""
     for _ in path:
         found = found.value

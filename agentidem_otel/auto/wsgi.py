@@ -1,27 +1,27 @@
-"""Each request to a WSGI app as a delivery. A hook further in opens its invocation."""
+"""Each request to a WSGI app as a delivery."""
 
-import io
 from collections.abc import Iterable, Iterator
 from typing import Any
 from wsgiref.util import request_uri
 
 from ..taps.patching import Method
-from .delivery import Delivery, is_recorded, is_within_a_delivery
-from .webhooks import MAX_BODY, Webhooks
+from .delivery import Delivery, is_within_a_delivery
+from .webhooks import Webhook, Webhooks
 
 Environ = dict[str, Any]
 
 
 def around(webhooks: Webhooks, original: Method) -> Method:
     def call(app: Any, environ: Environ, start_response: Method) -> Any:
-        arrival = webhooks.arrival(
+        delivery = webhooks.delivery(
             environ.get("REQUEST_METHOD", "GET"),
             _headers(environ),
             lambda: request_uri(environ, include_query=False),
         )
-        if arrival is None or is_within_a_delivery() or not is_recorded():
+        if delivery is None or is_within_a_delivery():
             return original(app, environ, start_response)
-        delivery = arrival.delivery(_read_ahead(environ) if arrival.needs_body else b"")
+        if delivery.wants_body:
+            environ["wsgi.input"] = _Input(delivery, environ["wsgi.input"])
 
         def start_reply(status: str, *args: Any, **kwargs: Any) -> Any:
             delivery.has_failed = status.startswith("5")
@@ -41,40 +41,34 @@ def _headers(environ: Environ) -> dict[str, str]:
     }
 
 
-def _read_ahead(environ: Environ) -> bytes:
-    """The body, unless it is too large. The app can still read all of it."""
-    length = environ.get("CONTENT_LENGTH", "")
-    if not length.isdecimal() and not environ.get("wsgi.input_terminated"):
-        return b""  # reading might never end
-    wanted = int(length) if length.isdecimal() else MAX_BODY + 1
-    stream, body, error = environ["wsgi.input"], bytearray(), None
-    try:
-        while len(body) < wanted and (piece := stream.read(wanted - len(body))):
-            body += piece
-    except Exception as failure:
-        error = failure
-    is_whole = len(body) <= MAX_BODY
-    environ["wsgi.input"] = io.BufferedReader(_Input(body, None if is_whole else stream, error))
-    return bytes(body) if is_whole else b""
+class _Input:
+    """The request's body, which shows the delivery whatever the app reads of it."""
 
+    def __init__(self, delivery: Webhook, stream: Any) -> None:
+        self._delivery = delivery
+        self._stream = stream
 
-class _Input(io.RawIOBase):
-    """What was read ahead; then the error that stopped us, or the rest of the stream."""
+    def read(self, size: int | None = None) -> bytes:
+        piece: bytes = self._stream.read() if size is None else self._stream.read(size)
+        is_all = size is None or size < 0
+        self._delivery.was_read(piece, is_last=is_all or (not piece and size != 0))
+        return piece
 
-    def __init__(self, start: bytearray, rest: Any, error: Exception | None) -> None:
-        self._start, self._rest, self._error = io.BytesIO(start), rest, error
-
-    def readable(self) -> bool:
-        return True
+    def readline(self, size: int | None = None) -> bytes:
+        line: bytes = self._stream.readline() if size is None else self._stream.readline(size)
+        self._delivery.was_read(line, is_last=not line and size != 0)
+        return line
 
     def readinto(self, buffer: Any) -> int:
-        if size := self._start.readinto(buffer):
-            return size
-        if self._error is not None:
-            raise self._error
-        piece = b"" if self._rest is None else self._rest.read(len(buffer))
+        piece = self.read(len(buffer))
         buffer[: len(piece)] = piece
         return len(piece)
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self.readline, b"")
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 class _Reply:
@@ -88,11 +82,14 @@ class _Reply:
         with self._delivery.running():
             pieces = iter(self._pieces)
         while True:
-            with self._delivery.running():
+            with self._delivery.running(), self._delivery.as_parent():
                 piece = next(pieces, None)
             if piece is None:
                 return
             yield piece
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._pieces, name)
 
     def close(self) -> None:
         with self._delivery.running():

@@ -65,6 +65,8 @@ def configure(
         known = _destinations.setdefault(provider, set())
         wanted: dict[object, SpanProcessor] = {}
         exporters = _exporter_names(default_to_otlp=is_new and file is None and not endpoint)
+        if is_new and (unknown := exporters - {"otlp", "console", "none"}):
+            log.warning("configure() knows otlp, console and none; ignoring %s", sorted(unknown))
         by_environment = "otlp" in exporters and not _may_export_otlp(provider)
         sends_otlp = (endpoint or by_environment) and ("otlp", endpoint) not in known
         if sends_otlp and (processor := _otlp_processor(endpoint, protocol)):
@@ -141,8 +143,6 @@ def _new_provider(service_name: str | None) -> TracerProvider:
 def _exporter_names(*, default_to_otlp: bool) -> set[str]:
     setting = os.environ.get("OTEL_TRACES_EXPORTER", "")
     names = {name.strip().lower() for name in setting.split(",")} - {""}
-    if unknown := names - {"otlp", "console", "none"}:
-        log.warning("configure() knows otlp, console and none; ignoring %s", sorted(unknown))
     return names or ({"otlp"} if default_to_otlp or otlp_setting("ENDPOINT") else set())
 
 

@@ -23,7 +23,7 @@ def start_span(
     try:
         parent = parent or framework_context() or context.get_current()
         if attr.DELIVERY_ID in attributes:
-            attributes = _with_delivery_masked(attributes)
+            attributes = with_delivery_masked(attributes)
         return tracer.start_span(name, parent, attributes=attributes)
     except Exception:
         log.exception("could not start the span of %s", name)
@@ -49,13 +49,13 @@ def end_span(
         span.set_attributes(at_end)
         if getattr(span, "dropped_attributes", 0):
             # Past its limit the SDK evicts the oldest attributes, which are ours.
-            span.set_attributes(_with_delivery_masked({**at_start, **at_end}))
+            span.set_attributes(with_delivery_masked({**at_start, **at_end}))
         span.end(end_time)
     except Exception:
         log.exception("could not end a span")
 
 
-def _with_delivery_masked(attributes: Attributes) -> Attributes:
+def with_delivery_masked(attributes: Attributes) -> Attributes:
     delivery = attributes.get(attr.DELIVERY_ID)
     return attributes | {attr.DELIVERY_ID: _shown_delivery(delivery)} if delivery else attributes
 

@@ -21,7 +21,7 @@ SECRET = "whsec_placeholder"
 
 
 def environment(*, beside=(), without=(), **settings):
-    """Nothing is exported unless the settings say so. Of other instrumentors, only `beside` load."""
+    """Only what the settings say is exported. Of other instrumentors, only those `beside` load."""
     installed = {each.name for each in entry_points(group="opentelemetry_instrumentor")}
     others = (installed | {"langchain", "openai_agents"}) - {"agentidem", *beside}
     ours = {f"OTEL_{signal}_EXPORTER": "none" for signal in ("TRACES", "METRICS", "LOGS")}

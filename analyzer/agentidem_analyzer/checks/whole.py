@@ -16,8 +16,8 @@ _MAX_DAMAGED_SPANS_NAMED = 20
 
 _REPAIR = "Repair or export again what could not be read. The rest has been analyzed."
 _HOOK_IT = (
-    "Upgrade that library. To accept that no request is recorded, use configure(clients=False), or "
-    "--no-clients under test."
+    "Correct that setting, or upgrade that library. To accept that no request is recorded, use "
+    "configure(clients=False), or --no-clients under test."
 )
 _NOT_SEALED = "Nothing is known to be lost, but no seal proves it, and sealed evidence is required."
 _SEAL_IT = "Run each delivery in `with invocation(...)`, and export from the start of the process."
@@ -42,8 +42,8 @@ def unreadable(problem: Problem) -> Finding:
 
 def _unhooked(service: str, why: str) -> Finding:
     message = (
-        f"A client library could not be hooked{f' in {service}' if service else ''} ({why}). "
-        "Requests through it were not recorded, so a resend could be hidden."
+        f"A hook or a setting could not be used{f' in {service}' if service else ''} ({why}). "
+        "What needs it was not recorded, so a repeat could be hidden."
     )
     return finding("incomplete_evidence", message, fix=_HOOK_IT, service=service or None)
 
