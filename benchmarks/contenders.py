@@ -10,11 +10,16 @@ from agentidem_analyzer.engine.compiled import SWITCH_OFF
 from .inputs import Input
 from .measure import Cost, run
 
+_RULES = {
+    "tools": "refund:payment_id",
+    **dict.fromkeys(("openinference", "everything"), "refund:charge"),
+}
+
 
 def analyze(given: Input, *options: str, memory: bool = False, pure: bool = False) -> Cost:
     command = [sys.executable, "-m", "agentidem_analyzer", "analyze", "--json", str(given.path)]
-    if given.shape == "tools":
-        command += ["--write", "refund:payment_id"]
+    if rule := _RULES.get(given.shape):
+        command += ["--write", rule]
     env = os.environ | {SWITCH_OFF: str(pure)}
     cost, output = run([*command, *options], exits=(0, 1), memory=memory, env=env)
     report, truth = json.loads(output), given.truth
@@ -36,7 +41,8 @@ def analyze(given: Input, *options: str, memory: bool = False, pure: bool = Fals
 
 
 def duckdb(given: Input) -> Cost:
-    cost, output = run([sys.executable, "-m", "benchmarks.baseline_duckdb", str(given.path)])
+    query = [sys.executable, "-m", "benchmarks.baseline_duckdb", str(given.path), given.shape]
+    cost, output = run(query)
     check(given, "duplicates by DuckDB", int(output), given.truth.duplicates)
     return cost
 

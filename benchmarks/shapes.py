@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from .generate import DUPLICATE_RATE, Generator
 from .otlp_text import escaped, text
+from .recorded import SET_UPS, Recorded
 from .shop import REFUND
 
 
@@ -66,6 +67,8 @@ class ToolSpans(Generator):
         return self._child("execute_tool refund", attributes)
 
 
-def generator_for(shape: str, seed: int = 1) -> Generator:
+def generator_for(shape: str, seed: int = 1) -> Generator | Recorded:
+    if shape in SET_UPS:
+        return Recorded(shape, seed)
     special = {"identity": HotIdentity, "trace": GiantTrace, "tools": ToolSpans}
     return special[shape]("mixed", seed) if shape in special else Generator(shape, seed)
