@@ -30,7 +30,8 @@ _LISTS = {
 _WITH_A_HOST = re.compile(r"\s*([A-Za-z]+\s+)?https?://")
 _CHOICES = {"kind": ("write", "read"), "match": ("exact", "loose")}
 _UNITS = ("s", "ms", "us", "ns")
-_KEYS = ("kind", "identity", "idempotency_key", "key_lifetime", "effect_id", "match", "idempotent")
+_FLAGS = ("idempotent", "guess")
+_KEYS = ("kind", "identity", "idempotency_key", "key_lifetime", "effect_id", "match", *_FLAGS)
 
 
 class ConfigError(ValueError):
@@ -162,6 +163,8 @@ def with_specs(
     for spec in _as_list(write):
         name, identity = _parse_spec(spec)
         known = rules.get(name, ToolRule())
+        if known.guess:  # the spec confirms only what it says
+            known = replace(known, identity=None, guess=False)
         rules[name] = replace(
             known, kind="write", identity=identity or known.identity, from_command_line=True
         )
@@ -196,6 +199,8 @@ def _finished(rules: dict[str, ToolRule]) -> dict[str, ToolRule]:
     return {
         name: replace(_without_key(rule), for_requests=rule.for_requests or is_http_name(name))
         for name, rule in rules.items()
+        # What is taken for a read is never checked, and under test is really sent.
+        if not (rule.guess and rule.kind == "read")
     }
 
 
@@ -297,7 +302,7 @@ def _rule(entry: Any, place: str) -> ToolRule:
     )
     settings: dict[str, Any] = {}
     for key, value in entry.items():
-        if key == "idempotent":
+        if key in _FLAGS:
             valid, expected = isinstance(value, bool), "true or false"
         elif key == "identity":
             paths = value.split(",") if isinstance(value, str) else value

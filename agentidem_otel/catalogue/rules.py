@@ -24,6 +24,11 @@ def is_http_name(name: str) -> bool:
     return _HTTP_NAME.match(name) is not None
 
 
+def words_in(name: str) -> list[str]:
+    """Those of `get_user` or of `getUser`, in lower case."""
+    return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
+
+
 @dataclass(frozen=True, kw_only=True)
 class ToolRule:
     """How to take a tool's calls, or a request. The fields are the keys of its config table."""
@@ -37,6 +42,8 @@ class ToolRule:
     idempotent: bool = False
     # In seconds.
     key_lifetime: float | None = None
+    # Nobody has checked it, so it may raise doubt, but proves nothing and clears nothing.
+    guess: bool = False
     # Named by `--write` or `write=`, and not only in a file, so it is expected in this very input.
     from_command_line: bool = False
     # It names a request, and no tool.

@@ -65,12 +65,18 @@ class RequestRules:
     def has_paths_for(self, method: str) -> bool:
         return any(name.upper().split()[0] == method for name in self._patterns)
 
-    def match(self, name: str, *, method: str, shown_path: str) -> Matched | None:
+    def match(
+        self, name: str, *, method: str, shown_path: str, or_a_guess: bool = False
+    ) -> Matched | None:
+        """A guess is only for spans with no body. It knows less than a hook that saw one."""
         # An AWS action may be given with its service, as in `SQS.SendMessage`.
         for known, rule in self.rules.items():
-            if not is_http_name(known) and name in (known, known.rpartition(".")[2]):
+            is_named = not is_http_name(known) and name in (known, known.rpartition(".")[2])
+            if is_named and (or_a_guess or not rule.guess):
                 return Matched(known, rule, {})
         for known, pattern in self._patterns.items():
+            if self.rules[known].guess and not or_a_guess:
+                continue
             if found := pattern.fullmatch(f"{method} {shown_path}"):
                 names = _PLACEHOLDER.findall(known)
                 values = zip(names, found.groups(), strict=True)

@@ -67,7 +67,7 @@ def test_from_no_config_to_a_finding(tmp_path):
     assert "agentidem-otel init" in command("analyze", DUPLICATE, cwd=tmp_path).stdout
     listed = command("init", DUPLICATE, cwd=tmp_path).stdout
     assert "get_payment" in listed
-    assert 'identity = ["payment_id"]  # guess' in (tmp_path / "agentidem.toml").read_text()
+    assert 'identity = ["payment_id"]' in (tmp_path / "agentidem.toml").read_text()
     assert command("analyze", DUPLICATE, "--bundle", "b", cwd=tmp_path).returncode == 1
     assert command("analyze", "b/spans.jsonl", cwd=tmp_path).returncode == 1
     assert_refused(command("init", DUPLICATE, cwd=tmp_path), "exists already")

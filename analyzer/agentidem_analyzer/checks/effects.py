@@ -12,7 +12,7 @@ the write has the effects of its worst step.
 This is the only definition of an attempt that repeats an effect.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal, NamedTuple
@@ -53,6 +53,8 @@ class Effect:
     attempts: list[Record] = field(default_factory=list)
     effect_hash: str = ""
     confirmed: bool = False
+    # Why it is not confirmed, though a tool's call returned: see `tool_calls`.
+    doubt: str = ""
     # Why its later attempts are taken to have made nothing new, in words for the report.
     rests_on: set[str] = field(default_factory=set)
 
@@ -122,18 +124,32 @@ def _is_bare_request(record: Record) -> bool:
     return facts is not None and not (facts.call or facts.rule or facts.only_idempotent)
 
 
-def count_effects(records: Iterable[Record], key_lifetime: int) -> list[Effect]:
-    """The effects of some ordered records. Two effects are never merged afterwards."""
+def count_effects(
+    records: Iterable[Record],
+    key_lifetime: int,
+    doubt: Callable[[list[Effect]], None] | None = None,
+) -> list[Effect]:
+    """The effects of some ordered records. Two effects are never merged afterwards.
+
+    `doubt` is given those of each step, and may take back the confirmation of some.
+    """
+
+    def effects_of(attempts: list[Record]) -> list[Effect]:
+        effects = _effects_of(attempts, key_lifetime)
+        if doubt:
+            doubt(effects)
+        return effects
+
     attempts = sorted(filter(is_live, records), key=_turn)
     if not any(attempt.request for attempt in attempts):
-        return _effects_of(attempts, key_lifetime)
+        return effects_of(attempts)
     steps: dict[int | None, list[Record]] = {}
     for attempt in _without_ids_of_containers(attempts):
         steps.setdefault(attempt.request.step if attempt.request else None, []).append(attempt)
     # An attempt that was seen to send nothing may have made its effect in another way.
     unseen = steps.pop(None, [])
     groups = [sorted(each + unseen, key=_turn) for each in steps.values()] or [unseen]
-    counted = (_without_unproven(_effects_of(each, key_lifetime)) for each in groups)
+    counted = (_without_unproven(effects_of(each)) for each in groups)
     return max(counted, key=_gravity)
 
 

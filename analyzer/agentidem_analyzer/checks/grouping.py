@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
@@ -13,6 +14,7 @@ from ..model.records import Record, Settings
 from .effects import Bounds, Effect, count_effects, is_live, with_own_errors_in_doubt
 from .probes import Disagreement, apply_probes
 from .sends import with_sends
+from .tool_calls import KnownTools
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -146,24 +148,30 @@ def by_scope(records: list[Record]) -> Iterable[list[Record]]:
 
 
 def logical_writes(
-    records: Iterable[Record], settings: Settings, identity_of: IdentityOf = _own_identity
+    records: Iterable[Record],
+    settings: Settings,
+    identity_of: IdentityOf = _own_identity,
+    tools: KnownTools | None = None,
 ) -> Iterator[LogicalWrite]:
     """Group ordered records by write key, currency and `--window`, and count their effects."""
     for same_identity in across_scopes(filter(is_about_a_write, records), settings, identity_of):
         for same_scope in by_scope(same_identity):
             for same_currency in _by_currency(same_scope):
-                yield from _in_each_window(same_currency, settings)
+                yield from _in_each_window(same_currency, settings, tools)
 
 
-def _in_each_window(records: list[Record], settings: Settings) -> Iterator[LogicalWrite]:
+def _in_each_window(
+    records: list[Record], settings: Settings, tools: KnownTools | None
+) -> Iterator[LogicalWrite]:
     made_earlier = 0
     for in_window in by_window(records, settings.window):
         group = with_sends(with_own_errors_in_doubt(in_window))
-        effects = count_effects(group, settings.key_lifetime)
+        doubt = partial(tools.doubt, in_window) if tools else None
+        effects = count_effects(group, settings.key_lifetime, doubt)
         if len(effects) == 1 and all(x.basis == attr.OWN_ERROR for x in effects[0].attempts):
             # One key ties those errors, so they hide no repeat, and stand as the spans give them.
             group = with_sends(in_window)
-            effects = count_effects(group, settings.key_lifetime)
+            effects = count_effects(group, settings.key_lifetime, doubt)
         probed = apply_probes(group, effects, made_earlier)
         made_earlier += probed.bounds.most
         yield LogicalWrite(group, effects, probed.bounds, probed.surplus, probed.shortfall)

@@ -18,6 +18,7 @@ from .anomalies.missing_identity import SameNameWrites, WriteNames
 from .anomalies.tool_rules import has_partial_identity
 from .grouping import WriteKey
 from .invocation import Edges, InvocationResult
+from .tool_calls import KnownTools
 from .trust import Replay
 
 
@@ -113,6 +114,10 @@ class Context:
     write_names: WriteNames
     completeness: Completeness
     replays: frozenset[Replay] = frozenset()
+
+    @property
+    def known_tools(self) -> KnownTools:
+        return KnownTools(self.tools.rules, self.write_names.seen_writing)
 
 
 def request_context(

@@ -187,7 +187,7 @@ def _judge(records: list[Record], context: Context) -> _Judged:
     settings = context.settings
     judged = _Judged(list(check_approvals(records, settings)))
     partial = records[0].name in context.tools_with_partial_identity
-    for write in logical_writes(records, settings):
+    for write in logical_writes(records, settings, tools=context.known_tools):
         if _is_excused(write.records, settings):
             judged.findings += (x for x in check_probes(write) if x.code == "missing_effect")
             continue

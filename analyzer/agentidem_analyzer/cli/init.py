@@ -130,8 +130,7 @@ def _write_rules(
     width = max(len(visible(name)) for name in ("tool", *tools))
     print(f"{'tool':{width}}  {'spans':>7}  guess  arguments")
     for name, seen in tools.items():
-        arguments = visible(", ".join(sorted(seen.arguments))) or "(none recorded)"
-        kind = starter.guess_kind(name)
+        arguments, kind = starter.arguments_of(seen), starter.guess_kind(name)
         print(f"{visible(name):{width}}  {seen.calls or seen.requests:7,}  {kind:5}  {arguments}")
     option = "" if out == configs.find_config() else f" with --config {out}"
     wrote = f"Wrote {out}. Check its guesses, then run `agentidem-otel analyze` again{option}."

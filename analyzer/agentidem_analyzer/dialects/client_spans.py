@@ -83,8 +83,10 @@ def read(span: Span, rules: RequestRules) -> Record | None:
     kind, is_idempotent = (meaning.kind, meaning.idempotent) if meaning else (attr.READ, False)
     kind = attr.READ if is_a_plain_read else kind
     rule = None
-    if rules and not (rule := rules.match(name, method=request.method, shown_path=path.shown)):
-        rule = rules.match(span.name, method="", shown_path="") if action else None
+    if rules:
+        rule = rules.match(name, method=request.method, shown_path=path.shown, or_a_guess=True)
+        if action and not rule:
+            rule = rules.match(span.name, method="", shown_path="", or_a_guess=True)
     if (rule.rule.kind.upper() if rule else kind) != attr.WRITE:
         return None
     http_status = contract.count(_first(attributes, attr.HTTP_STATUS, "http.status_code"))
@@ -119,7 +121,7 @@ def read(span: Span, rules: RequestRules) -> Record | None:
         server=f"{request.host}:{request.port or ''}",
         http_status=http_status,
         rule=rule.label if rule else "",
-        needs_proof=rule is None,
+        needs_proof=rule is None or rule.rule.guess,
         hidden_resends=contract.count(attributes.get("retry_attempts")) or 0,
         resend_number=contract.count(attributes.get("http.request.resend_count")) or 0,
     )

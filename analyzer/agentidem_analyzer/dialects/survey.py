@@ -3,7 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, Self
+
+from msgspec import Struct
 
 from agentidem_otel import attributes as attr
 from agentidem_otel.catalogue.lookup import Catalogue
@@ -12,6 +15,7 @@ from agentidem_otel.channels.rules import RequestRules
 
 from ..model.merging import Mergeable
 from ..model.records import Record, Settings, Span
+from ..model.resends import each_span_once
 from . import client_spans, contract, tools
 from .frameworks import openinference
 from .services import Services
@@ -37,6 +41,8 @@ class ToolSeen(Mergeable):
     # How many of CrewAI's runs were given it, and how many of its calls have a span of CrewAI's.
     crews: int = 0
     calls_by_crews: int = 0
+    # How many of its spans have an identity under a rule that names no field. Only `survey` counts.
+    comparable: int = 0
 
     @property
     def is_a_request(self) -> bool:
@@ -70,36 +76,67 @@ def _paths(captured: str | None, wanted: list[str | None]) -> list[str]:
     return paths_in(value) + [path for path in wanted if path and find(value, path) is not ABSENT]
 
 
+class _Sighting(Struct, gc=False):
+    """A span to be counted, once its copies are known."""
+
+    trace_id: str
+    span_id: str
+    start: int
+    name: str
+    # Empty for a request that our hooks recorded.
+    layer: str
+    is_comparable: bool
+    is_unmarked: bool = False
+
+
 def survey(
     spans: Iterable[Span], catalogue: Catalogue, *, to_the_first: bool = False
 ) -> dict[str, ToolSeen]:
     """For `init`: every tool, traced function and request that could be given a rule."""
     seen: defaultdict[str, ToolSeen] = defaultdict(ToolSeen)
     rules, services = RequestRules(None, catalogue), Services(Settings(catalogue=catalogue))
+    sightings: list[_Sighting] = []
+    # The spans that have a request inside them. A client span among these is that same request.
+    around_requests: set[tuple[str, str]] = set()
+
+    def sight(record: Record, *, is_comparable: bool) -> None:
+        ids, layer = (
+            (record.trace_id, record.span_id, record.start),
+            record.layer if record.foreign else "",
+        )
+        sightings.append(_Sighting(*ids, record.name, layer, is_comparable, record.is_a_guess))
+        seen[record.name].note_fields(record)
+
     for span in spans:
         own = contract.parse(span, [])
         if isinstance(own, Record) and (facts := own.request):
+            around_requests.add((own.trace_id, own.parent_id))
             services.correct_kind(own, facts)
             services.describe_write(own, facts)
             # One that the catalogue lists needs no rule.
             if facts.kind == attr.WRITE and not (facts.in_operation or facts.is_listed):
-                seen[own.name].requests += 1
-                seen[own.name].note_fields(own)
+                sight(own, is_comparable=bool(own.identity_hash))
         elif own is None and (found := tools.recognise(span)):
             layer, tool = found
             call = tools.as_record(span, layer, tool)
             has_fields = bool(_paths(call.arguments, []))
             if tool.is_a_call and not tool.is_a_step and (tool.is_a_tool or has_fields):
-                seen[tool.name].calls += 1
-                seen[tool.name].unmarked_calls += not tool.is_a_tool
-                seen[tool.name].dialects.add(layer)
-                seen[tool.name].note_fields(call)
+                sight(call, is_comparable=bool(tools.under_rule(call, ToolRule()).identity_hash))
         elif own is None and openinference.CREW in span.attributes:
             for name in openinference.tools_of_a_crew(span):
                 seen[name].crews += 1
         elif own is None and (request := client_spans.read(span, rules)) and not request.idempotent:
-            seen[request.name].requests += 1
-            seen[request.name].dialects.add(client_spans.LAYER)
+            around_requests.add((request.trace_id, request.parent_id))
+            sight(request, is_comparable=False)
         if seen and to_the_first:
             break
-    return dict(sorted(seen.items()))
+    for each in each_span_once(sightings, attrgetter("is_comparable", "name", "layer")):
+        if each.layer == client_spans.LAYER and (each.trace_id, each.span_id) in around_requests:
+            continue
+        tool_seen, is_a_request = seen[each.name], each.layer in ("", client_spans.LAYER)
+        tool_seen.requests += is_a_request
+        tool_seen.calls += not is_a_request
+        tool_seen.unmarked_calls += each.is_unmarked
+        tool_seen.comparable += each.is_comparable
+        tool_seen.dialects.update(filter(None, [each.layer]))
+    return {name: x for name, x in sorted(seen.items()) if x.calls or x.requests or x.crews}

@@ -86,7 +86,7 @@ def check_history(
     else:
         unplaced = bool(context.completeness.unplaced_gaps)
         has_gaps = any(part.has_gaps or (unplaced and not part.sealed) for part in parts)
-    history = History(records, context.settings, _succeeded(parts), has_gaps)
+    history = History(records, context.settings, _succeeded(parts), has_gaps, context.known_tools)
     for position, invariant in enumerate(invariants):
         if invariant.per != per or invariant.only_counts_repeats:
             continue
@@ -118,7 +118,8 @@ def check_repeats(
                 tally.histories += 1
                 continue
             ordered = in_causal_order(without_other_views(in_order(group)))
-            verdict = evaluate(invariant, History(ordered, context.settings))
+            history = History(ordered, context.settings, tools=context.known_tools)
+            verdict = evaluate(invariant, history)
             tally.add(verdict, _identity_of(ordered), ordered)
 
 

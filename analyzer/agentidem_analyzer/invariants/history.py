@@ -9,6 +9,7 @@ from agentidem_otel import attributes as attr
 from ..checks.effects import Bounds
 from ..checks.findings import has_default_identity
 from ..checks.grouping import IdentityOf, LogicalWrite, logical_writes
+from ..checks.tool_calls import KnownTools
 from ..model.records import Record, Settings
 from ..model.report import Effects
 
@@ -111,11 +112,13 @@ class History(Sequence[Step]):
         settings: Settings,
         succeeded: bool | None = None,
         has_gaps: bool = False,
+        tools: KnownTools | None = None,
     ) -> None:
         self.has_gaps = has_gaps
         self.succeeded = succeeded
         self._records = records
         self._settings = settings
+        self._tools = tools
         self._steps = [Step(each) for each in records if each.kind in (attr.READ, attr.WRITE)]
 
     @overload
@@ -157,7 +160,7 @@ class History(Sequence[Step]):
 def writes_in(history: History, name: str | None) -> Iterator[LogicalWrite]:
     """The logical writes of a history, with their effects counted."""
     records = [record for record in history._records if name in (None, record.name)]
-    return logical_writes(records, history._settings, identity_of=_joined_by_key(records))
+    return logical_writes(records, history._settings, _joined_by_key(records), history._tools)
 
 
 def _joined_by_key(records: list[Record]) -> IdentityOf:

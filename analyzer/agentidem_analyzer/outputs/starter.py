@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from agentidem_otel.catalogue.config import Columns, text_of
-from agentidem_otel.catalogue.rules import is_http_name
+from agentidem_otel.catalogue.rules import is_http_name, words_in
 from agentidem_otel.contract.identity import is_key_name
 
 from ..checks.findings import plural
@@ -31,7 +31,14 @@ _SIGNS_OF_A_WRITE = re.compile(
 )
 
 # Tools that a framework adds to end a turn or to hand it over.
-_OF_A_FRAMEWORK = ("final_answer", "final_result", "transfer_to_agent", "exit_loop", "handoff")
+_OF_A_FRAMEWORK = (
+    "final_answer",
+    "final_output",
+    "final_result",
+    "transfer_to_agent",
+    "exit_loop",
+    "handoff",
+)
 _IF_IT_WRITES = "# It is a traced function, and no tool. If it makes an effect itself:\n"
 
 # A table's heading, with the comments just above it.
@@ -39,7 +46,8 @@ _HEADING = re.compile(r"^(?:[ \t]*#.*\n)*[ \t]*\[+\s*([\w-]+).*\]", re.MULTILINE
 _RULES = ("tools", "requests")
 
 _HEADER = """\
-# Tool rules for agentidem-otel. Each line marked "guess" was guessed from a name: check it.
+# Tool rules for agentidem-otel, guessed from names. Check each, and then delete its guess = true.
+# Until then a "write" only raises doubt, and a "read" counts for nothing.
 #
 #   kind             "write" if the tool changes anything, else "read"
 #   identity         the arguments that make two calls one effect; without it, all of them
@@ -47,18 +55,31 @@ _HEADER = """\
 #   effect_id        the field of the result that names the thing made
 #   match            "loose" also takes "$222.00" for "222"
 """
+_ANY_HEADER = re.compile(
+    r"^# Tool rules for agentidem-otel.*\n(?:#.*\n)*?#   match .*\n", re.MULTILINE
+)
+_GUESS = "guess = true"
 
 
 def guess_kind(name: str) -> str:
     """Only a suggestion, which the user confirms. A write taken for a read is never checked."""
     name = name.rstrip("/").rpartition("/")[2] if is_http_name(name) else name
-    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
+    words = words_in(name)
     only_looks = (
         words
         and _READ_VERBS.fullmatch(words[0])
         and not any(map(_SIGNS_OF_A_WRITE.fullmatch, words))
     )
     return "read" if only_looks or name in _OF_A_FRAMEWORK else "write"
+
+
+def arguments_of(seen: ToolSeen) -> str:
+    """Their names; or, where the spans show none, whether `analyze` has anything to compare."""
+    if names := visible(
+        ", ".join(sorted(seen.arguments - {"path"} if seen.is_a_request else seen.arguments))
+    ):
+        return names
+    return "(compared as a whole)" if seen.comparable else "(none recorded)"
 
 
 def starter_config(tools: Mapping[str, ToolSeen]) -> str:
@@ -126,7 +147,7 @@ def add_to(path: Path, tables: str) -> None:
 
 def without_rules(path: Path) -> str:
     """The text of a valid config, less its rules and the comments on them."""
-    text = text_of(path).replace(_HEADER, "")
+    text = _ANY_HEADER.sub("", text_of(path))
     headings = list(_HEADING.finditer(text))
     ends = [*(each.start() for each in headings), len(text)]
     tables = zip(headings, ends[1:], strict=True)
@@ -140,18 +161,17 @@ def without_rules(path: Path) -> str:
 
 
 def _request_table(name: str, seen: ToolSeen) -> str:
-    fields = sorted(seen.arguments - {"path"})
-    is_bare = client_spans.LAYER in seen.dialects
-    if is_bare and is_http_name(name):  # with no body, an id in the path is all there is to go by
-        name = _with_named_ids(name)
-    listed = visible(", ".join(fields)) or "none recorded"
     lines = [
-        f"# {plural(seen.requests, 'request')}; fields: {listed}",
+        f"# {plural(seen.requests, 'request')}; fields: {arguments_of(seen)}",
         f"[requests.{_toml(name)}]",
-        f"kind = {_toml(guess_kind(name))}  # guess",
+        f"kind = {_toml(guess_kind(name))}",
+        _GUESS,
     ]
-    if is_bare and "{" not in name:
+    if client_spans.LAYER in seen.dialects:
         lines.append(f"# To record its fields, {client_spans.SETTING}.")
+        # The id may be only that of a session or a cart, and two bodies may differ.
+        if (named := _with_named_ids(name)) != name:
+            lines.append(f"# If it is to happen once for each id, name it {_toml(named)}.")
     return "".join(f"{line}\n" for line in lines)
 
 
@@ -169,11 +189,11 @@ def _with_named_ids(name: str) -> str:
 
 def _table(name: str, seen: ToolSeen) -> str:
     arguments, kind = sorted(seen.arguments), guess_kind(name)
-    listed = visible(", ".join(arguments)) or "none recorded"
     lines = [
-        f"# {plural(seen.calls, 'span')}; arguments: {listed}",
+        f"# {plural(seen.calls, 'span')}; arguments: {arguments_of(seen)}",
         f"[tools.{name if re.fullmatch(r'[A-Za-z0-9_-]+', name) else _toml(name)}]",
-        f"kind = {_toml(kind)}  # guess",
+        f"kind = {_toml(kind)}",
+        _GUESS,
     ]
     if kind == "write":
         keys = [path for path in arguments if is_key_name(path.rpartition(".")[2])]
@@ -186,13 +206,13 @@ def _table(name: str, seen: ToolSeen) -> str:
             if _is_id(path) and path not in arguments
         ]
         if ids:
-            lines.append(f"identity = {_toml(ids)}  # guess")
+            lines.append(f"identity = {_toml(ids)}")
         # A wrong guess at these two could hide a duplicate, so they are left commented out.
         if keys:
-            lines.append(f"# idempotency_key = {_toml(keys[0])}  # guess")
+            lines.append(f"# idempotency_key = {_toml(keys[0])}")
         if made:
-            lines.append(f"# effect_id = {_toml(made[0])}  # guess")
-        if not arguments:
+            lines.append(f"# effect_id = {_toml(made[0])}")
+        if not (arguments or seen.comparable):
             lines += [
                 f"# To record its arguments, {setting_for(d)}."
                 for d in sorted(seen.dialects - {client_spans.LAYER})

@@ -31,7 +31,7 @@ from .layouts import Layouts
 from .memory import Memory
 
 # Raise it when a check changes, so that the groups in a stored state are judged again.
-_CHECKS_VERSION = 6
+_CHECKS_VERSION = 7
 _STALE_AT_ONCE = 5000
 _MAX_NAMES_COUNTED = 200
 
@@ -250,7 +250,7 @@ class Groups:
             for_sensitive += [context.tools]
         elif stage is Stage.WRITES:
             for_all += [names.without_identity]
-            for_sensitive += [names.all, names.without_explicit_identity]
+            for_sensitive += [names.all, names.without_explicit_identity, names.seen_writing]
             for_sensitive += [context.tools_with_partial_identity, sorted(context.replays)]
         for name, told, condition in (
             (f"all {stage}", for_all, "1"),

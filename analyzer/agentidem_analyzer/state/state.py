@@ -206,7 +206,12 @@ class State:
         """Other rules, or other invariants, have a use for other spans. So all is read again."""
         memory, job = self.memory, self.job
         entries = job.settings.catalogue.own  # one may say that a request writes
-        rules = digest_of([job.tool_rules, job.attributes, job.needs_histories, *entries])
+        # Stored digests were made of checked rules that had no `guess`.
+        tool_rules = {
+            name: {key: value for key, value in vars(rule).items() if value or key != "guess"}
+            for name, rule in job.tool_rules.items()
+        }
+        rules = digest_of([tool_rules, job.attributes, job.needs_histories, *entries])
         if memory.note_change("rules", rules):
             memory.rules_changed_at = memory.newest
             Files.start_again(self.database)

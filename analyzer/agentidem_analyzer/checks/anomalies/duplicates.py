@@ -22,6 +22,7 @@ from ..effects import (
 )
 from ..findings import finding, label, plural
 from ..grouping import LogicalWrite, group_by, logical_writes, scope_of
+from ..tool_calls import GUESSED, SENT_NO_WRITE
 from .causes import DECLARE_IT, EXPLANATIONS, KEY_EXPIRED, cause_of, unproven_key
 from .requests import why_unproven
 
@@ -31,6 +32,19 @@ GIVE_AN_IDENTITY = "Give the write an identity= that a retry cannot change. " + 
 _UNREAD = (attr.UNCLASSIFIED, attr.OWN_ERROR)
 _IF_HARMLESS = "If its repeats mean nothing, mark it harmless=True, or name it with --harmless."
 _NOT_IDEMPOTENT = "It was taken to be idempotent, but its replies have different ids."
+# By `Effect.doubt`: why a call that returned proves nothing, and what would settle that.
+_DOUBTS = {
+    SENT_NO_WRITE: (
+        "A call sent none of the tool's usual writes, so it found its work done, or wrote in a way "
+        "that the client hooks do not see.",
+        "If the tool returns the id of what it made or found, name that in its rule with "
+        "effect_id. If it never acts twice, say idempotent = true.",
+    ),
+    GUESSED: (
+        "Its rule is only a guess.",
+        "Check the rule's kind and identity in the config, and then delete its guess = true.",
+    ),
+}
 
 
 def check_effects(write: LogicalWrite, *, identity_is_partial: bool = False) -> Iterator[Finding]:
@@ -91,6 +105,11 @@ def _possible_duplicate(write: LogicalWrite) -> Finding:
     least, most = write.bounds
     first = write.records[0]
     message = f"{label(first)} may have taken effect {most:,} times; the evidence confirms {least}."
+    doubts = {effect.doubt for effect in write.effects}
+    if doubt := next((each for each in _DOUBTS if each in doubts), None):
+        why, settle = _DOUBTS[doubt]
+        found = _duplicate("possible_duplicate_write", message, write, caveat=why)
+        return found.model_copy(update={"fix": f"{settle} If it is a duplicate: {found.fix}"})
     inner = next((record.maybe_same_as for record in write.records if record.maybe_same_as), None)
     if inner is None:
         unclassified = next((x for x in write.records if is_live(x) and x.basis in _UNREAD), None)

@@ -15,6 +15,7 @@ from ..effects import bounds_of, count_effects, is_live, with_own_errors_in_doub
 from ..findings import MAX_ATTEMPTS_LISTED, finding
 from ..grouping import LogicalWrite
 from ..sends import with_sends
+from ..tool_calls import was_seen_writing
 from .duplicates import check_effects
 
 _CHECK_THE_RULE = "Name identity fields that every call has, and that no scrubber hides."
@@ -36,6 +37,8 @@ class WriteNames(Mergeable):
     # Those with some call that may have taken effect; and those that were seen to send a request.
     live: set[str] = field(default_factory=set)
     seen_sending: set[str] = field(default_factory=set)
+    # The tools in some call of which the client hooks saw a write.
+    seen_writing: set[str] = field(default_factory=set)
 
     def note(self, write: Record) -> None:
         self.all.add(write.name)
@@ -43,6 +46,8 @@ class WriteNames(Mergeable):
             self.seen_sending.add(write.name)
         elif write.status != attr.FAILED and not write.harmless:
             self.live.add(write.name)
+        if write.layer and was_seen_writing(write):
+            self.seen_writing.add(write.name)
         if write.identity is None:
             self.without_explicit_identity.add((write.run_id, write.name))
         if not write.identity_hash:

@@ -36,7 +36,9 @@ def check_tool_rules(
             continue
         # A config lists every tool, and not each is called in every export. So an absent tool is
         # a mistake only if it was asked for by name, or if a tool with no rule is spelled like it.
-        is_mistake = rule.from_command_line or _is_typo(name, tools.keys() - rules.keys())
+        # `init` copied the name of a guess from a span.
+        is_misspelt = not rule.guess and _is_typo(name, tools.keys() - rules.keys())
+        is_mistake = rule.from_command_line or is_misspelt
         what = "request" if rule.for_requests else "tool"
         message = f"No span is of a {what} named {name!r}; the nearest are: {nearest(name, tools)}."
         yield _unmatched(name, message, could_hide_a_duplicate=is_mistake and rule.kind == "write")
