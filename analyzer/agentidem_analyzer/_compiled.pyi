@@ -52,6 +52,7 @@ class _Writes(TypedDict):
     by_identity: list[_Fields]
     by_delivery: list[_Fields]
     finished: list[str]
+    left_out: list[tuple[int, int]]
     identities: int
     writes: int
 
@@ -88,5 +89,6 @@ def sift_writes(
     wanted: Set[str],
     wanted_names: Set[str],
     deliveries: Set[tuple[str, str]],
+    thinning: object,
     **rows: list[bytes],
 ) -> _Writes: ...

@@ -15,6 +15,7 @@ This is the only definition of an attempt that repeats an effect.
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
@@ -57,6 +58,8 @@ class Effect:
     doubt: str = ""
     # Why its later attempts are taken to have made nothing new, in words for the report.
     rests_on: set[str] = field(default_factory=set)
+    # It stands for this many effects, as its attempt does for that many attempts.
+    times: int = 1
 
 
 @dataclass(slots=True)
@@ -140,7 +143,7 @@ def count_effects(
             doubt(effects)
         return effects
 
-    attempts = sorted(filter(is_live, records), key=_turn)
+    attempts = sorted(filter(is_live, records), key=turn_of)
     if not any(attempt.request for attempt in attempts):
         return effects_of(attempts)
     steps: dict[int | None, list[Record]] = {}
@@ -148,7 +151,7 @@ def count_effects(
         steps.setdefault(attempt.request.step if attempt.request else None, []).append(attempt)
     # An attempt that was seen to send nothing may have made its effect in another way.
     unseen = steps.pop(None, [])
-    groups = [sorted(each + unseen, key=_turn) for each in steps.values()] or [unseen]
+    groups = [sorted(each + unseen, key=turn_of) for each in steps.values()] or [unseen]
     counted = (_without_unproven(effects_of(each)) for each in groups)
     return max(counted, key=_gravity)
 
@@ -195,7 +198,15 @@ def _gravity(effects: list[Effect]) -> tuple[bool, int, int, int]:
 
 
 def bounds_of(effects: list[Effect]) -> Bounds:
-    return Bounds(least=sum(effect.confirmed for effect in effects), most=len(effects))
+    least = most = 0
+    for effect in effects:
+        least += effect.times * effect.confirmed
+        most += effect.times
+    return Bounds(least, most)
+
+
+def attempts_among(records: Iterable[Record]) -> int:
+    return sum(map(attrgetter("times"), records))
 
 
 def unproven_repeat(effects: list[Effect]) -> Record | None:
@@ -221,7 +232,7 @@ def roles_of(effects: list[Effect]) -> dict[str, Role]:
     return roles
 
 
-def _turn(attempt: Record) -> int:
+def turn_of(attempt: Record) -> int:
     # A replay takes its turn when it ends: it may have started before the attempt that it replays.
     return max(attempt.start, attempt.end) if attempt.replayed else attempt.start
 
@@ -264,7 +275,7 @@ class _EffectCounter:
             self._by_key[attempt.key_hash] = _KeyUse(attempt, effect, has_succeeded, has_succeeded)
 
     def _new_effect(self, attempt: Record, keyed: _KeyUse | None) -> Effect:
-        effect = Effect()
+        effect = Effect(times=attempt.times)
         self.effects.append(effect)
         self._any_without_id.append(effect)
         if keyed is not None:

@@ -19,7 +19,7 @@ from ..dialects.requests import LAYER as REQUEST_LAYER
 from ..model.records import PROBE, Record
 from ..model.report import Effects, Finding, OperationRecord, Severity, Source
 from .advice import for_its_service, with_a_key
-from .effects import Bounds, Effect, Role, is_live, roles_of
+from .effects import Bounds, Effect, Role, attempts_among, is_live, roles_of
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -137,7 +137,7 @@ def finding(
     given: dict[str, Any] = {
         "severity": usual.severity,
         "fix": (text := fix or usual.fix) and for_its_service(text, fix_for),
-        "attempts": len(records),
+        "attempts": attempts_among(records),
         "links": [],  # or pydantic would deep-copy the default
     }
     if records:
@@ -167,6 +167,11 @@ def finding(
         least, most = bounds
         given["effects"] = _compact(Effects(least=least, most=most))
     return _compact(Finding(code=code, message=message, **(given | fields)))
+
+
+def longest_list() -> int:
+    """In any finding. The compiled module keeps the attempts that `finding` could show."""
+    return max(MAX_ATTEMPTS_LISTED, _MAX_TRACES_LISTED, _MAX_VALUES_LISTED)
 
 
 def _repeats(records: Sequence[Record], effects: list[Effect] | None) -> Sequence[Record]:

@@ -156,7 +156,7 @@ def _check_identity(records: list[Record], context: Context, totals: Totals) -> 
     writes = [record for record in records if record.kind == attr.WRITE]
     others = [record for record in records if record.kind != attr.WRITE]
     # A call that may be the same as a write inside it has been counted as that write.
-    totals.counted.writes += sum(write.maybe_same_as is None for write in writes)
+    totals.counted.writes += sum(write.times for write in writes if write.maybe_same_as is None)
     if others and (found := check_unmatched(others, context.write_names, has_writes=bool(writes))):
         totals.findings.append(found)
     elif first.identity_hash:

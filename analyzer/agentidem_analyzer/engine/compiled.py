@@ -18,9 +18,11 @@ from msgspec.structs import replace
 
 from agentidem_otel import attributes as attr
 
+from ..checks import findings
 from ..checks.anomalies.ledger import LedgerKey, SequenceRange
 from ..checks.invocation import Invocation, Member
 from ..checks.totals import Context, Totals
+from ..checks.trust import FOR_EVER
 from ..checks.write import needs_every_write, note_writes
 from ..dialects import client_spans, context, contract, tools
 from ..dialects.context import Labelled
@@ -341,7 +343,23 @@ class SiftedWrites(NamedTuple):
     writes: int = 0
 
 
-def sift_writes(parts: list[WriteRows], wanted_names: Set[str]) -> SiftedWrites:
+class _Thinning(NamedTuple):
+    """For leaving out most attempts at an identity that was written very often."""
+
+    most_listed: int
+    key_lifetime: int
+    # The names of the writes whose every attempt is needed.
+    but_for: Set[str]
+
+
+def _thinning(job: Job) -> _Thinning | None:
+    if job.settings.per_trace or job.settings.window is not None:
+        return None  # these divide an identity's attempts among many findings
+    counted = {each.operation or "" for each in job.invariants if each.only_counts_repeats}
+    return _Thinning(findings.longest_list(), min(job.settings.key_lifetime, FOR_EVER), counted)
+
+
+def sift_writes(job: Job, parts: list[WriteRows], wanted_names: Set[str]) -> SiftedWrites:
     if not (packed := _packed_in(parts)):
         return SiftedWrites([], [], [])
     from .._compiled import sift_writes
@@ -351,9 +369,18 @@ def sift_writes(parts: list[WriteRows], wanted_names: Set[str]) -> SiftedWrites:
         wanted.update(part.by_identity.hashes)
         wanted.update(record.identity_hash for record in (*part.always_checked, *part.swallowed))
     deliveries = {(x.delivery_id, x.delivery) for part in parts for x in part.by_delivery}
-    sifted = sift_writes(wanted=wanted, wanted_names=wanted_names, deliveries=deliveries, **packed)
+    sifted = sift_writes(
+        wanted=wanted,
+        wanted_names=wanted_names,
+        deliveries=deliveries,
+        thinning=_thinning(job),
+        **packed,
+    )
+    by_identity = _records(sifted["by_identity"])
+    for place, left_out in sifted["left_out"]:
+        by_identity[place].times += left_out
     return SiftedWrites(
-        by_identity=_records(sifted["by_identity"]),
+        by_identity=by_identity,
         by_delivery=_records(sifted["by_delivery"]),
         finished=sifted["finished"],
         identities=sifted["identities"],

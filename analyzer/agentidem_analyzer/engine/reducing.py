@@ -84,7 +84,7 @@ def _reduce_writes(
 ) -> None:
     """Check the writes, and run the invariants."""
     never_folded = compiled.sift_units(job, Stage.WRITES, context, parts)
-    sifted = compiled.sift_writes(parts, context.write_names.without_identity)
+    sifted = compiled.sift_writes(job, parts, context.write_names.without_identity)
     always = [record for part in parts for record in part.always_checked] + sifted.by_identity
     by_identity = [part.by_identity for part in parts]
     if needs_every_write(context):

@@ -217,6 +217,8 @@ class Record(Struct, gc=False, array_like=True, omit_defaults=True, kw_only=True
     key_shown_for: int = 0
     # Its repeats mean nothing, by `@write(harmless=True)`. `Settings.excuses` adds the option.
     harmless: bool = False
+    # It stands for this many attempts that all did as it did: see compiled/src/repeats.rs.
+    times: int = 1
 
     def as_tried_in(self, attempt: "Record") -> "Record":
         """One more attempt at this write, which only another instrumentation's span saw."""

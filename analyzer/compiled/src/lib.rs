@@ -17,6 +17,7 @@ mod meetings;
 mod offered;
 mod openings;
 mod protobuf;
+mod repeats;
 mod rows;
 mod traces;
 mod tree;

@@ -1,14 +1,17 @@
 //! The keys stage and the writes stage. An identity that plainly took effect at most once is only
-//! counted. A key that only one write has used is passed over, and so is an id delivered once.
+//! counted. A key that only one write has used is passed over, and so is a delivery id that came
+//! only once, or always with the same writes.
 
 use std::hash::Hash;
+use std::iter::once;
 
 use foldhash::{HashMap, HashMapExt, HashSet};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
 use crate::contract::{APPROVAL, APPROVED, FAILED, OWN_ERROR, SUCCESS, WRITE};
-use crate::rows::{Delivered, Digest, Hashed, Record, from_hex, unpack};
+use crate::repeats::{Thinning, thinned};
+use crate::rows::{Delivered, Digest, Hashed, PackedRecord, Record, from_hex, unpack};
 
 #[derive(Default, IntoPyObject)]
 struct Sifted<'a> {
@@ -16,6 +19,8 @@ struct Sifted<'a> {
     by_identity: Vec<Record<'a>>,
     by_delivery: Vec<Record<'a>>,
     finished: Vec<&'a str>,
+    /// By a record's place in `by_identity`: how many like it were left out.
+    left_out: Vec<(usize, usize)>,
     // These two count what was set aside.
     identities: usize,
     writes: usize,
@@ -34,11 +39,8 @@ pub fn sift_keys<'py>(
         |row| row.hash,
         |first, others| {
             let is_wanted = wanted.contains(&first.hash);
-            if is_wanted || !others.is_empty() {
-                let group = records_of(first, others)?;
-                if is_wanted || !is_one_write(&Vec::from_iter(&group)) {
-                    handed.extend(group);
-                }
+            if is_wanted || !(others.is_empty() || is_one_write(packed_of(first, others))?) {
+                handed.extend(records_of(first, others)?);
             }
             Ok(())
         },
@@ -49,13 +51,16 @@ pub fn sift_keys<'py>(
 /// `deliveries` are those that Python has a write of, each after its delivery id.
 #[pyfunction]
 #[pyo3(signature = (
-    *, wanted, wanted_names, deliveries, by_identity = vec![], by_delivery = vec![], finished = vec![]
+    *, wanted, wanted_names, deliveries, thinning,
+    by_identity = vec![], by_delivery = vec![], finished = vec![]
 ))]
+#[expect(clippy::too_many_arguments)]
 pub fn sift_writes<'py>(
     py: Python<'py>,
     wanted: HashSet<String>,
     wanted_names: HashSet<String>,
     deliveries: HashSet<(String, String)>,
+    thinning: Option<Thinning>,
     by_identity: Vec<PyBackedBytes>,
     by_delivery: Vec<PyBackedBytes>,
     finished: Vec<PyBackedBytes>,
@@ -70,6 +75,14 @@ pub fn sift_writes<'py>(
                 sifted.set_aside(1);
                 return Ok(());
             }
+            if let Some(thinning) = &thinning
+                && others.len() > thinning.most_listed
+                && !(is_wanted || first.hash.is_none() || thinning.but_for.contains(first.name))
+                && let Some(kept) = thinned(packed_of(first, others), thinning)?
+            {
+                sifted.hand_over_thinned(kept);
+                return Ok(());
+            }
             let group = records_of(first, others)?;
             if is_wanted || !is_plain(&Vec::from_iter(&group)) {
                 sifted.by_identity.extend(group);
@@ -81,7 +94,12 @@ pub fn sift_writes<'py>(
     )?;
     let rows: Vec<Delivered> = unpack(&by_delivery)?;
     let of_python = deliveries.iter().map(|(id, delivery)| (&**id, &**delivery));
-    let ids = redelivered(rows.iter().map(|row| (row.delivery_id, row.delivery)).chain(of_python));
+    let mut ids = redelivered(
+        rows.iter().map(|row| (row.delivery_id, row.delivery)).chain(of_python.clone()),
+    );
+    let mut telling = with_several_identities(&rows, &ids)?;
+    telling.extend(of_python.map(|(id, _)| id));
+    ids.retain(|id| telling.contains(id));
     for row in rows.iter().filter(|row| ids.contains(row.delivery_id)) {
         sifted.by_delivery.push(row.record.unpack()?);
     }
@@ -94,6 +112,21 @@ pub fn digests(hashes: &HashSet<String>) -> HashSet<Digest> {
     hashes.iter().filter_map(|hash| from_hex(hash.as_bytes())).map(Digest).collect()
 }
 
+/// Those of these delivery ids under which one name was written with more than one identity.
+fn with_several_identities<'a>(
+    rows: &[Delivered<'a>],
+    ids: &HashSet<&str>,
+) -> PyResult<HashSet<&'a str>> {
+    let (mut first, mut found) = (HashMap::new(), HashSet::default());
+    for row in rows.iter().filter(|row| ids.contains(row.delivery_id)) {
+        let Record { name, identity_hash, .. } = row.record.unpack()?;
+        if *first.entry((row.delivery_id, name)).or_insert(identity_hash) != identity_hash {
+            found.insert(row.delivery_id);
+        }
+    }
+    Ok(found)
+}
+
 /// The delivery ids under which more than one delivery has written.
 pub fn redelivered<'a>(rows: impl Iterator<Item = (&'a str, &'a str)>) -> HashSet<&'a str> {
     let mut first = HashMap::new();
@@ -101,7 +134,14 @@ pub fn redelivered<'a>(rows: impl Iterator<Item = (&'a str, &'a str)>) -> HashSe
     others.map(|(id, _)| id).collect()
 }
 
-impl Sifted<'_> {
+impl<'a> Sifted<'a> {
+    fn hand_over_thinned(&mut self, kept: Vec<(Record<'a>, usize)>) {
+        for (record, left_out) in kept {
+            self.left_out.extend((left_out > 0).then_some((self.by_identity.len(), left_out)));
+            self.by_identity.push(record);
+        }
+    }
+
     fn set_aside(&mut self, writes: usize) {
         self.identities += 1;
         self.writes += writes;
@@ -127,7 +167,14 @@ fn each_group<'a, K: Hash + Eq>(
 }
 
 fn records_of<'a>(first: &Hashed<'a>, others: &[&Hashed<'a>]) -> PyResult<Vec<Record<'a>>> {
-    [first].iter().chain(others).map(|row| row.record.unpack()).collect()
+    packed_of(first, others).map(PackedRecord::unpack).collect()
+}
+
+fn packed_of<'a>(
+    first: &Hashed<'a>,
+    others: &[&Hashed<'a>],
+) -> impl Iterator<Item = PackedRecord<'a>> {
+    once(first.record).chain(others.iter().map(|row| row.record))
 }
 
 /// It has no finding, and nothing is taken on trust. A write's own error matters only beside another
@@ -149,9 +196,15 @@ fn is_at_most_one_effect(group: &[&Record]) -> bool {
         && all_agree(group, |record| (record.trace_id, record.run_id, record.environment))
 }
 
-fn is_one_write(group: &[&Record]) -> bool {
-    let may_be_several = group.iter().any(|record| record.per_invocation);
-    !may_be_several && all_agree(group, |record| (record.name, record.identity_hash))
+fn is_one_write<'a>(group: impl Iterator<Item = PackedRecord<'a>>) -> PyResult<bool> {
+    let mut first = None;
+    for packed in group {
+        let Record { name, identity_hash, per_invocation, .. } = packed.unpack()?;
+        if per_invocation || *first.get_or_insert((name, identity_hash)) != (name, identity_hash) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
 fn all_agree<'a, T: PartialEq>(group: &[&Record<'a>], on: impl Fn(&Record<'a>) -> T) -> bool {

@@ -14,10 +14,13 @@ from ..advice import with_a_key
 from ..effects import (
     Bounds,
     Effect,
+    attempts_among,
+    bounds_of,
     count_effects,
     is_idempotent,
     is_live,
     refutes_its_mark,
+    turn_of,
     unproven_repeat,
 )
 from ..findings import finding, label, plural
@@ -86,7 +89,10 @@ def check_effects(write: LogicalWrite, *, identity_is_partial: bool = False) -> 
             )
     elif most == 1 and len(write.effects) == 1 and write.effects[0].rests_on:
         [effect] = write.effects
-        attempts, basis = plural(len(effect.attempts), "attempt"), sorted(effect.rests_on)
+        attempts, basis = (
+            plural(attempts_among(effect.attempts), "attempt"),
+            sorted(effect.rests_on),
+        )
         message = f"{name} took effect once in {attempts}. That rests on {' and '.join(basis)}."
         yield finding(
             "deduplicated_write", message, write.records, bounds=write.bounds, effects=write.effects
@@ -215,7 +221,7 @@ def _duplicate(
         cause, (story, fix) = "key_unproven", unproven_key(repeat)
     if write.records[0].layer in (REQUEST_LAYER, CLIENT_LAYER):
         fix = fix.replace(DECLARE_IT, "")
-    if len(write.effects) < bounds.least:
+    if bounds_of(write.effects).most < bounds.least:
         story = "A probe of the real resource shows it."
     if refuted := next(filter(refutes_its_mark, write.records), None):
         story += (
@@ -236,5 +242,5 @@ def _cause(effects: list[Effect]) -> str:
     confirmed = [effect for effect in effects if effect.confirmed]
     first, second = (confirmed if len(confirmed) >= 2 else effects)[:2]
     repeat = second.attempts[0]
-    before = [attempt for attempt in first.attempts if attempt.start <= repeat.start]
+    before = [attempt for attempt in first.attempts if attempt.start <= turn_of(repeat)]
     return cause_of(before[-1] if before else first.attempts[0], repeat)
