@@ -114,10 +114,16 @@ def _writes_by_get(service: Service) -> bool:
 
 @cache
 def _built_in_hosts_that_write_by_get() -> list[str]:
-    """Only a file that has such a method in it is parsed."""
+    """Only a file that may have such a call in it is parsed."""
     method = re.compile(r"""["'](GET|HEAD|OPTIONS|DELETE|\*) """)
-    paths = (x for x in sorted(FOLDER.glob("*.toml")) if method.search(x.read_text("utf-8")))
-    services = (service_of(x.stem, tomllib.loads(x.read_text("utf-8"))) for x in paths)
+    other_kind = re.compile(r'\nkind = "(?!write|may-write)')
+
+    def may_have_one(text: str) -> bool:
+        calls = text.split("\n[[calls]]")[1:]
+        return any(not other_kind.search(call) and method.search(call) for call in calls)
+
+    texts = (path.read_text("utf-8") for path in sorted(FOLDER.glob("*.toml")))
+    services = (service_of("", tomllib.loads(text)) for text in texts if may_have_one(text))
     hosts = (x.hosts + x.test_hosts for x in services if _writes_by_get(x))
     return [host.partition("/")[0] for each in hosts for host in each]
 

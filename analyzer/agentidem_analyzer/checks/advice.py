@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 
 from agentidem_otel.catalogue.schema import A_CENTURY
 
@@ -41,6 +42,11 @@ def for_its_service(fix: str, attempts: Iterable[Record]) -> str:
     sends = [each for attempt in attempts for each in attempt.sends or [attempt] if each.request]
     acting = [each for each in sends if writes(each) and not each.idempotent] or sends
     remedy = facts_of(acting[-1]).remedy if acting else None
+    return _with_remedy(fix, remedy)
+
+
+@lru_cache(maxsize=256)
+def _with_remedy(fix: str, remedy: Remedy | None) -> str:
     return _WITH_A_KEY.sub(lambda found: _adapted(found[1], found[2], remedy), fix).rstrip()
 
 

@@ -3,11 +3,9 @@
 import json
 import shlex
 from collections.abc import Sequence
-from functools import cache
+from functools import lru_cache
 from sys import intern
-from typing import Any, NamedTuple, TypeVar
-
-from pydantic import BaseModel
+from typing import Any, NamedTuple
 
 from agentidem_otel import attributes as attr
 from agentidem_otel.channels.rules import KEY_FIELD
@@ -20,8 +18,6 @@ from ..model.records import PROBE, Record
 from ..model.report import Effects, Finding, OperationRecord, Severity, Source
 from .advice import for_its_service, with_a_key
 from .effects import Bounds, Effect, Role, attempts_among, is_live, roles_of
-
-M = TypeVar("M", bound=BaseModel)
 
 MAX_ATTEMPTS_LISTED = 20
 _MAX_TRACES_LISTED = 1000
@@ -104,6 +100,9 @@ _CODES = {
 }
 _RANK = {code: rank for rank, code in enumerate(_CODES)}
 
+# Most findings have the same few, and share them.
+_effects, _source = lru_cache(256)(Effects), lru_cache(256)(Source)
+
 DEFAULT_IDENTITY_NOTE = (
     "This rests on the default identity, which is all of the arguments; "
     "set one with @write(identity=lambda payment_id: payment_id)."
@@ -154,7 +153,7 @@ def finding(
             "service": intern(first.service) or None,
             "version": next((intern(x.version) for x in reversed(records) if x.version), None),
             **_whom(records, first),
-            "source": Source(file=intern(first.file), line=first.line) if first.file else None,
+            "source": _source(file=first.file, line=first.line) if first.file else None,
             "run_id": first.run_id or None,
             "environment": intern(first.environment) or None,
         }
@@ -164,9 +163,8 @@ def finding(
             given["default_identity"] = True
             message = f"{message} {_how_to_set_an_identity(first)}"
     if bounds:
-        least, most = bounds
-        given["effects"] = _compact(Effects(least=least, most=most))
-    return _compact(Finding(code=code, message=message, **(given | fields)))
+        given["effects"] = _effects(least=bounds.least, most=bounds.most)
+    return Finding(code=code, message=message, **(given | fields))
 
 
 def longest_list() -> int:
@@ -239,17 +237,6 @@ def _listed(records: Sequence[Record], roles: dict[str, Role]) -> Sequence[Recor
     return [records[place] for place in sorted(kept)]
 
 
-def _compact(model: M) -> M:
-    """Share one set of field names between models. A set each would be most of a report's size."""
-    object.__setattr__(model, "__pydantic_fields_set__", _all_fields(type(model)))
-    return model
-
-
-@cache
-def _all_fields(model: type[BaseModel]) -> set[str]:
-    return set(model.model_fields)
-
-
 def rule_for(name: str, field: str = "FIELD") -> str:
     """What `--write` takes to give this tool or request an identity, as a shell needs it."""
     return shlex.quote(f"{name}:{field}")
@@ -288,7 +275,7 @@ def report_record(record: Record, effect: Role | None = None) -> OperationRecord
     if record.request is not None:
         made.request, made.request_kind = record.request.name, record.request.kind
         made.http_status = record.request.http_status
-    return _compact(made)
+    return made
 
 
 def _shown(text: str | None) -> Any:

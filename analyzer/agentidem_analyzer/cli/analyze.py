@@ -1,6 +1,7 @@
 """The `analyze` command: find duplicate writes in exported spans."""
 
 import gc
+import os
 import sys
 from contextlib import ExitStack, redirect_stdout, suppress
 from functools import partial
@@ -64,6 +65,9 @@ def analyze(
     output: dict[str, Any],
 ) -> None:
     """Find duplicate writes in exported spans."""
+    gc.disable()  # rows hold no cycles, and the search for some takes a third of the time
+    # Or each process would search every installed package for pydantic's plugins.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     from ..engine.dispatch import cores
     from ..readers.framing.splits import read_all
     from ..readers.read_state import Prefilter
@@ -74,7 +78,6 @@ def analyze(
     outputs = Outputs(**output)
     with redirect_stdout(sys.stderr):  # an invariant may print
         analysis = options.analysis(inputs, grace, checks)
-    gc.disable()  # rows hold no cycles, and the search for some takes a third of the time
     if state:
         if jobs or scheduler:
             warn(f"--{'jobs' if jobs else 'scheduler'} has no effect with --state")

@@ -64,7 +64,7 @@ class Call(Struct, gc=False, array_like=True, kw_only=True):
 KeyBasis = Literal["", "catalogue", "lookalike", "replay", "unproven", "absent"]
 
 
-class Remedy(Struct, gc=False, array_like=True, omit_defaults=True, kw_only=True):
+class Remedy(Struct, frozen=True, gc=False, array_like=True, omit_defaults=True, kw_only=True):
     """What keeps a request from taking effect twice, as far as its service is known."""
 
     title: str

@@ -4,6 +4,7 @@ import re
 from abc import abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field
@@ -27,8 +28,36 @@ class _Model(BaseModel):
     # Deferred, so that a command pays only for the models that it uses.
     model_config = ConfigDict(defer_build=True)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Findings come from the workers by the thousand, and pydantic's own form is bulky."""
+        return _unpickled, (type(self), *vars(self).values())
 
-class Effects(_Model):
+
+def _unpickled(cls: type[_Model], *values: Any) -> _Model:
+    empty, names = _shared_by(cls)
+    fields = empty.copy()
+    fields.update(zip(empty, values, strict=True))
+    model = cls.__new__(cls)
+    object.__setattr__(model, "__dict__", fields)
+    object.__setattr__(model, "__pydantic_fields_set__", names)
+    object.__setattr__(model, "__pydantic_extra__", None)
+    object.__setattr__(model, "__pydantic_private__", None)
+    return model
+
+
+@cache
+def _shared_by(cls: type[_Model]) -> tuple[dict[str, Any], set[str]]:
+    """The names of its fields. A table and a set of them each would be half of a report's size.
+
+    Copies of a plain object's `__dict__` share their keys (PEP 412).
+    """
+    plain = type("Plain", (), {})()
+    for name in cls.model_fields:
+        setattr(plain, name, None)
+    return vars(plain), set(cls.model_fields)
+
+
+class Effects(_Model, frozen=True):
     """Bounds on how many times a logical write took effect."""
 
     least: int
@@ -68,7 +97,7 @@ class OperationRecord(_Model):
     effect: Literal["first", "again", "possible", "none"] | None = None
 
 
-class Source(_Model):
+class Source(_Model, frozen=True):
     file: str
     line: int | None = None
 

@@ -4,10 +4,13 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 
+import msgspec
+
 from ..model.report import CaseResult, Finding, Report, SuiteReport, worst
 
 # JSON allows these raw, but a terminal may act on them.
 _UNSAFE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+_encode = msgspec.json.Encoder(enc_hook=vars).encode
 
 
 def _escaped(text: str) -> bytes:
@@ -17,7 +20,10 @@ def _escaped(text: str) -> bytes:
 
 
 def line_of(item: Finding | CaseResult) -> bytes:
-    return _escaped(item.model_dump_json())
+    if type(item) is not Finding:
+        return _escaped(item.model_dump_json())
+    # The same, several times as fast: there may be a hundred thousand.
+    return _escaped(_encode(vars(item) | {"fingerprint": item.fingerprint}).decode())
 
 
 def pieces(report: Report | SuiteReport) -> Iterator[bytes]:

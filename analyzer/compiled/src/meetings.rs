@@ -7,7 +7,7 @@ use pyo3::pybacked::PyBackedBytes;
 
 use crate::rows::{Bytes, Delivered, Digest, Hashed, unpack};
 use crate::units::HashedUnit;
-use crate::writes::{digests, redelivered};
+use crate::writes::{digests, with_several};
 
 #[derive(Default, IntoPyObject)]
 struct Met<'a> {
@@ -49,7 +49,7 @@ pub fn sift_units<'py>(
     let of_units = units.iter().map(|&(id, delivery, _)| (id, delivery));
     let of_records = records.iter().map(|row| (row.delivery_id, row.delivery));
     let of_python = deliveries.iter().map(|(id, delivery)| (&**id, &**delivery));
-    let ids = redelivered(of_units.chain(of_records).chain(of_python));
+    let ids = with_several(of_units.chain(of_records).chain(of_python));
     let handed = units.iter().filter(|(id, ..)| ids.contains(id));
     met.by_delivery = handed.map(|&(id, _, unit)| (id, unit.0)).collect();
     met.into_pyobject(py).map(Bound::into_any)

@@ -94,16 +94,25 @@ pub fn sift_writes<'py>(
     )?;
     let rows: Vec<Delivered> = unpack(&by_delivery)?;
     let of_python = deliveries.iter().map(|(id, delivery)| (&**id, &**delivery));
-    let mut ids = redelivered(
-        rows.iter().map(|row| (row.delivery_id, row.delivery)).chain(of_python.clone()),
-    );
-    let mut telling = with_several_identities(&rows, &ids)?;
-    telling.extend(of_python.map(|(id, _)| id));
-    ids.retain(|id| telling.contains(id));
+    let of_ours = rows.iter().map(|row| (row.delivery_id, row.delivery));
+    let ids = with_several(of_ours.chain(of_python.clone()));
+    let mut again = Vec::new();
     for row in rows.iter().filter(|row| ids.contains(row.delivery_id)) {
-        sifted.by_delivery.push(row.record.unpack()?);
+        let Record { name, identity_hash, .. } = row.record.unpack()?;
+        again.push(((row.delivery_id, name), identity_hash, row));
+    }
+    // A call can be doubted only if its name came in several deliveries, with several identities.
+    let repeated = with_several(again.iter().map(|&(call, _, row)| (call, row.delivery)));
+    let varied = with_several(again.iter().map(|&(call, identity, _)| (call, identity)));
+    let in_python: HashSet<_> = of_python.map(|(id, _)| id).collect();
+    for (call, _, row) in again {
+        if in_python.contains(call.0) || (repeated.contains(&call) && varied.contains(&call)) {
+            sifted.by_delivery.push(row.record.unpack()?);
+        }
     }
     let finished: Vec<(&str, &str)> = unpack(&finished)?;
+    let ids: HashSet<_> =
+        sifted.by_delivery.iter().map(|x| x.delivery_id).chain(in_python).collect();
     sifted.finished = finished.iter().filter(|x| ids.contains(x.0)).map(|x| x.1).collect();
     sifted.into_pyobject(py).map(Bound::into_any)
 }
@@ -112,26 +121,13 @@ pub fn digests(hashes: &HashSet<String>) -> HashSet<Digest> {
     hashes.iter().filter_map(|hash| from_hex(hash.as_bytes())).map(Digest).collect()
 }
 
-/// Those of these delivery ids under which one name was written with more than one identity.
-fn with_several_identities<'a>(
-    rows: &[Delivered<'a>],
-    ids: &HashSet<&str>,
-) -> PyResult<HashSet<&'a str>> {
-    let (mut first, mut found) = (HashMap::new(), HashSet::default());
-    for row in rows.iter().filter(|row| ids.contains(row.delivery_id)) {
-        let Record { name, identity_hash, .. } = row.record.unpack()?;
-        if *first.entry((row.delivery_id, name)).or_insert(identity_hash) != identity_hash {
-            found.insert(row.delivery_id);
-        }
-    }
-    Ok(found)
-}
-
-/// The delivery ids under which more than one delivery has written.
-pub fn redelivered<'a>(rows: impl Iterator<Item = (&'a str, &'a str)>) -> HashSet<&'a str> {
+/// The keys that come with more than one value.
+pub fn with_several<K: Copy + Hash + Eq, V: Copy + Eq>(
+    pairs: impl Iterator<Item = (K, V)>,
+) -> HashSet<K> {
     let mut first = HashMap::new();
-    let others = rows.filter(|&(id, delivery)| *first.entry(id).or_insert(delivery) != delivery);
-    others.map(|(id, _)| id).collect()
+    let others = pairs.filter(|&(key, value)| *first.entry(key).or_insert(value) != value);
+    others.map(|(key, _)| key).collect()
 }
 
 impl<'a> Sifted<'a> {
