@@ -2,9 +2,9 @@
 
 import json
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
-from sys import intern
+from itertools import islice
 from typing import Any, NamedTuple
 
 from agentidem_otel import attributes as attr
@@ -100,7 +100,8 @@ _CODES = {
 }
 _RANK = {code: rank for rank, code in enumerate(_CODES)}
 
-# Most findings have the same few, and share them.
+# A report can be large, so its findings share what recurs.
+_shared: Callable[[Any], Any] = lru_cache(1024)(lambda text: text)
 _effects, _source = lru_cache(256)(Effects), lru_cache(256)(Source)
 
 DEFAULT_IDENTITY_NOTE = (
@@ -144,21 +145,23 @@ def finding(
         roles = roles_of(effects) if effects else {}
         if bounds and code != "duplicate_write":  # it has reasons of its own to doubt the repeats
             roles = {span: "possible" if role == "again" else role for span, role in roles.items()}
+        trace_ids = {each.trace_id: None for each in records}
         given |= {
-            "operation": intern(first.name),
+            "operation": _shared(first.name),
             "operations": [report_record(x, roles.get(x.span_id)) for x in _listed(records, roles)],
-            "trace_ids": list(dict.fromkeys(each.trace_id for each in records))[
-                :_MAX_TRACES_LISTED
-            ],
-            "service": intern(first.service) or None,
-            "version": next((intern(x.version) for x in reversed(records) if x.version), None),
+            "trace_ids": [*map(_shared, islice(trace_ids, _MAX_TRACES_LISTED))],
+            "service": _shared(first.service) or None,
+            "version": next((_shared(x.version) for x in reversed(records) if x.version), None),
             **_whom(records, first),
             "source": _source(file=first.file, line=first.line) if first.file else None,
             "run_id": first.run_id or None,
-            "environment": intern(first.environment) or None,
+            "environment": _shared(first.environment) or None,
         }
         if about_identity:
-            given |= {"identity": first.identity, "identity_hash": first.identity_hash or None}
+            given |= {
+                "identity": _shared(first.identity),
+                "identity_hash": first.identity_hash or None,
+            }
         if about_identity and has_default_identity(first):
             given["default_identity"] = True
             message = f"{message} {_how_to_set_an_identity(first)}"
@@ -247,23 +250,23 @@ def has_default_identity(record: Record) -> bool:
 
 
 def report_record(record: Record, effect: Role | None = None) -> OperationRecord:
-    """A record as reports show it. Words that recur are interned, as a report can be large."""
+    """A record as reports show it."""
     made = OperationRecord(
-        trace_id=record.trace_id,
+        trace_id=_shared(record.trace_id),
         span_id=record.span_id,
-        kind=intern(record.kind),
-        name=intern(record.name),
-        status=intern(record.status),
-        observation=intern(record.observation),
+        kind=_shared(record.kind),
+        name=_shared(record.name),
+        status=_shared(record.status),
+        observation=_shared(record.observation),
         start_us=record.start,
         end_us=record.end,
-        identity=record.identity,
+        identity=_shared(record.identity),
         index=record.index,
-        invocation_id=record.invocation_id or None,
-        idempotency_key=record.key,
-        effect_id=record.effect_id,
+        invocation_id=_shared(record.invocation_id) or None,
+        idempotency_key=_shared(record.key),
+        effect_id=_shared(record.effect_id),
         fault=record.fault,
-        error=record.error and intern(record.error),
+        error=_shared(record.error),
         arguments=_shown(record.arguments),
         result=_shown(record.result),
         layer=record.layer or None,
@@ -308,6 +311,6 @@ def in_report_order(findings: list[Finding]) -> list[Finding]:
     def key(each: Finding) -> tuple[Any, ...]:
         first = each.operations[0] if each.operations else None
         place = (first.start_us, first.trace_id, first.span_id) if first else (0, "", "")
-        return (each.severity == "INFO", _RANK[each.code], place, each.message)
+        return (each.severity == "INFO", _RANK[each.code], *place, each.message)
 
     return sorted(findings, key=key)

@@ -20,7 +20,7 @@ from .progress import Meter, Progress
 
 # In bytes of input. Below the first, starting workers would take longer than the work.
 INLINE_BYTES = 24 * MIB
-PARTITION_BYTES = 96 * MIB
+PARTITION_BYTES = 64 * MIB
 TASK_BYTES = 16 * MIB
 CLUSTER_TASK_BYTES = 64 * MIB
 _MOST_SMALL_PARTITIONS = 64
@@ -52,7 +52,7 @@ def run(
     # Invariants and tool rules keep a row for nearly every span, so their partitions take less.
     partition_bytes = PARTITION_BYTES // (3 if job.keeps_reads else 1)
     # Smaller ones stay in the processor's cache, but many of them make for many small files.
-    smaller = min(total // (partition_bytes // 3), _MOST_SMALL_PARTITIONS)
+    smaller = min(total // (partition_bytes // 2), _MOST_SMALL_PARTITIONS)
     job = replace(job, partitions=max(4 * jobs, smaller, total // partition_bytes))
     meter = Meter(total, progress)
     if scheduler:

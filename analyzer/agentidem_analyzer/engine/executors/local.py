@@ -22,6 +22,7 @@ from .pool import FORKS, Pool, SameProcess, workers
 from .spill import Spill
 
 _LARGE_BLOCK = 31 << 20
+_THIS_PROCESS = -1
 
 
 class _Worker:
@@ -60,8 +61,9 @@ class _Worker:
 
 
 class LocalExecutor:
-    def __init__(self, pool: Pool | SameProcess, meter: Meter) -> None:
+    def __init__(self, pool: Pool | SameProcess, folder: Path, meter: Meter) -> None:
         self._pool = pool
+        self._replies = Spill(folder, writer=_THIS_PROCESS)
         self._meter = meter
 
     def keep(self, outbox: Outbox) -> None:
@@ -79,16 +81,18 @@ class LocalExecutor:
             for partition in pickle.loads(reply):
                 if partition.stage == stage:
                     writers[partition].append(writer)
-        replies = []
+        if not writers:
+            return
+        replies = Partition(stage, "replies")
         calls = (methodcaller("reduce", each, writers[each], context) for each in writers)
         for reply in self._pool.run(calls):
             self._meter.reduced(stage, len(writers))
-            replies.append(reply)
+            self._replies.add({replies: reply})
+        self._replies.flush()
         if stage is Stage.WRITES:
             # No rows are left. The workers give their memory back before the findings take theirs.
             self._pool.stop()
-        while replies:
-            yield pickle.loads(replies.pop())
+        yield from map(pickle.loads, self._replies.take(replies, [_THIS_PROCESS]))
 
 
 @contextmanager
@@ -98,4 +102,4 @@ def local_executor(job: Job, jobs: int, meter: Meter) -> Iterator[LocalExecutor]
         tempfile.TemporaryDirectory(prefix="agentidem-") as folder,
         workers(partial(_Worker, sendable, Path(folder)), jobs) as pool,
     ):
-        yield LocalExecutor(pool, meter)
+        yield LocalExecutor(pool, Path(folder), meter)

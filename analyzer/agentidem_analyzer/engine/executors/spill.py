@@ -8,7 +8,7 @@ from ...errors import AgentidemError
 from ..rows import EncodedRows, Partition
 
 _BUFFER_BYTES = 16 << 20
-_BUFFER_BYTES_FOR_EACH_FILE = 64 << 10
+_BUFFER_BYTES_FOR_EACH_FILE = 256 << 10
 _LENGTH_BYTES = 8
 
 
@@ -33,7 +33,7 @@ class Spill:
         try:
             for partition, pieces in self._waiting.items():
                 with self._path(partition, self._writer).open("ab") as file:
-                    file.writelines(pieces)
+                    file.write(b"".join(pieces))  # the kernel takes one large write fastest
         except OSError as error:
             cause = f"cannot write temporary files in {self._folder.parent}: {error.strerror}"
             raise AgentidemError(f"{cause}. Free some space, or set TMPDIR") from None
