@@ -5,7 +5,6 @@
 //! is which attempts it could not tell apart, and which ones no finding would show.
 
 use std::cell::Cell;
-use std::hash::Hash;
 
 use foldhash::{HashMap, HashSet};
 use pyo3::prelude::*;
@@ -35,7 +34,11 @@ struct Attempt<'a> {
     outcome: Outcome,
     replayed: bool,
     idempotent: bool,
-    is_shown: bool,
+    service: &'a str,
+    arguments: Option<&'a str>,
+    has_version: bool,
+    has_context: bool,
+    is_shown: Cell<bool>,
     /// How many attempts it stands for, with itself. 0 if it is left out.
     weight: Cell<usize>,
 }
@@ -74,10 +77,12 @@ pub fn thinned<'a>(
         compared.entry((record.run_id, record.environment)).or_default().push(attempt);
     }
     let mut kept = Vec::new();
-    for mut attempts in compared.into_values() {
-        attempts.sort_unstable_by_key(|each| (each.start, each.among_equals));
-        mark_shown(&mut attempts, thinning.most_listed)?;
-        let (idle, tries): (Vec<_>, _) = attempts.iter().partition(|each| each.made_nothing());
+    for attempts in compared.values() {
+        let mut ordered = Vec::from_iter(attempts);
+        ordered.sort_by_cached_key(|each| each.start); // much the quicker, and leaves only ties
+        ordered.sort_by_key(|each| (each.start, each.among_equals));
+        mark_shown(&ordered, thinning.most_listed)?;
+        let (idle, tries): (Vec<_>, _) = ordered.into_iter().partition(|each| each.made_nothing());
         let mut firsts = HashMap::default();
         for each in idle {
             each.leave_to(firsts.entry(each.outcome).or_insert(each));
@@ -126,7 +131,11 @@ impl<'a> Attempt<'a> {
             outcome,
             replayed: record.replayed,
             idempotent: record.idempotent,
-            is_shown: false,
+            service: record.service,
+            arguments: record.arguments,
+            has_version: !record.version.is_empty(),
+            has_context: record.context.is_some(),
+            is_shown: Cell::new(false),
             weight: Cell::new(1),
         })
     }
@@ -146,7 +155,7 @@ impl<'a> Attempt<'a> {
     }
 
     fn leave_to(&self, other: &Self) {
-        if !self.is_shown {
+        if !self.is_shown.get() {
             let weight = self.weight.take();
             other.weight.set(other.weight.get() + weight);
         }
@@ -155,47 +164,52 @@ impl<'a> Attempt<'a> {
 
 /// Those that `finding` in Python may list or quote: the first of each outcome, the last, and each
 /// that brings a new trace, service or label.
-fn mark_shown(attempts: &mut [Attempt], most: usize) -> PyResult<()> {
-    let (mut alike, mut last) = (HashMap::default(), HashMap::default());
-    let (mut traces, mut services) = (HashSet::default(), HashSet::default());
+fn mark_shown(attempts: &[&Attempt], most: usize) -> PyResult<()> {
+    let mut alike: HashMap<_, (usize, _)> = HashMap::default();
     let mut labels: HashMap<_, HashSet<_>> = HashMap::default();
-    let mut first_arguments = None;
+    let mut traces = HashSet::default();
+    let first_arguments = attempts.first().and_then(|first| first.arguments);
     for each in attempts {
-        let record = each.packed.unpack()?;
-        let has_other_arguments =
-            *first_arguments.get_or_insert(record.arguments) != record.arguments;
-        each.is_shown =
-            count(&mut alike, (each.outcome, each.idempotent, has_other_arguments)) <= most;
-        each.is_shown |= traces.len() < most && traces.insert(record.trace_id);
-        each.is_shown |= services.insert((each.outcome, record.service));
-        for (name, value) in record.context.into_iter().flatten() {
-            let values = labels.entry((each.outcome, name)).or_default();
-            each.is_shown |= values.len() < most && values.insert(value);
+        let flags = [each.idempotent, each.has_version, each.arguments == first_arguments];
+        let (seen, last) = alike.entry((each.outcome, flags, each.service)).or_insert((0, each));
+        (*seen, *last) = (*seen + 1, each);
+        let mut is_shown = *seen <= most;
+        is_shown |= traces.len() < most && traces.insert(each.among_equals.1);
+        if each.has_context {
+            for (name, value) in each.packed.unpack()?.context.into_iter().flatten() {
+                let values = labels.entry((each.outcome, name)).or_default();
+                is_shown |= values.len() < most && values.insert(value);
+            }
         }
-        last.insert((each.outcome, record.version.is_empty()), each);
+        each.is_shown.set(is_shown);
     }
-    last.into_values().for_each(|each| each.is_shown = true);
+    alike.into_values().for_each(|(_, last)| last.is_shown.set(true));
     Ok(())
 }
 
 /// Of each run of successes of one sort, keep the first, the second and the last.
 fn thin_runs(mut tries: Vec<&Attempt>, most_listed: usize) {
     tries.sort_by_key(|each| each.turn());
-    let mut sorts = Sorts::among(&tries);
-    let sorted: Vec<_> = tries.into_iter().map(|each| (sorts.next(each), each)).collect();
-    let mut seen = HashMap::default();
-    for run in sorted.chunk_by(|one, next| one.0 == next.0) {
-        let [(Some(sort), _), (_, second), between @ .., _] = run else { continue };
-        // One that ends sooner may be what made the effect, or the first effect.
-        let later = between.iter().filter(|(_, x)| x.start > second.turn() && x.end >= second.end);
-        let seen: &mut usize = seen.entry(sort).or_default();
-        for (_, each) in later {
-            *seen += 1;
-            // A finding lists the earliest that made an effect, however late those come.
-            if *seen > most_listed {
-                each.leave_to(second);
+    let (mut sorts, mut seen) = (Sorts::among(&tries), HashMap::default());
+    let mut sorted = tries.into_iter().map(|each| (sorts.next(each), each)).peekable();
+    let mut run = Vec::new();
+    while let Some((sort, attempt)) = sorted.next() {
+        run.push(attempt);
+        if sorted.peek().is_some_and(|next| next.0 == sort) {
+            continue;
+        }
+        if let (Some(sort), [_, second, between @ .., _]) = (sort, &run[..]) {
+            let seen: &mut usize = seen.entry(sort).or_default();
+            // One that ends sooner may be what made the effect, or the first effect.
+            for each in between.iter().filter(|x| x.start > second.turn() && x.end >= second.end) {
+                *seen += 1;
+                // A finding lists the earliest that made an effect, however late those come.
+                if *seen > most_listed {
+                    each.leave_to(second);
+                }
             }
         }
+        run.clear();
     }
 }
 
@@ -257,11 +271,4 @@ fn shared(hashes: impl Iterator<Item = Digest>) -> HashSet<Digest> {
     hashes.sort_unstable();
     let repeated = hashes.chunk_by(Digest::eq).filter_map(|same| same.get(1));
     repeated.copied().collect()
-}
-
-/// How often the key has come, with this time.
-fn count<K: Hash + Eq>(counts: &mut HashMap<K, usize>, key: K) -> usize {
-    let count = counts.entry(key).or_default();
-    *count += 1;
-    *count
 }
