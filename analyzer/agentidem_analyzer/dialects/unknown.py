@@ -21,6 +21,8 @@ LAYER: Final = "span"
 SETTING = "give the span an attribute for each field of the rule, or put @write on the function"
 
 _NAMES_A_TOOL = re.compile(r"(?i)(\A|[._])tool[._]?(call[._]?)?name\Z")
+# The same without the dots and underscores, for the compiled module.
+NAME_ENDINGS = ("toolname", "toolcallname")
 _VERB_BEFORE = re.compile(
     r"(?i)\A((execut|runn|call|invok)\w*[ _])?(tool([ _]?call)?|function|call(ing)?)\W+"
 )

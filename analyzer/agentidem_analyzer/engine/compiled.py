@@ -24,7 +24,7 @@ from ..checks.invocation import Invocation, Member
 from ..checks.totals import Context, Totals
 from ..checks.trust import FOR_EVER
 from ..checks.write import needs_every_write, note_writes
-from ..dialects import client_spans, context, contract, tools
+from ..dialects import client_spans, context, contract, tools, unknown
 from ..dialects.context import Labelled
 from ..dialects.folding import Layers
 from ..dialects.frameworks import openinference
@@ -96,8 +96,10 @@ class Vocabulary:
     harmless_methods: list[str]
     writing_hosts: tuple[str, ...]
     urls: tuple[str, ...]
-    # So is a span that has one of these in its name, or in an attribute whose key ends in "name".
-    rules: list[str]
+    # So is a span if `Settings.has_a_rule` says so of its name, or of an attribute whose key has one
+    # of these endings, but for its case, dots and underscores.
+    name_endings: tuple[str, ...]
+    has_rules: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,6 +114,7 @@ class Settings:
     is_scrubbed: Callable[[str], bool]
     label_text: Callable[[str], str]
     may_write: Callable[[str, str], bool]
+    has_a_rule: Callable[[str], bool]
     sort_of: Callable[[dict[str, Any]], tuple[bytes | None, bool]]
 
 
@@ -134,7 +137,8 @@ def decoder_for(job: Job, sort_of: Callable[[Record], tuple[bytes | None, bool]]
         harmless_methods=client_spans.harmless_methods(job.request_rules),
         writing_hosts=job.settings.catalogue.hosts_that_write_by_get,
         urls=client_spans.URLS,
-        rules=list(job.tool_rules),
+        name_endings=unknown.NAME_ENDINGS,
+        has_rules=bool(job.tool_rules),
     )
     return Decoder(
         Settings(
@@ -146,6 +150,7 @@ def decoder_for(job: Job, sort_of: Callable[[Record], tuple[bytes | None, bool]]
             is_scrubbed=attr.is_scrubbed,
             label_text=context.label_text,
             may_write=partial(client_spans.may_write, rules=job.request_rules),
+            has_a_rule=lambda name: unknown.ruled_name(name, job.tool_rules) is not None,
             sort_of=lambda fields: sort_of(_layered(fields)),
         )
     )

@@ -1,5 +1,5 @@
-//! A place in JSON text. It steps over punctuation and plain strings itself, since an export is
-//! little else, and leaves escapes, numbers and whatever is skipped to jiter.
+//! A place in JSON text. It steps over punctuation and strings itself, since an export is little
+//! else. jiter decodes escapes, and steps over all the rest.
 //!
 //! A function gives `None` where the text is not valid JSON.
 
@@ -7,6 +7,7 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use jiter::Jiter;
+use wide::u8x16;
 
 pub struct Cursor<'a> {
     text: &'a str,
@@ -62,7 +63,8 @@ impl<'a> Cursor<'a> {
     #[inline(always)]
     pub fn scalar(&mut self) -> Option<&'a [u8]> {
         let (kind, start) = (self.peek()?, self.at);
-        match (kind == b'"').then(|| self.end_of_plain_string()).flatten() {
+        let end = || self.end_of_plain_string().or_else(|| self.end_of_escaped_string());
+        match (kind == b'"').then(end).flatten() {
             Some(end) => self.at = end + 1,
             None => self.skip()?,
         }
@@ -114,17 +116,64 @@ impl<'a> Cursor<'a> {
     fn end_of_plain_string(&self) -> Option<usize> {
         let (bytes, mut at) = (self.text.as_bytes(), self.at + 1);
         loop {
-            // Eight bytes at a time. The lowest bit that is set marks the first byte that matches.
-            let word = u64::from_le_bytes(*bytes.get(at..)?.first_chunk()?);
-            let each = |byte: u8| u64::from_ne_bytes([byte; 8]);
-            let below = |word: u64, limit| word.wrapping_sub(each(limit)) & !word & each(0x80);
-            let found =
-                below(word ^ each(b'"'), 1) | below(word ^ each(b'\\'), 1) | below(word, b' ');
-            if found != 0 {
-                at += found.trailing_zeros() as usize / 8;
-                return (bytes.get(at) == Some(&b'"')).then_some(at);
+            let [quotes, backslashes, controls] = marks_in(*bytes.get(at..)?.first_chunk()?);
+            let first = (quotes | backslashes | controls).trailing_zeros();
+            if first < 16 {
+                return (quotes >> first & 1 == 1).then_some(at + first as usize);
             }
-            at += 8;
+            at += 16;
         }
+    }
+
+    /// The same for one with escapes. A prompt or a tool's JSON has one every few bytes, too many to
+    /// stop at each. None also for half of a surrogate pair.
+    #[inline(never)]
+    fn end_of_escaped_string(&self) -> Option<usize> {
+        const ODD: u64 = 0xaaaa_aaaa_aaaa_aaaa;
+        let (bytes, mut at, mut first_is_escaped) = (self.text.as_bytes(), self.at + 1, 0);
+        loop {
+            let mut marks = [0; 3];
+            let block: &[u8; 64] = bytes.get(at..)?.first_chunk()?;
+            for (part, shift) in block.as_chunks().0.iter().zip([0, 16, 32, 48]) {
+                marks.iter_mut().zip(marks_in(*part)).for_each(|(all, more)| *all |= more << shift);
+            }
+            let [quotes, backslashes, controls] = marks;
+            // The subtraction borrows through each run of backslashes. That leaves set every other
+            // one of the run from its first, and the byte after a run of odd length.
+            let runs = backslashes & !first_is_escaped;
+            let alternate = (runs << 1 | ODD).wrapping_sub(runs) ^ ODD;
+            let escaped = alternate ^ (backslashes | first_is_escaped);
+            first_is_escaped = (alternate & backslashes) >> 63;
+            let ends = quotes & !escaped;
+            let inside = ends.wrapping_sub(1) & !ends;
+            let mut letters = escaped & inside & !(quotes | backslashes);
+            while letters != 0 {
+                is_an_escape(bytes.get(at + letters.trailing_zeros() as usize..)?).then_some(())?;
+                letters &= letters - 1;
+            }
+            (controls & inside == 0).then_some(())?;
+            if ends != 0 {
+                return Some(at + ends.trailing_zeros() as usize);
+            }
+            at += 64;
+        }
+    }
+}
+
+/// A bit for each quote, for each backslash, and for each control character.
+#[inline(always)]
+fn marks_in(bytes: [u8; 16]) -> [u64; 3] {
+    let bytes = u8x16::new(bytes);
+    let alike = [u8x16::splat(b'"'), u8x16::splat(b'\\'), bytes.min(u8x16::splat(0x1f))];
+    alike.map(|each| bytes.cmp_eq(each).move_mask() as u64)
+}
+
+/// For what follows a backslash.
+fn is_an_escape(rest: &[u8]) -> bool {
+    match rest {
+        [b'b' | b'f' | b'n' | b'r' | b't' | b'/', ..] => true,
+        [b'u', b'd' | b'D', b'8'..=b'f', ..] => false,
+        [b'u', a, b, c, d, ..] => [a, b, c, d].into_iter().all(u8::is_ascii_hexdigit),
+        _ => false,
     }
 }

@@ -25,6 +25,7 @@ struct Settings {
     is_scrubbed: Py<PyAny>,
     label_text: Py<PyAny>,
     may_write: Py<PyAny>,
+    has_a_rule: Py<PyAny>,
 }
 
 /// The least and the greatest of some times, leaving out those that are 0.
@@ -48,6 +49,7 @@ pub struct Mapper {
     settings: Settings,
     label_texts: Answers<Arc<str>>,
     writing_requests: Answers<bool>,
+    ruled_names: Answers<bool>,
     sorts: Sorts,
     buffer: Vec<u8>,
     records: Outbox,
@@ -72,6 +74,7 @@ impl Mapper {
             vocabulary: Vocabulary::new(given.getattr("vocabulary")?.extract()?),
             label_texts: Answers::new(),
             writing_requests: Answers::new(),
+            ruled_names: Answers::new(),
             sorts: Sorts::new(given.getattr("sort_of")?.unbind()),
             buffer: Vec::new(),
             layered: Outbox::new(settings.partitions),
@@ -135,7 +138,7 @@ impl Mapper {
         } else if given.is_a_seal() {
             let Some(seal) = given.seal(span, name) else { return Ok(false) };
             self.seals.put(seal.invocation_id.as_bytes(), &seal)?;
-            if !self.vocabulary.rules.is_empty() && !seal.delivery_id.is_empty() {
+            if self.vocabulary.has_rules && !seal.delivery_id.is_empty() {
                 self.seals_of_traces.put(&seal.trace_id.hex(), &seal)?;
             }
         } else {
@@ -173,14 +176,18 @@ impl Mapper {
             // Some tools' spans are known by name alone. Python also looks for misplaced attributes.
             let marks = [&b"agentidem."[..], b"gen_ai."];
             let has_a_mark = marks.iter().any(|mark| memchr::memmem::find(bytes, mark).is_some());
-            return Ok(has_a_mark || !vocabulary.rules.is_empty());
+            return Ok(has_a_mark || vocabulary.has_rules);
         }
-        if vocabulary.mentions_a_rule(document.text(&span.name)) {
+        let mut has_a_rule = |name: &str| {
+            let ask = || self.settings.has_a_rule.call1(py, (name,))?.extract(py);
+            self.ruled_names.get(name.as_bytes(), ask)
+        };
+        if vocabulary.has_rules && has_a_rule(document.text(&span.name))? {
             return Ok(true);
         }
         for (role, value) in roles_of(vocabulary, document, span) {
             let text = document.text_in(value);
-            if role.is_name && text.is_none_or(|text| vocabulary.mentions_a_rule(text)) {
+            if role.is_name && text.map_or(Ok(true), &mut has_a_rule)? {
                 return Ok(true);
             }
             if !role.is_method || span.is_server {
@@ -228,7 +235,7 @@ impl Mapper {
     /// For a record that is no request.
     fn count(&mut self, record: &Record) -> PyResult<()> {
         let member = member_of(record);
-        if member.is_operation && !self.vocabulary.rules.is_empty() {
+        if member.is_operation && self.vocabulary.has_rules {
             with_entry(&mut self.operations, record.name, |count| *count += 1);
         }
         if record.kind == WRITE {

@@ -16,7 +16,8 @@ pub struct Names {
     harmless_methods: Vec<String>,
     writing_hosts: Vec<String>,
     urls: Vec<String>,
-    rules: Vec<String>,
+    name_endings: Vec<String>,
+    has_rules: bool,
 }
 
 /// What one attribute is to us. It can be several things.
@@ -34,12 +35,13 @@ pub struct Role {
 }
 
 pub struct Vocabulary {
-    /// The first is for any attribute that is kept only because its key ends in "name".
+    /// The first is for any attribute that is kept only because it may name a tool.
     roles: Vec<Role>,
     by_key: HashMap<String, usize>,
     pub harmless_methods: Vec<String>,
     writing_hosts: Vec<Finder<'static>>,
-    pub rules: Vec<String>,
+    name_endings: Vec<String>,
+    pub has_rules: bool,
 }
 
 impl Vocabulary {
@@ -66,7 +68,8 @@ impl Vocabulary {
             by_key: HashMap::new(),
             harmless_methods: names.harmless_methods,
             writing_hosts: finders.collect(),
-            rules: names.rules,
+            name_endings: names.name_endings,
+            has_rules: names.has_rules,
         };
         for (key, role) in roles {
             let is_name = vocabulary.may_name_a_tool(&key);
@@ -86,16 +89,14 @@ impl Vocabulary {
         self.roles.get(number)
     }
 
-    pub fn mentions_a_rule(&self, text: &str) -> bool {
-        self.rules.iter().any(|rule| text.contains(rule))
-    }
-
     pub fn mentions_a_writing_host(&self, url: &str) -> bool {
         self.writing_hosts.iter().any(|host| host.find(url.as_bytes()).is_some())
     }
 
     fn may_name_a_tool(&self, key: &str) -> bool {
-        let ending = key.as_bytes().last_chunk::<4>();
-        !self.rules.is_empty() && ending.is_some_and(|end| end.eq_ignore_ascii_case(b"name"))
+        let letters = key.bytes().rev().filter(|each| !b"._".contains(each));
+        let letters = letters.map(|each| each.to_ascii_lowercase());
+        let ends_in = |end: &String| end.bytes().rev().eq(letters.clone().take(end.len()));
+        self.has_rules && self.name_endings.iter().any(ends_in)
     }
 }
