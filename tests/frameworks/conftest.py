@@ -42,3 +42,21 @@ def duplicating_scenarios(world):
         return {result.case.scenario for result in report.results if not result.safe}
 
     return run
+
+
+@pytest.fixture
+def with_no_edit(spans, refund_rules, monkeypatch):
+    """Switches on what `opentelemetry-instrument` would. It gives a check of two refunds."""
+    from agentidem_analyzer import analyze
+    from agentidem_otel.auto.instrumentor import AgentidemInstrumentor
+
+    def assert_both_are_seen(world):
+        report = analyze(spans())
+        [found] = report.findings
+        assert (found.code, found.identity) == ("duplicate_write", "pay_1")
+        assert report.counts.writes == found.effects.least == len(world.effects) == 2
+
+    monkeypatch.chdir(refund_rules.parent)
+    AgentidemInstrumentor().instrument()
+    yield assert_both_are_seen
+    AgentidemInstrumentor().uninstrument()

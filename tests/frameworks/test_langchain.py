@@ -269,3 +269,11 @@ def test_the_example_is_a_target(target, code):
     name = f"examples.frameworks.langgraph_interrupt:{target}"
     done = command("test", name, "--scenario", "lost_acknowledgement")
     assert done.returncode == code, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("has_its_own", [False, True])
+def test_the_instrumentor_hooks_every_tool_node(world, with_no_edit, has_its_own):
+    agent = graph(Model(), refund_tool(world), IdempotencyHook() if has_its_own else None)
+    agent.invoke(ASK)
+    asyncio.run(agent.ainvoke(ASK))
+    with_no_edit(world)

@@ -14,6 +14,7 @@ from mcp.shared.memory import create_client_server_memory_streams
 from agentidem_analyzer import test_agent
 from agentidem_otel import write
 from agentidem_otel.integrations.mcp import instrument
+from frameworks.refunds import ARGUMENTS, refund_in, writes
 from support import case, script
 from tool_servers.mail_room import MailRoom, found
 
@@ -198,3 +199,19 @@ def test_an_earlier_suite_of_a_command_changes_nothing():
 def test_instrument_refuses_anything_else():
     with pytest.raises(TypeError, match="a ClientSession or an MCP server"):
         instrument(object(), write=["refund"])
+
+
+async def test_the_instrumentor_hooks_every_session_and_server(world, with_no_edit, spans):
+    server = MCPServer("payments")
+    server.tool()(refund_in(world))
+    inner = getattr(server, "_lowlevel_server", None) or server._mcp_server
+    async with create_client_server_memory_streams() as (near, far):
+        serving = asyncio.create_task(inner.run(*far, inner.create_initialization_options()))
+        async with ClientSession(*near) as session:
+            await session.initialize()
+            for _ in range(2):
+                await session.call_tool("refund", ARGUMENTS)
+        serving.cancel()
+        await asyncio.wait([serving])
+    assert sorted(each["hook"] for each in writes(spans)) == ["mcp.client"] * 2 + ["mcp.server"] * 2
+    with_no_edit(world)

@@ -215,3 +215,10 @@ def test_the_example_runs():
 @pytest.mark.parametrize(("target", "code"), [("broken", 1), ("fixed", 0)])
 def test_the_example_is_a_target(target, code):
     assert_example_is_a_target("openai_agents_agent", target, code)
+
+
+@pytest.mark.parametrize("how", ["", "hook"])
+async def test_the_instrumentor_hooks_every_tool(world, with_no_edit, how):
+    for _ in range(2):
+        await run(build(how, refund_in(world)))
+    with_no_edit(world)

@@ -229,3 +229,10 @@ def test_the_example_is_a_target(target, code):
     name = f"examples.frameworks.pydantic_ai_agent:{target}"
     done = command("test", name, "--scenario", "lost_acknowledgement")
     assert done.returncode == code, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("how", ["", "hook"])
+async def test_the_instrumentor_hooks_every_agent(world, with_no_edit, how):
+    for _ in range(2):
+        await Agent(model(), tools=[refund_tool(world)], capabilities=hooks(how)).run(ASK)
+    with_no_edit(world)

@@ -228,3 +228,10 @@ def test_a_resend_inside_a_tool_is_found(how, key, service, spans, tmp_path):
     assert_test_finds_the_resend(agent, service, key)
     service.reset()
     assert_analyze_finds_a_second_refund(agent, service, key, tmp_path / "spans.jsonl")
+
+
+@pytest.mark.parametrize("how", ["", "hook"])
+def test_the_instrumentor_hooks_every_agent(world, with_no_edit, how):
+    for _ in range(2):
+        build(how, refund_in(world))("Refund.")
+    with_no_edit(world)

@@ -33,7 +33,6 @@ def serve(jaeger, service, tmp_path):
         settings |= unedited.play_the_model_and_stripe(service, ["ch_1", "ch_2"])
         with servers.collector("collector.yaml", tmp_path, jaeger) as addresses:
             env = unedited.environment(
-                without={"fastapi"} - set(settings.get("beside", ())),
                 OTEL_SERVICE_NAME=name,
                 OTEL_TRACES_EXPORTER="otlp",
                 OTEL_EXPORTER_OTLP_ENDPOINT=addresses["grpc"],
@@ -66,7 +65,7 @@ def test_the_app_has_no_line_of_ours():
 
 def test_a_redelivery_is_found_with_no_config_and_whatever_is_sampled(serve, jaeger, tmp_path):
     refunds = serve("plain", "/webhook", UNSAMPLED, OTEL_TRACES_SAMPLER="parentbased_always_off")
-    words = ["--jaeger", jaeger.url, "--service", "plain", "--since", "1h", "--json", "report.json"]
+    words = ["--jaeger", jaeger.url, "--service", "plain", "--since", "1h", "--out", "report.json"]
     done = command("analyze", *words, cwd=tmp_path)
     print(done.stdout)
     report = json.loads((tmp_path / "report.json").read_text())
