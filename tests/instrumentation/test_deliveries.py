@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from urllib.request import urlopen
 
 import pytest
+import wrapt
 from opentelemetry import trace
 from opentelemetry.instrumentation.utils import suppress_instrumentation
 
@@ -18,6 +19,7 @@ from agentidem_otel.auto.delivery import current_delivery
 from agentidem_otel.auto.instrumentor import AgentidemInstrumentor
 from agentidem_otel.auto.webhooks import MAX_BODY, Webhooks
 from agentidem_otel.catalogue import senders
+from agentidem_otel.taps.patching import Patches
 from support import codes
 
 STRIPE = {"Stripe-Signature": "t=1,v1=0"}
@@ -204,3 +206,16 @@ def test_uninstrument_undoes_it(spans, service):
         x.__wrapped__ for x in hooked
     )
     assert spans() == ()
+
+
+def test_a_method_that_wrapt_has_wrapped_first_still_gets_its_instance():
+    class Pool:
+        def submit(self, job):
+            return job
+
+    def wrapper(wrapped, instance, args, kwargs):
+        return instance, args, wrapped(*args, **kwargs)
+
+    wrapt.wrap_function_wrapper(Pool, "submit", wrapper)
+    Patches().patch(Pool, "submit", lambda original: lambda *args: original(*args))
+    assert (pool := Pool()).submit("job") == (pool, ("job",), "job")
