@@ -24,7 +24,7 @@ from ..effects import (
     unproven_repeat,
 )
 from ..findings import finding, label, plural
-from ..grouping import LogicalWrite, group_by, logical_writes, scope_of
+from ..grouping import LogicalWrite, given_delivery_id, group_by, logical_writes, scope_of
 from ..tool_calls import GUESSED, SENT_NO_WRITE
 from .causes import DECLARE_IT, EXPLANATIONS, KEY_EXPIRED, cause_of, unproven_key
 from .requests import why_unproven
@@ -228,10 +228,18 @@ def _duplicate(
             f" It is marked idempotent, but {facts_of(refuted).name} makes something each time."
         )
         fix += f" {_IF_HARMLESS}"
+    if cause == "key_changed" and (delivery_id := _delivered_again(write.records)):
+        story = f"{delivery_id!r} was delivered again. {story}"
     message = f"{message} {story} {caveat}".rstrip()
     return finding(
         code, message, write.records, bounds=bounds, effects=write.effects, cause=cause, fix=fix
     )
+
+
+def _delivered_again(records: list[Record]) -> str:
+    """The id of all these attempts' deliveries, if they had one, and were several."""
+    ids = set(map(given_delivery_id, records))
+    return ids.pop() if len(ids) == 1 and len({x.invocation_id for x in records}) > 1 else ""
 
 
 def _cause(effects: list[Effect]) -> str:
