@@ -8,6 +8,7 @@ from typing import Any
 from ..contract.canonical import decimal_text
 
 _NUMBER = re.compile(r"(?<![\d.,])\d(?:[\d.,']*\d)?")
+_SEPARATOR = re.compile(r"\d[.,']")
 # Whole digits, then decimals: 1,234.50 or 1,00,000; then 1.234,50; then 12,50.
 _NOTATIONS = (
     re.compile(r"(\d+|[1-9]\d{0,2}(?:[,']\d{2,3})*[,']\d{3})(?:\.(\d+))?"),
@@ -43,7 +44,7 @@ def loose(value: Any, currencies: list[str]) -> Any:
     currencies.append(signs)
     if signs:
         text = "".join(character for character in text if character not in signs)
-    return _NUMBER.sub(_plain_number, text) if re.search("[.,']", text) else text
+    return _NUMBER.sub(_plain_number, text) if _SEPARATOR.search(text) else text
 
 
 def _is_currency(character: str) -> bool:

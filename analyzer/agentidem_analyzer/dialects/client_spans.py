@@ -4,10 +4,13 @@ They have an address and a status, and no body, header or reply. So one is judge
 a rule names it. `client_sends` says what the others show together.
 """
 
+import pickle
 import re
 from functools import lru_cache
 from typing import Any, Final
 from urllib.parse import urlsplit
+
+from msgspec.structs import astuple, replace
 
 from agentidem_otel import attributes as attr
 from agentidem_otel.catalogue.lookup import Catalogue
@@ -41,6 +44,8 @@ URLS = ("url.full", "http.url")
 MARKERS = (RPC_METHOD.encode(),)
 _ACTING = re.compile("|".join(_ACTING_METHODS).encode())
 
+_PLACE: dict[str, Any] = dict.fromkeys(("trace_id", "span_id", "parent_id", "start", "end"))
+_MOST_KNOWN = 1024
 _METHODS = frozenset({*HTTP_METHODS, RPC_METHOD})
 _OF_A_SERVER = ("http.route", "http.server_name", "client.address", "http.client_ip")
 _NEVER_SENT = re.compile(
@@ -61,6 +66,26 @@ _OF_THE_BODY = {
     "body.TopicArn": ("aws.sns.topic.arn", "messaging.destination.name"),
     "body.TargetArn": ("aws.sns.topic.arn", "messaging.destination.name"),
 }
+
+
+class Reader:
+    """`read`, which is slow, remembered: most of an app's requests differ only in their ids."""
+
+    def __init__(self, rules: RequestRules) -> None:
+        self._rules = rules
+        self._known: dict[bytes, Record | None] = {}
+
+    def read(self, span: Span) -> Record | None:
+        if _METHODS.isdisjoint(span.attributes):
+            return None
+        place = {name: getattr(span, name) for name in _PLACE}
+        question = pickle.dumps(astuple(replace(span, **_PLACE)))
+        if question not in self._known:
+            if len(self._known) >= _MOST_KNOWN:
+                self._known.clear()
+            self._known[question] = read(span, self._rules)
+        known = self._known[question]
+        return known and replace(known, request=known.request and replace(known.request), **place)
 
 
 def read(span: Span, rules: RequestRules) -> Record | None:

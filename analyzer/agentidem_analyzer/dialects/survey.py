@@ -53,13 +53,9 @@ class ToolSeen(Mergeable):
         self._trim()
 
     def note_fields(self, call: Record, rule: ToolRule | None = None) -> None:
-        """Note the call's paths, and any of the rule's that it has but are too deep to list."""
-        wanted = [*(rule.identity or ()), rule.idempotency_key, rule.effect_id] if rule else []
-        seen_by_rule = rule and tools.arguments_for(rule, call.arguments)
-        self.arguments.update(_paths(call.arguments, []))
-        self.arguments.update(x for x in wanted if x and find(seen_by_rule, x) is not ABSENT)
-        if call.status == attr.SUCCESS:
-            self.results.update(_paths(call.result, wanted))
+        arguments, results = fields_of(call, rule)
+        self.arguments.update(arguments)
+        self.results.update(results)
         self._trim()
 
     def _trim(self) -> None:
@@ -67,6 +63,16 @@ class ToolSeen(Mergeable):
         for paths in (self.arguments, self.results):
             if len(paths) > _MAX_PATHS:
                 paths.intersection_update(sorted(paths, key=lambda p: (len(p), p))[:_MAX_PATHS])
+
+
+def fields_of(call: Record, rule: ToolRule | None) -> tuple[list[str], list[str]]:
+    """The paths in a call's arguments and result, and the rule's that are too deep to list."""
+    wanted = [*(rule.identity or ()), rule.idempotency_key, rule.effect_id] if rule else []
+    seen_by_rule = rule and tools.arguments_for(rule, call.arguments)
+    arguments = _paths(call.arguments, [])
+    arguments += (x for x in wanted if x and find(seen_by_rule, x) is not ABSENT)
+    needs_results = call.status == attr.SUCCESS and (rule is None or rule.effect_id)
+    return arguments, _paths(call.result, wanted) if needs_results else []
 
 
 def _paths(captured: str | None, wanted: list[str | None]) -> list[str]:

@@ -169,15 +169,21 @@ def under_rule(call: Record, rule: ToolRule) -> Record:
         if record.status == attr.UNKNOWN:
             record.status = record.observation = attr.FAILED
         return record
+    attributes = described_by(rule, call)
+    if attributes.get(attr.EFFECT_ID) == "":  # a rejection, or an error, that came as a result
+        record.status, record.observation = attr.UNKNOWN, attr.LOST
+    contract.describe_write(record, attributes)
+    return record
+
+
+def described_by(rule: ToolRule, call: Record) -> dict[str, Any]:
+    """The contract's attributes for a call that writes."""
     attributes = rule.attributes_for(arguments_for(rule, call.arguments))
     if rule.effect_id and call.result and call.status == attr.SUCCESS:
         result = loaded(call.result)
         if not (isinstance(result, str) and attr.is_scrubbed(result)):
             attributes[attr.EFFECT_ID] = rule.effect_id_in(result) or ""
-            if not attributes[attr.EFFECT_ID]:  # a rejection, or an error, that came as a result
-                record.status, record.observation = attr.UNKNOWN, attr.LOST
-    contract.describe_write(record, attributes)
-    return record
+    return attributes
 
 
 def within_size_limit(record: Record) -> Record:

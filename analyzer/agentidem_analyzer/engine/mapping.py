@@ -58,6 +58,7 @@ class _Mapper:
         # By ledger and run: each write's sequence number and start.
         self._ledgers: defaultdict[tuple[str, str], list[tuple[int, int]]] = defaultdict(list)
         self._request_rules = job.request_rules
+        self._client_spans = client_spans.Reader(self._request_rules)
         self._services = Services(job.settings)
         self._tools: defaultdict[str, ToolSeen] = defaultdict(ToolSeen)
         self._reads_all = job.prefilter.markers is None
@@ -142,7 +143,7 @@ class _Mapper:
             self._ledgers[write.ledger_id, write.run_id].append((write.sequence, write.start))
 
     def _add_client_span(self, span: Span) -> Record | None:
-        request = client_spans.read(span, self._request_rules)
+        request = self._client_spans.read(span)
         # A reader may give spans that the prefilter would not, which must make no difference.
         catalogue = self._job.settings.catalogue
         if request is None or not (self._reads_all or client_spans.is_marked(span, catalogue)):

@@ -13,54 +13,60 @@ whether they are equal must be named in `_goes_by_its_sort`.
 import pickle
 from collections.abc import Iterable, Mapping
 from itertools import permutations
+from operator import attrgetter
 from typing import Any, NamedTuple
 
-from msgspec import msgpack
-from msgspec.structs import replace
+from msgspec import Struct, msgpack
 
 from agentidem_otel.catalogue.rules import ToolRule
+from agentidem_otel.contract.canonical import digest
 
 from ..checks.anomalies.rewording import may_be_reworded
 from ..checks.totals import Counted, Totals
-from ..dialects import client_sends, client_spans
+from ..dialects import client_sends, client_spans, tools
 from ..dialects.ancestry import Ancestry
 from ..dialects.folding import Layers
-from ..dialects.survey import ToolSeen
-from ..dialects.tools import under_rule
-from ..model.records import Record
+from ..dialects.survey import fields_of
+from ..model.records import Record, RequestFacts
 from ..model.resends import in_order
 from .rows import ONE_FOR_EACH_GROUP, Outbox, Stage, Trace, decode_record
 from .traces import TraceStage
 
 _encode = msgpack.Encoder().encode
 
-# The fields of a record and of its request that differ from call to call. A sort has only whether
-# each is there. Any other field is a part of the sort.
-_VARYING = (
-    *("invocation_id", "delivery_id", "identity", "key", "key_sent_in", "effect_id"),
-    *("identity_hash", "key_hash", "effect_hash", "loose_hash", "exact_hash"),
-    *("arguments", "result"),
+
+class _Fields:
+    """Those of a record or of its request, as a sort has them. A new one is a part of it."""
+
+    def __init__(self, of: type[Struct], *, varying: str, left_out: str) -> None:
+        others = {*varying.split(), *left_out.split()}
+        self._fixed = attrgetter(*(name for name in of.__struct_fields__ if name not in others))
+        self._varying = attrgetter(*varying.split())
+
+    def of(self, given: Struct) -> tuple[object, ...]:
+        return self._fixed(given), [each and True for each in self._varying(given)]
+
+
+# Of a varying field, a sort has only whether it is there. The module compares some of those that
+# are left out, and folding never looks at the rest.
+_OF_A_RECORD = _Fields(
+    Record,
+    varying="invocation_id delivery_id identity identity_hash loose_hash exact_hash key key_hash "
+    "key_sent_in effect_id effect_hash arguments result",
+    left_out="trace_id span_id parent_id start end index ledger_id sequence process context request",
 )
-_VARYING_FACTS = ("path", "address", "reply_figures", "call_hash", "upsert_ids", "recipient_hashes")
-# And those that it has nothing of, as the module compares them itself or folding never does.
-_BLANK: dict[str, Any] = dict.fromkeys(
-    (
-        *("trace_id", "span_id", "parent_id", "start", "end", "index", "ledger_id"),
-        *("sequence", "process", "context"),
-        *_VARYING,
-    )
+_OF_A_REQUEST = _Fields(
+    RequestFacts,
+    varying="path address reply_figures call_hash upsert_ids recipient_hashes",
+    left_out="index",
 )
-_BLANK_FACTS: dict[str, Any] = dict.fromkeys(("index", *_VARYING_FACTS))
+_BY_A_RULE = (attr.IDENTITY_HASH, attr.LOOSE_HASH, attr.KEY_HASH)
 
 
 def sort_of(record: Record, *more: object) -> bytes:
     """For a record that has been described. `Record::sort` in Rust must keep at least as much."""
-    given = [getattr(record, name) for name in _VARYING]
-    if facts := record.request:
-        given += [getattr(facts, name) for name in _VARYING_FACTS]
-        facts = replace(facts, **_BLANK_FACTS)
-    presence = [each and True for each in given]
-    return _encode((replace(record, request=facts, **_BLANK), presence, more))
+    facts = record.request and _OF_A_REQUEST.of(record.request)
+    return _encode((_OF_A_RECORD.of(record), facts, more))
 
 
 def offer(trace_id: str, trace: Trace, stage: TraceStage) -> tuple[Any, ...] | None:
@@ -77,20 +83,24 @@ def offer(trace_id: str, trace: Trace, stage: TraceStage) -> tuple[Any, ...] | N
 
 
 def _piece(record: Record, encoded: bytes, rules: Mapping[str, ToolRule]) -> tuple[Any, ...]:
-    facts, seen, status = record.request, None, record.status
-    if not record.kind and (rule := rules.get(record.name)):
-        if rule.kind == "write":
-            (fields := ToolSeen()).note_fields(record, rule)
-            seen = sorted(fields.arguments), sorted(fields.results if rule.effect_id else ())
-        record = under_rule(record, rule)
-    hashes = [record.identity_hash, record.key_hash, record.effect_hash]
-    hashes += record.loose_hash, record.exact_hash
-    hashes += (facts.address, *facts.recipient_hashes) if facts else ()
+    facts, rule = record.request, None if record.kind else rules.get(record.name)
+    if rule and rule.kind == "write":
+        described = tools.described_by(rule, record)
+        hashes = [described.get(each, "") for each in _BY_A_RULE]
+        made = described.get(attr.EFFECT_ID)
+        hashes.append(digest(made) if made else "")
+        is_hidden = made and attr.is_scrubbed(made)
+        sort = sort_of(record, list(described), is_hidden, fields_of(record, rule))
+    else:
+        hashes = [record.identity_hash, record.key_hash, record.effect_hash]
+        hashes += record.loose_hash, record.exact_hash
+        hashes += (facts.address, *facts.recipient_hashes) if facts else ()
+        sort = sort_of(record)
     return (
         (record.span_id, record.parent_id),
         (record.start, record.end, record.index or 0, record.pending),
         (3 if facts else 1) + record.foreign,  # as `Part` in Rust has them
-        sort_of(record, status, seen),
+        sort,
         hashes,
         (record.ledger_id, record.delivery_id, record.invocation_id),
         encoded,
@@ -191,7 +201,7 @@ def _compares_texts(call: Record, ours: Record, rules: Mapping[str, ToolRule]) -
         return True
     if not call.foreign or (ours.identity is None and ours.arguments is None):
         return False
-    tool = under_rule(call, rules[call.name]) if call.name in rules else call
+    tool = tools.under_rule(call, rules[call.name]) if call.name in rules else call
     has_texts = tool.identity is not None and ours.identity is not None
     return not has_texts or tool.identity_hash != ours.identity_hash
 
