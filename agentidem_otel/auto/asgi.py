@@ -39,7 +39,7 @@ def around(webhooks: Webhooks, original: Method) -> Method:
 
         async def send_reply(message: Message) -> None:
             if message["type"] == "http.response.start":
-                delivery.has_failed = message["status"] >= 500
+                delivery.status = str(message["status"])
             await send(message)
 
         with delivery.running():

@@ -12,7 +12,7 @@ from .. import attributes as attr
 from ..attributes import Attributes
 from ..contract.logs import log
 from ..recording.context import OpenInvocation, app_tracer, current_invocation, locate
-from ..recording.spans import end_span, start_span, with_delivery_masked
+from ..recording.spans import end_span, error_type, start_span, with_delivery_masked
 
 # For so many seconds after its end, work that a delivery began is still its own. What runs for
 # longer is taken for a worker that serves other deliveries too.
@@ -32,8 +32,7 @@ class OpenEnded(OpenInvocation):
         self.span = self._span or trace.INVALID_SPAN
         self.ended_at: float | None = None
         self._name = name
-        self._error: BaseException | None = None
-        self._has_failed = False
+        self._failure: str | None = None
         self._sealed_count = -1
 
     @property
@@ -58,10 +57,11 @@ class OpenEnded(OpenInvocation):
         super().operation_ended()
         self._seal_if_idle()
 
-    def end(self, error: BaseException | None, *, has_failed: bool) -> None:
+    def end(self, failure: str | None) -> None:
+        """Only the kind of a failure is recorded. Its stack trace would hold up an event loop."""
         for end in self.unread_replies.copy().values():
             end()
-        self._error, self._has_failed = error, has_failed or error is not None
+        self._failure = failure
         self.ended_at = time.monotonic()
         self._seal_if_idle()
 
@@ -76,13 +76,14 @@ class OpenEnded(OpenInvocation):
             seal = {attr.OPERATION_COUNT: self.operation_count, attr.UNSETTLED_COUNT: unsettled}
             if self.request_count:
                 seal[attr.REQUEST_COUNT] = self.request_count
-            error, self._error = self._error, None
         span = self.span
         if not is_first and (tracer := app_tracer()):
             span = start_span(tracer, self._name, self._labels, trace.set_span_in_context(span))
-        if self._has_failed and error is None:
+        at_end = with_delivery_masked(self._labels) | seal
+        if self._failure:
+            at_end[attr.ERROR_TYPE] = self._failure
             span.set_status(trace.StatusCode.ERROR)
-        end_span(span, self._labels, with_delivery_masked(self._labels) | seal, error)
+        end_span(span, self._labels, at_end)
 
 
 class Delivery:
@@ -97,8 +98,8 @@ class Delivery:
         self._id = delivery_id
         self._invocation: OpenEnded | None = None
         self.has_ended = False
-        # Its reply asks the sender to try again.
-        self.has_failed = False
+        # Of its reply over HTTP. With a server's error, its work has not run to the end.
+        self.status = ""
 
     def identify(self, delivery_id: str) -> None:
         """An id in a request's body is known only once the app has read that."""
@@ -143,7 +144,8 @@ class Delivery:
     def end(self, error: BaseException | None = None) -> None:
         has_ended, self.has_ended = self.has_ended, True
         if self._invocation is not None and not has_ended:
-            self._invocation.end(error, has_failed=self.has_failed)
+            by_status = self.status if self.status.startswith("5") else None
+            self._invocation.end(by_status if error is None else error_type(error))
 
 
 current_delivery: ContextVar[Delivery | None] = ContextVar("agentidem_delivery", default=None)

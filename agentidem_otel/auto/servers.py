@@ -14,7 +14,11 @@ from .webhooks import Webhooks
 
 def hook_servers(patches: LazyPatches, is_wanted: Callable[[str], bool]) -> None:
     """A request is met outside the app's middleware, and its handler inside."""
-    webhooks = Webhooks()
+
+    def is_on() -> bool:  # a patch that another library has wrapped cannot be undone
+        return patches.is_on
+
+    webhooks = Webhooks(is_on)
     as_asgi, as_wsgi = partial(asgi.around, webhooks), partial(wsgi.around, webhooks)
     if is_wanted("starlette"):  # and so FastAPI
         patches.patch("starlette.applications:Starlette.__call__", as_asgi)
@@ -33,8 +37,7 @@ def hook_servers(patches: LazyPatches, is_wanted: Callable[[str], bool]) -> None
         patches.patch(f"{handlers}.base:BaseHandler._get_response_async", _around_async_handler)
     if is_wanted("celery"):
         patches.patch(
-            "celery.app.trace:build_tracer",
-            partial(celery.around_build_tracer, is_on=lambda: patches.is_on),
+            "celery.app.trace:build_tracer", partial(celery.around_build_tracer, is_on=is_on)
         )
     if is_wanted("threads"):
         patches.patch("threading:Thread.start", threads.around_start)

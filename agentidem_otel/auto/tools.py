@@ -91,8 +91,8 @@ def hook_tools(patches: LazyPatches, config: Path, is_wanted: Callable[[str], bo
             "mcp.client.session:ClientSession.__init__",
             lambda session: ours("mcp")._instrument_session(session, hook("mcp.client")),
         )
-        for server in ("mcpserver.server:MCPServer", "fastmcp.server:FastMCP"):
-            after(
-                f"mcp.server.{server}.__init__",
-                lambda made: ours("mcp").instrument(made, config=config),
-            )
+        # Not a server of mcp 1, which starts a trace of its own, so a call would count twice.
+        after(
+            "mcp.server.mcpserver.server:MCPServer.__init__",
+            lambda server: ours("mcp").instrument(server, config=config),
+        )

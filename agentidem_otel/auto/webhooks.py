@@ -68,7 +68,8 @@ def _may_be_searched(headers: Mapping[str, str]) -> bool:
 
 
 class Webhooks:
-    def __init__(self) -> None:
+    def __init__(self, is_on: Callable[[], bool] = lambda: True) -> None:
+        self._is_on = is_on
         self._own = _own_sources()
         self._excluded = _excluded_urls()
         # By a header that gives its sender away.
@@ -92,7 +93,7 @@ class Webhooks:
             return None
         sources = [each for each in self._own if each.path or each.header in headers]
         sources += [source for sign, source in self._by_sign.items() if sign in headers]
-        return Webhook(sources, headers) if is_recorded() else None
+        return Webhook(sources, headers) if self._is_on() and is_recorded() else None
 
 
 def _source(name: str, place: str) -> Source:

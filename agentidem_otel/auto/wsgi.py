@@ -24,7 +24,7 @@ def around(webhooks: Webhooks, original: Method) -> Method:
             environ["wsgi.input"] = _Input(delivery, environ["wsgi.input"])
 
         def start_reply(status: str, *args: Any, **kwargs: Any) -> Any:
-            delivery.has_failed = status.startswith("5")
+            delivery.status = status[:3]
             return start_response(status, *args, **kwargs)
 
         with delivery.running():

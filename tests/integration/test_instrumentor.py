@@ -132,16 +132,18 @@ def test_a_killed_server_leaves_its_write_in_doubt(service, folder, environment)
 
 def test_a_celery_retry_is_a_redelivery(service, folder, environment):
     service.spoil = [None, "drop"]
+    in_one_batch = {"OTEL_TRACES_EXPORTER": "console", "OTEL_BSP_SCHEDULE_DELAY": 3_600_000}
     with redis_server.running(folder) as redis, Celery(broker=redis.url()) as sender:
         once, twice = (sender.send_task("refund", [each]).id for each in ("pay_1", "pay_2"))
         words = "celery --app with_celery worker --concurrency 1 --without-mingle --without-gossip"
-        env = environment(beside=["celery"], BROKER_URL=redis.url())
+        env = environment(beside=["celery"], BROKER_URL=redis.url(), **in_one_batch)
         with unedited.serving(words, env, folder):
             servers.wait_until(lambda: len(service.effects) == 3, "the tasks")
     assert delivery_ids(written(folder)) == delivery_ids(seals(folder)) == {once: 1, twice: 2}
     of_celery = {each["spanId"] for each in journal(folder) if each["name"] == "run/refund"}
     assert of_celery == {each["parentSpanId"] for each in seals(folder)}
     assert "possible_duplicate_write" in codes(analyze(folder / "journal"))
+    assert (folder / "server.log").read_text().count('"name": "task refund"') == 3
 
 
 DELIVER_TO_FLASK = """
@@ -217,6 +219,7 @@ def test_an_app_that_configures_and_marks_its_own_work(run, service, folder):
     assert (len(service.effects), report.counts.writes, report.findings) == (2, 2, [])
     assert (report.evidence, delivery_ids(written(folder))) == ("complete", {"its own": 1, "m1": 1})
     assert len({each["attributes"][attr.INVOCATION_ID] for each in seals(folder)}) == 1
+    assert analyze(folder / "journal", state=folder / "state", grace=0).findings == []
 
 
 def test_an_app_with_its_own_sdk_and_no_distro_loses_no_write_to_its_sampler(run, service, folder):

@@ -29,13 +29,15 @@ def serve(jaeger, service, tmp_path):
     """Delivers one event twice and another once, and gives the refunds that Stripe made."""
     programs = binaries.require(FRAMEWORKS / "opentelemetry-instrument").parent
 
-    def run(name, path, headers=None, **settings):
+    def run(name, path, headers=None, protocol="grpc", **settings):
         settings |= unedited.play_the_model_and_stripe(service, ["ch_1", "ch_2"])
         with servers.collector("collector.yaml", tmp_path, jaeger) as addresses:
             env = unedited.environment(
                 OTEL_SERVICE_NAME=name,
                 OTEL_TRACES_EXPORTER="otlp",
-                OTEL_EXPORTER_OTLP_ENDPOINT=addresses["grpc"],
+                OTEL_EXPORTER_OTLP_ENDPOINT=addresses[protocol],
+                OTEL_EXPORTER_OTLP_PROTOCOL=protocol,
+                OTEL_BSP_SCHEDULE_DELAY=3_600_000,  # so all spans wait for the shutdown
                 **settings,
             )
             with unedited.serving(APP, env, tmp_path, programs) as client:
@@ -67,11 +69,11 @@ def test_a_redelivery_is_found_with_no_config_and_whatever_is_sampled(serve, jae
     refunds = serve("plain", "/webhook", UNSAMPLED, OTEL_TRACES_SAMPLER="parentbased_always_off")
     words = ["--jaeger", jaeger.url, "--service", "plain", "--since", "1h", "--out", "report.json"]
     done = command("analyze", *words, cwd=tmp_path)
-    print(done.stdout)
     report = json.loads((tmp_path / "report.json").read_text())
     [found] = report["findings"]
     assert (done.returncode, report["evidence"], refunds) == (1, "complete", {"ch_1": 2, "ch_2": 1})
     assert (found["code"], found["effects"]["least"]) == ("duplicate_write", refunds["ch_1"])
+    assert "'evt_1' was delivered again" in found["message"]
     assert "examples/no_edit/app.py" in done.stdout
     assert not names(jaeger, "plain")["POST /webhook"]  # the sampler still drops the rest
 
@@ -80,7 +82,8 @@ def test_a_redelivery_is_found_with_no_config_and_whatever_is_sampled(serve, jae
 def test_beside_other_instrumentations_and_with_a_tool_rule(serve, jaeger, tmp_path, path, made):
     (config := tmp_path / "agentidem.toml").write_text('[tools.refund]\nidentity = ["charge"]\n')
     name = f"beside-{made}"
-    refunds = serve(name, path, beside=["fastapi", "httpx", "requests", "langchain"])
+    beside = ["fastapi", "httpx", "requests", "langchain"]
+    refunds = serve(name, path, protocol="http/protobuf", beside=beside)
     report = analyze(Jaeger(jaeger.url, name, since="1h"), config=config)
     found = [(x.code, x.effects.least) for x in report.findings if x.severity != "INFO"]
     assert (refunds["ch_1"], report.counts.writes, report.evidence) == (made, 3, "complete")
