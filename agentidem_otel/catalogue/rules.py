@@ -66,8 +66,9 @@ class ToolRule:
             return attributes
         text = canonical_text(chosen)
         currencies: list[str] = []
-        attributes[attr.IDENTITY_HASH] = digest(text)
-        attributes[attr.LOOSE_HASH] = digest(canonical_text(loose(chosen, currencies)))
+        attributes[attr.IDENTITY_HASH] = hashed = digest(text)
+        loosely = canonical_text(loose(chosen, currencies))
+        attributes[attr.LOOSE_HASH] = hashed if loosely == text else digest(loosely)
         if self.identity is not None:
             attributes[attr.IDENTITY] = encodable(text)
         if any(currencies):

@@ -34,25 +34,28 @@ from .tool_span import POSITIONAL, ToolSpan, arguments_of, result_of
 class _Dialect(NamedTuple):
     read: Callable[[Span], ToolSpan | None]
     setting: str
+    # Its spans have one of these attributes, or none at all. Empty if their name is enough.
+    signs: tuple[str, ...]
 
 
+_GENAI = (genai.NAME, "gen_ai.operation.name")
 # The particular before the general: most of them also set the GenAI attributes.
 _DIALECTS = {
-    "claude": _Dialect(claude.read, claude.SETTING),
-    "mcp": _Dialect(mcp.read, mcp.SETTING),
-    "adk": _Dialect(adk.read, adk.SETTING),
-    "adk2": _Dialect(adk2.read, adk2.SETTING),
-    "strands": _Dialect(strands.read, strands.SETTING),
-    "openinference": _Dialect(openinference.read, openinference.SETTING),
-    "traceloop": _Dialect(traceloop.read, traceloop.SETTING),
-    "vercel": _Dialect(vercel.read, vercel.SETTING),
-    "vercel7": _Dialect(genai.read_vercel, genai.VERCEL_SETTING),
-    "agent_framework": _Dialect(genai.read_agent_framework, genai.AGENT_FRAMEWORK_SETTING),
-    "langsmith": _Dialect(langsmith.read, langsmith.SETTING),
-    "mlflow": _Dialect(mlflow.read, mlflow.SETTING),
-    "genai": _Dialect(genai.read, genai.SETTING),
-    "langfuse": _Dialect(langfuse.read, langfuse.SETTING),
-    "logfire": _Dialect(logfire.read, logfire.SETTING),
+    "claude": _Dialect(claude.read, claude.SETTING, ()),
+    "mcp": _Dialect(mcp.read, mcp.SETTING, ("mcp.method.name",)),
+    "adk": _Dialect(adk.read, adk.SETTING, (adk.ARGUMENTS,)),
+    "adk2": _Dialect(adk2.read, adk2.SETTING, _GENAI),
+    "strands": _Dialect(strands.read, strands.SETTING, _GENAI),
+    "openinference": _Dialect(openinference.read, openinference.SETTING, (openinference.KIND,)),
+    "traceloop": _Dialect(traceloop.read, traceloop.SETTING, ("traceloop.span.kind",)),
+    "vercel": _Dialect(vercel.read, vercel.SETTING, ("ai.toolCall.name",)),
+    "vercel7": _Dialect(genai.read_vercel, genai.VERCEL_SETTING, _GENAI),
+    "agent_framework": _Dialect(genai.read_agent_framework, genai.AGENT_FRAMEWORK_SETTING, _GENAI),
+    "langsmith": _Dialect(langsmith.read, langsmith.SETTING, (langsmith.KIND,)),
+    "mlflow": _Dialect(mlflow.read, mlflow.SETTING, ("mlflow.spanType",)),
+    "genai": _Dialect(genai.read, genai.SETTING, _GENAI),
+    "langfuse": _Dialect(langfuse.read, langfuse.SETTING, (langfuse.TYPE,)),
+    "logfire": _Dialect(logfire.read, logfire.SETTING, ("logfire.msg_template",)),
 }
 _SETTINGS = {name: dialect.setting for name, dialect in _DIALECTS.items()}
 _SETTINGS |= {unknown.LAYER: unknown.SETTING, client_spans.LAYER: client_spans.SETTING}
@@ -77,6 +80,7 @@ SIGNS: dict[str, tuple[str, ...]] = {
     "tool_name": (),
     "traceloop.span.kind": ("agent", "task", "workflow"),
 }
+_SIGNS = frozenset(SIGNS)
 _ENVELOPES = ("kwargs.", f"{POSITIONAL}.")
 _json = json.JSONEncoder(separators=(",", ":")).encode
 # These write a stand-in where results are hidden, so a span with no result did not finish.
@@ -86,14 +90,15 @@ ALWAYS_RECORD_RESULTS = {"openinference"}
 def recognise(span: Span) -> tuple[str, ToolSpan] | None:
     """If a dialect knows this span: that dialect's name, which is its layer, and what it says."""
     attributes = span.attributes
-    if attributes and all(attributes[x] in SIGNS[x] for x in SIGNS.keys() & attributes.keys()):
+    signs = _SIGNS.intersection(attributes)
+    if attributes and all(attributes[each] in SIGNS[each] for each in signs):
         return None
     # Logfire sends a copy of each span as it starts, under a new id.
     if attributes.get("logfire.span_type") == "pending_span":
         return "logfire", ToolSpan(span.name, is_a_call=False)
-    readings = [(name, tool) for name, each in _DIALECTS.items() if (tool := each.read(span))]
-    if not readings:
-        return None
+    readings = [(name, tool) for name, read in _readers_of(signs) if (tool := read(span))]
+    if len(readings) < 2:
+        return readings[0] if readings else None
     layer, tool = min(readings, key=lambda reading: not reading[1].is_a_tool)
     # A store may have moved the arguments and the result to fields of its own.
     for _, other in readings:
@@ -103,6 +108,15 @@ def recognise(span: Span) -> tuple[str, ToolSpan] | None:
             tool = adk.judged(tool) if layer.startswith("adk") else tool
         tool.has_failed |= other.has_failed
     return layer, tool
+
+
+@lru_cache(maxsize=256)
+def _readers_of(signs: frozenset[str]) -> list[tuple[str, Callable[[Span], ToolSpan | None]]]:
+    return [
+        (name, each.read)
+        for name, each in _DIALECTS.items()
+        if not signs or not each.signs or signs.intersection(each.signs)
+    ]
 
 
 def setting_for(layer: str) -> str | None:

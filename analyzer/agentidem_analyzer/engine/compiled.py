@@ -96,8 +96,8 @@ class Vocabulary:
     harmless_methods: list[str]
     writing_hosts: tuple[str, ...]
     urls: tuple[str, ...]
-    # So is a span if `Settings.has_a_rule` says so of its name, or of an attribute whose key has one
-    # of these endings, but for its case, dots and underscores.
+    # So is a span if `Settings.has_a_rule` says so of its name, or of an attribute whose key has
+    # one of these endings, but for its case, dots and underscores.
     name_endings: tuple[str, ...]
     has_rules: bool
 

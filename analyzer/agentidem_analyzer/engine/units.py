@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct, msgpack
 
+from agentidem_otel import attributes as attr
 from agentidem_otel.catalogue.rules import ToolRule
 from agentidem_otel.contract.canonical import digest
 
@@ -53,7 +54,8 @@ _OF_A_RECORD = _Fields(
     Record,
     varying="invocation_id delivery_id identity identity_hash loose_hash exact_hash key key_hash "
     "key_sent_in effect_id effect_hash arguments result",
-    left_out="trace_id span_id parent_id start end index ledger_id sequence process context request",
+    left_out="trace_id span_id parent_id start end index ledger_id sequence process context "
+    "request",
 )
 _OF_A_REQUEST = _Fields(
     RequestFacts,

@@ -132,12 +132,14 @@ impl<'a> Cursor<'a> {
         const ODD: u64 = 0xaaaa_aaaa_aaaa_aaaa;
         let (bytes, mut at, mut first_is_escaped) = (self.text.as_bytes(), self.at + 1, 0);
         loop {
-            let mut marks = [0; 3];
+            let (mut quotes, mut backslashes, mut controls) = (0, 0, 0);
             let block: &[u8; 64] = bytes.get(at..)?.first_chunk()?;
-            for (part, shift) in block.as_chunks().0.iter().zip([0, 16, 32, 48]) {
-                marks.iter_mut().zip(marks_in(*part)).for_each(|(all, more)| *all |= more << shift);
+            for part in block.as_chunks().0.iter().rev() {
+                let marks = marks_in(*part);
+                quotes = quotes << 16 | marks[0];
+                backslashes = backslashes << 16 | marks[1];
+                controls = controls << 16 | marks[2];
             }
-            let [quotes, backslashes, controls] = marks;
             // The subtraction borrows through each run of backslashes. That leaves set every other
             // one of the run from its first, and the byte after a run of odd length.
             let runs = backslashes & !first_is_escaped;
@@ -164,8 +166,8 @@ impl<'a> Cursor<'a> {
 #[inline(always)]
 fn marks_in(bytes: [u8; 16]) -> [u64; 3] {
     let bytes = u8x16::new(bytes);
-    let alike = [u8x16::splat(b'"'), u8x16::splat(b'\\'), bytes.min(u8x16::splat(0x1f))];
-    alike.map(|each| bytes.cmp_eq(each).move_mask() as u64)
+    let bits = |alike| bytes.cmp_eq(alike).move_mask() as u64;
+    [bits(u8x16::splat(b'"')), bits(u8x16::splat(b'\\')), bits(bytes.min(u8x16::splat(0x1f)))]
 }
 
 /// For what follows a backslash.
