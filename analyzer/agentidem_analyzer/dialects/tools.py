@@ -16,6 +16,7 @@ from . import client_spans, contract, unknown
 from .frameworks import (
     adk,
     adk2,
+    any_agent,
     claude,
     genai,
     langfuse,
@@ -53,6 +54,7 @@ _DIALECTS = {
     "agent_framework": _Dialect(genai.read_agent_framework, genai.AGENT_FRAMEWORK_SETTING, _GENAI),
     "langsmith": _Dialect(langsmith.read, langsmith.SETTING, (langsmith.KIND,)),
     "mlflow": _Dialect(mlflow.read, mlflow.SETTING, ("mlflow.spanType",)),
+    "any_agent": _Dialect(any_agent.read, any_agent.SETTING, _GENAI),
     "genai": _Dialect(genai.read, genai.SETTING, _GENAI),
     "langfuse": _Dialect(langfuse.read, langfuse.SETTING, (langfuse.TYPE,)),
     "logfire": _Dialect(logfire.read, logfire.SETTING, ("logfire.msg_template",)),
@@ -68,6 +70,7 @@ SIGNS: dict[str, tuple[str, ...]] = {
     openinference.KIND: ("AGENT", "CHAIN", "EMBEDDING", "LLM", "RERANKER", "RETRIEVER"),
     "ai.toolCall.name": (),
     "gen_ai.operation.name": (
+        "call_llm",
         "chat",
         "embeddings",
         "generate_content",

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from ...model.records import Span
 from ..read_state import ReadState
-from . import console, jaeger_json, otlp_json, zipkin
+from . import any_agent, console, jaeger_json, otlp_json, zipkin
 
 
 class Format(Protocol):
@@ -27,8 +27,9 @@ class Format(Protocol):
 
 
 # The first that matches a document reads it.
-FORMATS: tuple[Format, ...] = (otlp_json, console, zipkin, jaeger_json)
+FORMATS: tuple[Format, ...] = (otlp_json, console, zipkin, jaeger_json, any_agent)
 FORMAT_NAMES = (
     "OTLP (JSON or protobuf), Jaeger, Zipkin or console exporter output; an export of Phoenix, "
-    "Langfuse, LangSmith, MLflow or ClickHouse; or a table that [columns] in the config describes"
+    "Langfuse, LangSmith, MLflow, any-agent or ClickHouse; or a table that [columns] in the config "
+    "describes"
 )
