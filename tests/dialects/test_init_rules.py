@@ -136,6 +136,7 @@ def test_a_state_takes_that_into_account_when_it_comes_later(tmp_path):
     (folder / "2.jsonl").write_bytes(lines(batch(other)))
     analyze(folder, write=RULE, state=state)
     held = command_in_process("report", state).stdout
+    assert "may have taken effect 2 times" in held
     assert "took effect 2 times" not in held
 
 

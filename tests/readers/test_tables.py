@@ -191,6 +191,10 @@ def test_an_unknown_table_leads_to_columns_and_then_to_rules(tmp_path):
     assert "[columns]" in command("analyze", "calls.csv", cwd=tmp_path).stderr
     (tmp_path / "agentidem.toml").write_text(COLUMNS.replace("Call", "call_id"))
     assert command("init", "calls.csv", cwd=tmp_path).returncode == 0
+    # With no results, only the user can say that each call made something.
+    assert command("analyze", "calls.csv", cwd=tmp_path).returncode == 3
+    config = tmp_path / "agentidem.toml"
+    config.write_text(config.read_text().replace("\nguess = true", ""))
     assert command("analyze", "calls.csv", cwd=tmp_path).returncode == 1
 
 
