@@ -9,13 +9,14 @@ import pytest
 
 from agentidem_analyzer import AgentidemError, InputError, analyze, at_most_once
 from agentidem_analyzer.dialects import contract
-from agentidem_analyzer.engine import compiled, dispatch, mapping, reducing
+from agentidem_analyzer.engine import compiled, dispatch, mapping, reducing, traces
 from agentidem_analyzer.engine.job import Job
 from agentidem_analyzer.engine.rows import Stage, TraceRows
 from agentidem_analyzer.outputs import json
+from benchmarks import recorded
 from benchmarks.formats import WRITERS
 from benchmarks.shapes import generator_for
-from engine import traffic
+from engine import layered, traffic
 from readers.conftest import exports, run  # noqa: F401
 from support import ROOT, batch, command, lines, op, python
 
@@ -53,6 +54,12 @@ def check_traffic(seed, path, **more):
     assert_same(path, **traffic.options(random), **more)
 
 
+def check_layers(seed, folder, **more):
+    random = Random(seed)
+    (folder / "spans").write_bytes(layered.Layered(random).export())
+    assert_same(folder / "spans", **layered.options(random, folder), **more)
+
+
 def test_ci_has_built_it():
     if os.environ.get("CI") and not compiled.is_switched_off():
         assert compiled.is_available()
@@ -66,6 +73,34 @@ def test_reordered_escaped_damaged_and_duplicated_input(tmp_path, first):
     for seed in range(first, first + 100):
         print("seed", seed)
         check_traffic(seed, tmp_path / "spans")
+
+
+@needs_module
+@pytest.mark.parametrize("first", range(0, 200, 50))
+def test_calls_that_are_folded_by_an_example(tmp_path, first):
+    for seed in range(first, first + 50):
+        print("seed", seed)
+        check_layers(seed, tmp_path)
+
+
+@needs_module
+def test_such_calls_in_splits_and_partitions(tmp_path, small_splits):
+    for seed in range(1000, 1020):
+        print("seed", seed)
+        check_layers(seed, tmp_path, jobs=1 + (seed % 10 == 0))
+
+
+@needs_module
+@pytest.mark.parametrize("set_up", recorded.SET_UPS)
+def test_python_folds_few_of_a_real_apps_calls(tmp_path, set_up):
+    generator, path = generator_for(set_up), tmp_path / "spans"
+    WRITERS["jsonl"](generator.spans(10_000), path)
+    options = {} if set_up == "hooks" else {"write": ["refund:charge"]}
+    with patch.object(traces, "fold", wraps=traces.fold) as fold:
+        report = analyze(path, **options)
+    assert [x.code for x in report.findings] == ["duplicate_write"] * generator.truth.duplicates
+    assert 0 < fold.call_count < generator.truth.traces / 8
+    assert_same(path, **options)
 
 
 @needs_module
