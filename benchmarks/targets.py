@@ -41,6 +41,7 @@ _AGAINST_DUCKDB = Target(must=0.8, aim=0.5)
 _ANOTHER_FORMAT = Target(must=1.5, aim=1.0)
 _AGAINST_PURE_PYTHON = Target(must=0.5, aim=0.25)
 _PURE_PYTHON = Target(must=3.0, aim=2.0)
+_HOT_IDENTITY = Target(must=2, aim=1.5)
 _TEST_COMMAND = Target(must=2, aim=1.2)
 _TEN_TIMES_THE_INPUT = Target(must=11, aim=10)
 _MEGABYTES = Target(must=500, aim=250)
@@ -73,6 +74,7 @@ def rows(folder: Path, spans: int, frameworks: str) -> list[Row]:
         Row("grace", [dense], partial(_pure, "dense with `--grace`", ["--grace", "1m"])),
         Row("at-most-once", [dense], partial(_pure, "dense with `at_most_once`", _INVARIANT)),
         Row("pure", [dense], _pure_against_duckdb),
+        Row("hot-identity", [Input(folder, "identity", spans), dense], _hot_identity),
         Row("scale-mixed", [mixed, Input(folder, "mixed", 10 * spans)], _scale),
         Row("scale-dense", [dense, Input(folder, "dense", 10 * spans)], _scale),
         Row("test", [], partial(_test_command, frameworks)),
@@ -116,6 +118,12 @@ def _pure_against_duckdb(runs: int, given: Input) -> Iterator[Line]:
     ours, theirs = side_by_side(runs, partial(analyze, given, pure=True), partial(duckdb, given))
     label = f"pure Python ÷ DuckDB, {short(given.spans)} spans, {given.shape}"
     yield ratio(label, ours.seconds, theirs.seconds, "s", _PURE_PYTHON)
+
+
+def _hot_identity(runs: int, hot: Input, dense: Input) -> Iterator[Line]:
+    ours, theirs = side_by_side(runs, partial(analyze, hot), partial(analyze, dense))
+    label = f"one identity ÷ dense, {short(hot.spans)} spans"
+    yield ratio(label, ours.seconds, theirs.seconds, "s", _HOT_IDENTITY)
 
 
 def _test_command(python: str, runs: int) -> Iterator[Line]:

@@ -8,10 +8,14 @@ import pytest
 from agentidem_analyzer import analyze, at_most_once
 from agentidem_analyzer.checks import findings
 from agentidem_analyzer.engine import reducing
+from agentidem_otel.contract.canonical import digest
 from engine.test_compiled import assert_same, needs_module
 from support import batch, lines, op, seal, span
 
 pytestmark = needs_module
+# Under a default identity, a trace with an unknown outcome goes through Python.
+BY_DEFAULT = {"identity": None, "identity_hash": digest("p1")}
+RARE = [{"approval.decision": "DENIED"}, {"probe.count": 1, "probe.settled": True}]
 
 
 @pytest.fixture
@@ -45,6 +49,7 @@ def hot_export(random):
     habits = [habit(random) for _ in range(random.randint(1, 4))]
     usual, pace, batches = habits[0], random.choice([[0.5], [0, 0.5, 1], [0.5, 3, 40]]), []
     at = 0
+    identity = random.choice([{}, BY_DEFAULT])
     for trace in range(1, random.randint(3, 12)):
         spans = [root := span({"user.id": random.choice([None, *"uuvwxyz"])}, trace=trace, at=at)]
         for _ in range(random.randint(1, 20)):
@@ -54,10 +59,10 @@ def hot_export(random):
             fields = {k: f"{random.random()}" if v == "fresh" else v for k, v in fields.items()}
             at += random.choice([0, 1, 1, 1])
             placing = {"at": at, "lasts": random.choice(pace), "trace": trace, "parent": root}
-            spans.append(op(**fields, **placing))
+            spans.append(op(**identity, **fields, **placing))
             if random.random() < 0.05:
                 about = {"operation.name": "refund", "operation.identity": "p1"}
-                about |= {"approval.decision": "APPROVED"}
+                about |= random.choice([{"approval.decision": "APPROVED"}] * 30 + RARE)
                 spans.append(span({f"agentidem.{k}": v for k, v in about.items()}, **placing))
         batches.append(batch(spans, "staging" if random.random() < 0.05 else None))
         batches[-1]["resourceSpans"][0]["resource"]["attributes"] += [
@@ -81,7 +86,7 @@ def test_the_report_is_that_of_all_the_attempts(tmp_path, short_lists, checked):
         print("seed", seed)
         check_hot_export(seed, tmp_path / "spans")
     given = (call.kwargs["by_identity"] for call in checked.call_args_list)
-    assert sum(any(each.times > 1 for each in records) for records in given) > 100
+    assert sum(any(each.times > 1 for each in records) for records in given) > 60
 
 
 @pytest.mark.parametrize(
@@ -92,7 +97,11 @@ def test_the_report_is_that_of_all_the_attempts(tmp_path, short_lists, checked):
             "duplicate_write",
             (896, 900),
         ),
-        (lambda n: {}, "duplicate_write", (896, 900)),
+        (
+            lambda n: BY_DEFAULT | {"invocation__delivery_id": f"m{n}"},
+            "duplicate_write",
+            (896, 900),
+        ),
         (lambda n: {"idempotency_key": "k"}, "deduplicated_write", (1, 1)),
         (lambda n: {"idempotent": True, "effect_id": "e"}, "deduplicated_write", (1, 1)),
     ],
@@ -101,8 +110,8 @@ def test_python_sees_few_of_them(tmp_path, short_lists, checked, fields, code, e
     spans = []
     for n in range(1000):
         status = "FAILED" if n % 10 == 3 else "UNKNOWN" if n % 250 == 7 else "SUCCESS"
-        delivery = {"invocation__id": f"i{n}", "invocation__delivery_id": "m1", "index": 0}
-        spans += [op(status, trace=n + 1, **delivery, **fields(n)), seal(f"i{n}", 1, trace=n + 1)]
+        usual = {"invocation__id": f"i{n}", "invocation__delivery_id": "m1", "index": 0}
+        spans += [op(status, trace=n + 1, **usual | fields(n)), seal(f"i{n}", 1, trace=n + 1)]
     (tmp_path / "spans").write_bytes(lines(batch(spans)))
     report = analyze(tmp_path / "spans")
     [found] = report.findings

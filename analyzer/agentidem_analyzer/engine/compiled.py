@@ -31,6 +31,7 @@ from ..dialects.frameworks import openinference
 from ..dialects.survey import ToolSeen
 from ..errors import AgentidemError
 from ..model.records import Record, RequestFacts, Seal
+from ..model.resends import in_order
 from ..readers.formats import otlp_json, otlp_protobuf
 from ..readers.formats.jaeger_json import WARNINGS
 from ..readers.read_state import Origin, ProblemError
@@ -348,20 +349,32 @@ class SiftedWrites(NamedTuple):
     writes: int = 0
 
 
-class _Thinning(NamedTuple):
+class _Thinning:
     """For leaving out most attempts at an identity that was written very often."""
 
-    most_listed: int
-    key_lifetime: int
-    # The names of the writes whose every attempt is needed.
-    but_for: Set[str]
+    def __init__(self, job: Job, parts: list[WriteRows]) -> None:
+        self.most_listed = findings.longest_list()
+        self.key_lifetime = min(job.settings.key_lifetime, FOR_EVER)
+        self._job, self._parts = job, parts
 
-
-def _thinning(job: Job) -> _Thinning | None:
-    if job.settings.per_trace or job.settings.window is not None:
-        return None  # these divide an identity's attempts among many findings
-    counted = {each.operation or "" for each in job.invariants if each.only_counts_repeats}
-    return _Thinning(findings.longest_list(), min(job.settings.key_lifetime, FOR_EVER), counted)
+    def in_python(self, identity_hash: str, name: str) -> list[Record] | None:
+        """Its records that are not packed. None if every attempt at it is needed."""
+        settings, invariants = self._job.settings, self._job.invariants
+        if settings.per_trace or settings.window is not None:
+            return None  # these divide its attempts among many findings
+        if any(each.only_counts_repeats and each.operation == name for each in invariants):
+            return None
+        records: list[Record] = []
+        for part in self._parts:
+            if any(each.identity_hash == identity_hash for each in part.swallowed):
+                return None
+            hashed = zip(part.by_identity.hashes, part.by_identity.records, strict=True)
+            records += (decode_record(x) for its_hash, x in hashed if its_hash == identity_hash)
+            records += (x for x in part.always_checked if x.identity_hash == identity_hash)
+        records = in_order(each for each in records if each.name == name)
+        if any(x.layer or x.request or x.sends or x.per_invocation for x in records):
+            return None
+        return records
 
 
 def sift_writes(job: Job, parts: list[WriteRows], wanted_names: Set[str]) -> SiftedWrites:
@@ -378,7 +391,7 @@ def sift_writes(job: Job, parts: list[WriteRows], wanted_names: Set[str]) -> Sif
         wanted=wanted,
         wanted_names=wanted_names,
         deliveries=deliveries,
-        thinning=_thinning(job),
+        thinning=_Thinning(job, parts),
         **packed,
     )
     by_identity = _records(sifted["by_identity"])

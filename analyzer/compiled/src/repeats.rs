@@ -10,20 +10,70 @@ use foldhash::{HashMap, HashSet};
 use pyo3::prelude::*;
 
 use crate::contract::{APPROVAL, APPROVED, FAILED, SUCCESS, WRITE};
-use crate::rows::{Digest, PackedRecord, Record, SpanId, TraceId};
+use crate::rows::{Digest, PackedRecord, Record, SpanId, TraceId, from_hex};
 
 #[derive(FromPyObject)]
 pub struct Thinning {
     /// No list in a finding is longer.
     pub most_listed: usize,
     key_lifetime: u64,
-    /// Every attempt at the writes with these names is needed.
-    pub but_for: HashSet<String>,
+    /// By an identity's hash and name, Python's own records of it. None if it needs every attempt.
+    in_python: Py<PyAny>,
+}
+
+/// What matters of one of Python's own records: it may come between others, or share their ids.
+#[derive(FromPyObject)]
+struct InPython {
+    run_id: String,
+    environment: String,
+    trace_id: String,
+    span_id: String,
+    start: u64,
+    end: u64,
+    index: Option<u64>,
+    kind: String,
+    status: String,
+    basis: String,
+    key_hash: String,
+    key_lifetime: Option<u64>,
+    effect_hash: String,
+    replayed: bool,
+    idempotent: bool,
+}
+
+impl InPython {
+    fn as_record(&self) -> Option<Record<'_>> {
+        Some(Record {
+            run_id: &self.run_id,
+            environment: &self.environment,
+            trace_id: TraceId(id_of(&self.trace_id, 32)?),
+            span_id: SpanId(id_of(&self.span_id, 16)?.try_into().ok()?),
+            start: self.start,
+            end: self.end,
+            index: self.index,
+            kind: &self.kind,
+            status: &self.status,
+            basis: &self.basis,
+            key_hash: Digest(id_of(&self.key_hash, 32)?),
+            key_lifetime: self.key_lifetime,
+            effect_hash: Digest(id_of(&self.effect_hash, 32)?),
+            replayed: self.replayed,
+            idempotent: self.idempotent,
+            ..Record::default()
+        })
+    }
+}
+
+/// None if numbers would not compare as the texts do.
+fn id_of(text: &str, digits: usize) -> Option<u128> {
+    let is_usual = |id: &u128| *id > 0 && format!("{id:0digits$x}") == text;
+    if text.is_empty() { Some(0) } else { from_hex(text.as_bytes()).filter(is_usual) }
 }
 
 /// As little of a record as will do, since there may be millions.
 struct Attempt<'a> {
-    packed: PackedRecord<'a>,
+    /// None for one of Python's own.
+    packed: Option<PackedRecord<'a>>,
     start: u64,
     /// With `start`, its place by `in_order` in Python.
     among_equals: (u64, TraceId, SpanId),
@@ -67,29 +117,42 @@ type Sort = (Tie, Tie, bool, bool);
 
 /// The records to hand over, each with the number that were left out for it. None if all are needed.
 pub fn thinned<'a>(
+    py: Python,
+    identity: (Digest, &str),
     group: impl Iterator<Item = PackedRecord<'a>>,
     thinning: &Thinning,
 ) -> PyResult<Option<Vec<(Record<'a>, usize)>>> {
-    let mut compared: HashMap<_, Vec<Attempt>> = HashMap::default();
+    let Ok(in_python) = thinning.in_python.call1(py, identity)?.extract::<Vec<InPython>>(py) else {
+        return Ok(None);
+    };
+    // By run and environment, which are never compared with each other.
+    let (mut ours, mut theirs) = (HashMap::default(), HashMap::default());
+    for each in &in_python {
+        let attempt = each.as_record().and_then(|record| Attempt::of(&record, None, thinning));
+        let Some(attempt) = attempt else { return Ok(None) };
+        theirs.entry((&*each.run_id, &*each.environment)).or_insert_with(Vec::new).push(attempt);
+    }
     for packed in group {
         let record = packed.unpack()?;
-        let Some(attempt) = Attempt::of(&record, packed, thinning) else { return Ok(None) };
-        compared.entry((record.run_id, record.environment)).or_default().push(attempt);
+        let Some(attempt) = Attempt::of(&record, Some(packed), thinning) else { return Ok(None) };
+        ours.entry((record.run_id, record.environment)).or_insert_with(Vec::new).push(attempt);
     }
     let mut kept = Vec::new();
-    for attempts in compared.values() {
+    for (place, attempts) in &ours {
         let mut ordered = Vec::from_iter(attempts);
         ordered.sort_by_cached_key(|each| each.start); // much the quicker, and leaves only ties
         ordered.sort_by_key(|each| (each.start, each.among_equals));
         mark_shown(&ordered, thinning.most_listed)?;
-        let (idle, tries): (Vec<_>, _) = ordered.into_iter().partition(|each| each.made_nothing());
+        let (idle, mut tries): (Vec<_>, _) =
+            ordered.into_iter().partition(|each| each.made_nothing());
         let mut firsts = HashMap::default();
         for each in idle {
             each.leave_to(firsts.entry(each.outcome).or_insert(each));
         }
+        tries.extend(theirs.get(place).into_iter().flatten().filter(|each| !each.made_nothing()));
         thin_runs(tries, thinning.most_listed);
         for each in attempts.iter().filter(|each| each.weight.get() > 0) {
-            kept.push((each.packed.unpack()?, each.weight.get() - 1));
+            kept.extend(each.record()?.map(|record| (record, each.weight.get() - 1)));
         }
     }
     Ok(Some(kept))
@@ -104,7 +167,11 @@ macro_rules! has_only {
 
 impl<'a> Attempt<'a> {
     /// None where the place of every attempt may matter, as it does beside a probe or a denial.
-    fn of(record: &Record<'a>, packed: PackedRecord<'a>, thinning: &Thinning) -> Option<Self> {
+    fn of(
+        record: &Record<'a>,
+        packed: Option<PackedRecord<'a>>,
+        thinning: &Thinning,
+    ) -> Option<Self> {
         let outcome = match (record.kind, record.status, record.basis) {
             (APPROVAL, APPROVED, "") => Outcome::Approved,
             (WRITE, FAILED, "") => Outcome::Failed,
@@ -138,6 +205,10 @@ impl<'a> Attempt<'a> {
             is_shown: Cell::new(false),
             weight: Cell::new(1),
         })
+    }
+
+    fn record(&self) -> PyResult<Option<Record<'a>>> {
+        self.packed.map(PackedRecord::unpack).transpose()
     }
 
     fn made_nothing(&self) -> bool {
@@ -176,7 +247,9 @@ fn mark_shown(attempts: &[&Attempt], most: usize) -> PyResult<()> {
         let mut is_shown = *seen <= most;
         is_shown |= traces.len() < most && traces.insert(each.among_equals.1);
         if each.has_context {
-            for (name, value) in each.packed.unpack()?.context.into_iter().flatten() {
+            for (name, value) in
+                each.record()?.and_then(|record| record.context).into_iter().flatten()
+            {
                 let values = labels.entry((each.outcome, name)).or_default();
                 is_shown |= values.len() < most && values.insert(value);
             }
@@ -189,7 +262,7 @@ fn mark_shown(attempts: &[&Attempt], most: usize) -> PyResult<()> {
 
 /// Of each run of successes of one sort, keep the first, the second and the last.
 fn thin_runs(mut tries: Vec<&Attempt>, most_listed: usize) {
-    tries.sort_by_key(|each| each.turn());
+    tries.sort_by_key(|each| (each.turn(), each.start, each.among_equals));
     let (mut sorts, mut seen) = (Sorts::among(&tries), HashMap::default());
     let mut sorted = tries.into_iter().map(|each| (sorts.next(each), each)).peekable();
     let mut run = Vec::new();
@@ -244,7 +317,8 @@ impl Sorts {
             Tie::Shared(..) => true,
         };
         let sort = (key, id, attempt.replayed, attempt.idempotent);
-        (is_steady && attempt.outcome == Outcome::Succeeded).then_some(sort)
+        (is_steady && attempt.outcome == Outcome::Succeeded && attempt.packed.is_some())
+            .then_some(sort)
     }
 
     fn start_of_lifetime(&mut self, attempt: &Attempt) -> Option<u64> {

@@ -60,7 +60,7 @@ pub fn sift_writes<'py>(
     wanted: HashSet<String>,
     wanted_names: HashSet<String>,
     deliveries: HashSet<(String, String)>,
-    thinning: Option<Thinning>,
+    thinning: Thinning,
     by_identity: Vec<PyBackedBytes>,
     by_delivery: Vec<PyBackedBytes>,
     finished: Vec<PyBackedBytes>,
@@ -75,10 +75,10 @@ pub fn sift_writes<'py>(
                 sifted.set_aside(1);
                 return Ok(());
             }
-            if let Some(thinning) = &thinning
-                && others.len() > thinning.most_listed
-                && !(is_wanted || first.hash.is_none() || thinning.but_for.contains(first.name))
-                && let Some(kept) = thinned(packed_of(first, others), thinning)?
+            if others.len() > thinning.most_listed
+                && !(first.hash.is_none() || wanted_names.contains(first.name))
+                && let Some(kept) =
+                    thinned(py, (first.hash, first.name), packed_of(first, others), &thinning)?
             {
                 sifted.hand_over_thinned(kept);
                 return Ok(());
