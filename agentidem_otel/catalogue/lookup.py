@@ -116,11 +116,10 @@ def _writes_by_get(service: Service) -> bool:
 def _built_in_hosts_that_write_by_get() -> list[str]:
     """Only a file that may have such a call in it is parsed."""
     method = re.compile(r"""["'](GET|HEAD|OPTIONS|DELETE|\*) """)
-    other_kind = re.compile(r'\nkind = "(?!write|may-write)')
+    writes = re.compile(r"""kind\s*=\s*["'](may-)?write""")
 
     def may_have_one(text: str) -> bool:
-        calls = text.split("\n[[calls]]")[1:]
-        return any(not other_kind.search(call) and method.search(call) for call in calls)
+        return any(writes.search(call) and method.search(call) for call in text.split("[[calls]]"))
 
     texts = (path.read_text("utf-8") for path in sorted(FOLDER.glob("*.toml")))
     services = (service_of("", tomllib.loads(text)) for text in texts if may_have_one(text))

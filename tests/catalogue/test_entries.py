@@ -41,3 +41,10 @@ def test_a_write_is_found_again_by_the_path_that_its_span_shows(name):
             path = re.sub(r"\{\w*\}", "Zq8xK2mP9vL4nR7tW1yB5cD3", path).replace("*", "x")
             shown = hidden(read_path(path).shown)
             assert call in service.calls_for(f"{method.replace('*', 'POST')} {shown}"), pattern
+
+
+def test_the_hosts_that_write_by_get_are_found_without_parsing_every_file():
+    services = filter(lookup._writes_by_get, map(lookup.named, NAMES))
+    hosts = (host.partition("/")[0] for each in services for host in each.hosts + each.test_hosts)
+    expected = sorted({host.rpartition("*")[2] for host in hosts})
+    assert list(lookup.Catalogue().hosts_that_write_by_get) == expected != []
