@@ -1,6 +1,7 @@
 import errno
 import gzip
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import pytest
 from agentidem_analyzer import AgentidemError, analyze, at_most_once, invariant
 from agentidem_analyzer.engine import compiled, dispatch
 from agentidem_analyzer.engine.executors import local, pool
+from agentidem_analyzer.outputs.json import line_of
 from readers.conftest import exports, run  # noqa: F401
 from support import ROOT, batch, judge, lines, op, python, seal, span
 
@@ -56,6 +58,15 @@ def test_one_process_and_many_give_identical_reports(
     for jobs in (1, 3):
         assert analyze(path, invariants=rules, jobs=jobs) == expected
     assert list(scratch.iterdir()) == []
+
+
+def test_a_finding_is_the_same_after_its_journey_and_as_a_line_of_json(export):
+    captured = {"arguments": '{"é":[1.5,null,12345678901234567890123]}', "result": "no JSON"}
+    findings = analyze(export).findings + judge(op(**captured), op(**captured)).findings
+    for finding, copy in zip(findings, pickle.loads(pickle.dumps(findings)), strict=True):
+        assert copy == finding
+        assert line_of(copy).decode() == copy.model_dump_json() == finding.model_dump_json()
+    assert findings[-1].operations[0].result == "no JSON"
 
 
 def test_workers_that_are_spawned_get_the_invariants_too(export, small_splits, monkeypatch):

@@ -33,6 +33,8 @@ BY_KEY = "the service honouring its idempotency key"
 BY_IDEMPOTENCE = "the write being marked idempotent"
 BY_METHOD = "the request being idempotent"
 
+_likeliest_maker_first = attrgetter("replayed", "end")
+
 
 class Bounds(NamedTuple):
     """How many times a write took effect."""
@@ -220,14 +222,14 @@ def roles_of(effects: list[Effect]) -> dict[str, Role]:
     roles: dict[str, Role] = {}
     makers = []
     for effect in effects:
-        attempts = sorted(effect.attempts, key=lambda each: each.end)
+        attempts = effect.attempts
         successes = [each for each in attempts if each.status == attr.SUCCESS and effect.confirmed]
-        maker = min(successes, key=lambda each: each.replayed, default=None)
+        maker = min(successes, key=_likeliest_maker_first, default=None)
         for attempt in attempts:
             is_open = maker is None or (attempt.status != attr.SUCCESS and attempt.end < maker.end)
             roles[attempt.span_id] = "possible" if is_open else "none"
         makers += [maker] if maker else []
-    for number, maker in enumerate(sorted(makers, key=lambda each: each.end)):
+    for number, maker in enumerate(sorted(makers, key=attrgetter("end"))):
         roles[maker.span_id] = "again" if number else "first"
     return roles
 
