@@ -66,6 +66,7 @@ class Layered(Traffic):
             each: random.random() < 0.5
             for each in ("requests", "client spans", "keys", "ids", "seals", "parallel calls")
         }
+        self.has["identities"] = random.random() < 0.7
         self.has["capture"] = random.random() < 0.15
         self.pool = random.choice([30, 300, 10**6])
 
@@ -145,7 +146,11 @@ class Layered(Traffic):
             return own | ToolRule(identity=("payment_id",)).attributes_for(self.arguments)
         made = self.effect if self.random.random() < 0.8 else "re_other"
         own |= self.with_hash(attr.EFFECT_ID, made) if self.has["ids"] else {}
-        return own | self.with_hash(attr.IDENTITY, self.payment)
+        if self.has["identities"]:
+            return own | self.with_hash(attr.IDENTITY, self.payment)
+        refused = {attr.STATUS: attr.FAILED, attr.BASIS: attr.OWN_ERROR, attr.ERROR_TYPE: "No"}
+        own |= refused if self.random.random() < 0.1 else {}
+        return own | {attr.IDENTITY_HASH: digest(self.payment)}
 
     def request(self, parent, *, in_operation):
         random = self.random
