@@ -49,8 +49,9 @@ def run(
         return analyze(job, InlineExecutor(job), tasks=[list(map(Split, files))])
 
     jobs = min(jobs or _default_jobs(), total // tasks.SPLIT_BYTES + 1)
-    # Invariants and tool rules keep a row for nearly every span, so their partitions take less.
-    partition_bytes = PARTITION_BYTES // (3 if job.keeps_reads else 1)
+    # For invariants, and for tool rules in pure Python, there is an object for nearly every span.
+    has_many = job.needs_histories or (job.keeps_reads and not job.compiled)
+    partition_bytes = PARTITION_BYTES // (3 if has_many else 1)
     # Smaller ones stay in the processor's cache, but many of them make for many small files.
     smaller = min(total // (partition_bytes // 2), _MOST_SMALL_PARTITIONS)
     job = replace(job, partitions=max(4 * jobs, smaller, total // partition_bytes))

@@ -108,7 +108,9 @@ pub struct Record<'a> {
     pub trace_id: TraceId,
     pub span_id: SpanId,
     pub parent_id: SpanId,
+    #[serde(with = "postcard::fixint::le")]
     pub start: u64,
+    #[serde(with = "postcard::fixint::le")]
     pub end: u64,
     pub kind: &'a str,
     pub name: &'a str,
@@ -249,7 +251,9 @@ pub struct Seal<'a> {
     pub trace_id: TraceId,
     pub span_id: SpanId,
     pub name: &'a str,
+    #[serde(with = "postcard::fixint::le")]
     pub start: u64,
+    #[serde(with = "postcard::fixint::le")]
     pub end: u64,
     pub run_id: &'a str,
     pub delivery_id: &'a str,
@@ -266,6 +270,7 @@ pub struct Member<'a> {
     pub run_id: &'a str,
     pub trace_id: TraceId,
     pub span_id: SpanId,
+    #[serde(with = "postcard::fixint::le")]
     pub start: u64,
     pub index: Option<u64>,
     pub pending: bool,
@@ -287,11 +292,16 @@ pub struct Link<'a> {
 #[derive(Clone, PartialEq, Serialize, Deserialize, IntoPyObject)]
 pub struct Labelled<'a> {
     pub span_id: SpanId,
+    #[serde(with = "postcard::fixint::le")]
     pub start: u64,
+    #[serde(with = "postcard::fixint::le")]
     pub end: u64,
     #[serde(borrow)]
     pub values: Labels<'a>,
 }
+
+/// Of one type of row, from one task.
+const USUAL_BYTES: usize = 6 << 20;
 
 /// The rows of one type that a task makes for one stage, by partition.
 pub struct Outbox {
@@ -305,8 +315,11 @@ impl Outbox {
 
     /// It goes to the partition that `rows.Outbox` in Python gives the same key.
     pub fn put(&mut self, key: &[u8], row: &impl Serialize) -> PyResult<()> {
-        let number = crc32fast::hash(key) as usize % self.partitions.len();
-        if let Some(packed) = self.partitions.get_mut(number) {
+        let count = self.partitions.len();
+        if let Some(packed) = self.partitions.get_mut(crc32fast::hash(key) as usize % count) {
+            if packed.is_empty() {
+                packed.reserve(USUAL_BYTES / count); // or it would be copied each time that it grew
+            }
             append(packed, row)?;
         }
         Ok(())
