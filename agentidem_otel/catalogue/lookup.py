@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cache, cached_property, lru_cache
@@ -97,12 +97,16 @@ def _anywhere() -> list[tuple[Pattern, str]]:
     return [(Pattern.of(text), head.name) for head in heads().values() for text in head.anywhere]
 
 
-def of_request(subject: str) -> Iterator[Service]:
+def of_request(subject: str) -> tuple[Service, ...]:
     """Those to which this "METHOD /path" or operation belongs, whatever its host."""
-    for pattern, name in _anywhere():
-        is_theirs = pattern.literal in subject and pattern.match(subject) is not None
-        if is_theirs and pattern.is_http == (" " in subject) and (service := named(name)):
-            yield service
+    names = [
+        name
+        for pattern, name in _anywhere()
+        if pattern.literal in subject
+        and pattern.is_http == (" " in subject)
+        and pattern.match(subject) is not None
+    ]
+    return tuple(filter(None, map(named, names)))
 
 
 def _writes_by_get(service: Service) -> bool:

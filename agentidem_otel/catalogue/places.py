@@ -87,13 +87,13 @@ def text_of(value: Any) -> str:
 
 def holds(conditions: Sequence[Condition], parts: Parts) -> bool:
     """Whether one of them does, in all its places. With a `*`, one item is enough."""
-    return any(
-        all(
-            any(expression(wanted).fullmatch(text_of(x)) for x in values_at(place, parts))
-            for place, wanted in each.items()
-        )
-        for each in conditions
-    )
+    for each in conditions:
+        for place, wanted in each.items():
+            if not any(map(expression(wanted).fullmatch, map(text_of, values_at(place, parts)))):
+                break
+        else:
+            return True
+    return False
 
 
 @lru_cache(maxsize=1024)

@@ -1,12 +1,12 @@
 """One tool's rule, and what it makes of a call's arguments and result."""
 
-import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from .. import attributes as attr
+from ..contract import in_steps
 from ..contract.canonical import NoCanonicalForm, canonical_text, digest, encodable, plain
 from ..contract.identity import is_key_name
 from .spelling import exact, loose
@@ -156,7 +156,7 @@ def parsed(value: Any) -> Any:
     try:
         if not isinstance(value, str):
             return plain(value, lambda other: f"<{type(other).__qualname__}>")
-        return json.loads(value) if value.lstrip()[:1] in ("{", "[") else value
+        return in_steps.loads(value) if value.lstrip()[:1] in ("{", "[") else value
     except (ValueError, RecursionError, NoCanonicalForm):
         return value
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Container
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from .. import attributes as attr
@@ -11,6 +12,7 @@ from ..catalogue.schema import Call, Service
 from ..contract.canonical import digest, encodable
 from ..contract.masking import mask_text
 from ..contract.masking.stand_ins import masked_ids
+from ..contract.masking.values import carried, settings_version
 from ..outcomes import Outcome
 from .keys import Key
 from .messages import Answer, Ask, Break, Reply
@@ -76,7 +78,9 @@ class Exchange:
         self.name = encodable(hidden(self.name, secrets, in_a_name=rule is None))
         if only_reads and self.kind != attr.MODEL:
             self.kind = attr.READ
-        attributes |= {attr.KIND: attr.REQUEST, attr.NAME: self.name, attr.REQUEST_KIND: self.kind}
+        attributes[attr.KIND] = attr.REQUEST
+        attributes[attr.NAME] = self.name
+        attributes[attr.REQUEST_KIND] = self.kind
         attributes[attr.SERVER_ADDRESS] = ask.host
         if ask.port:
             attributes[attr.SERVER_PORT] = ask.port
@@ -88,7 +92,9 @@ class Exchange:
     def set_key(self, key: Key | None) -> None:
         if key is not None:
             self.attributes |= id_attributes(key.text, attr.KEY, attr.KEY_HASH)
-            self.attributes[attr.KEY_PLACE] = encodable(mask_text(key.place[:_MAX_ID]))
+            self.attributes[attr.KEY_PLACE] = _shown_place(
+                key.place[:_MAX_ID], settings_version(), carried.additions
+            )
 
     def apply_rule(self, fields: dict[str, Any], attributes: Attributes) -> None:
         """Put the identity and the key that its rule finds in `fields` among `attributes`."""
@@ -206,6 +212,11 @@ class ServiceChannel(Channel[A]):
     @abstractmethod
     def transcript(self, ask: A, exchange: Exchange, ids: Container[str]) -> Transcript:
         """`ids` came in earlier replies, so they are no secrets, however random they look."""
+
+
+@lru_cache(maxsize=256)
+def _shown_place(place: str, *_versions_of_secrets: int) -> str:
+    return encodable(mask_text(place))
 
 
 def id_attributes(text: str, name: str, hash_name: str) -> Attributes:

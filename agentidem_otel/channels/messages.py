@@ -8,6 +8,8 @@ from functools import lru_cache
 from hashlib import sha256
 from typing import Any
 
+from ..contract.in_steps import SMALL
+
 # A larger body is not parsed. It is compared byte for byte, by its digest.
 MAX_BODY = 1 << 20
 
@@ -35,7 +37,7 @@ class Body:
 
     def __init__(self, data: bytes | None = None, *, boundary: bytes = b"") -> None:
         self._pieces = [data] if data else []
-        self._size = len(data or b"")
+        self.size = len(data or b"")
         self._boundary = boundary
         self._hash: Any = None
         # The end of the last piece, which may be the start of a boundary.
@@ -43,28 +45,28 @@ class Body:
         self.is_streamed = data is None
 
     def add(self, piece: bytes) -> None:
-        self._size += len(piece)
+        self.size += len(piece)
         if self._hash is not None:
             self._update(piece)
             return
         self._pieces.append(bytes(piece))
-        if self._size > MAX_BODY:
+        if self.size > MAX_BODY:
             self._start_hashing()
 
     def __len__(self) -> int:
-        return self._size
+        return self.size
 
     @property
     def start(self) -> bytes:
         """As much of it as is kept."""
-        if len(self._pieces) != 1:
-            self._pieces = [b"".join(self._pieces)]
-        return self._pieces[0]
+        if len(pieces := self._pieces) != 1:
+            self._pieces = pieces = [b"".join(pieces)]
+        return pieces[0]
 
     @property
     def data(self) -> bytes | None:
         """None if it is over the limit."""
-        return self.start if self._size <= MAX_BODY else None
+        return self.start if self.size <= MAX_BODY else None
 
     def digest(self) -> str:
         if self._hash is None:
@@ -83,10 +85,11 @@ class Body:
         if not self._boundary:
             self._hash.update(piece)
             return
-        *done, rest = (self._unhashed + piece).split(self._boundary)
-        cut = max(0, len(rest) - len(self._boundary) + 1)
-        self._hash.update(b"".join([*done, rest[:cut]]))
-        self._unhashed = rest[cut:]
+        for at in range(0, len(piece), MAX_BODY):  # since `split` keeps the GIL
+            *done, rest = (self._unhashed + piece[at : at + MAX_BODY]).split(self._boundary)
+            cut = max(0, len(rest) - len(self._boundary) + 1)
+            self._hash.update(b"".join([*done, rest[:cut]]))
+            self._unhashed = rest[cut:]
 
 
 @dataclass(slots=True, kw_only=True)
@@ -123,29 +126,34 @@ class Ask:
     # Sends it on a new connection, unseen by the hooks, from any thread. Only tests use it.
     send_again: Callable[[], Reply] | None = None
 
+    @property
+    def is_large(self) -> bool:
+        """Describing it may take milliseconds."""
+        return self.body.size > SMALL
 
-def decoded(data: bytes, headers: Headers) -> bytes | None:
+
+def decoded(data: bytes, headers: Headers, limit: int = MAX_BODY) -> bytes | None:
     """The body without its Content-Encoding; None if that fails, or exceeds the limit."""
     if "content-encoding" in headers:
         try:
-            data = _decompress(data, headers["content-encoding"].strip().lower())
+            data = _decompress(data, headers["content-encoding"].strip().lower(), limit + 1)
         except Exception:  # each library has errors of its own, and brotli may be absent
             return None
-    return data if len(data) <= MAX_BODY else None
+    return data if len(data) <= limit else None
 
 
-def _decompress(data: bytes, encoding: str) -> bytes:
+def _decompress(data: bytes, encoding: str, most: int) -> bytes:
     if encoding == "identity":
         return data
     if encoding == "zstd":
         import zstandard
 
-        return zstandard.ZstdDecompressor().stream_reader(data).read(MAX_BODY + 1)
+        return zstandard.ZstdDecompressor().stream_reader(data).read(most)
     if encoding == "br":
         import brotli
 
-        return bytes(brotli.Decompressor().process(data, output_buffer_limit=MAX_BODY + 1))
+        return bytes(brotli.Decompressor().process(data, output_buffer_limit=most))
     try:
-        return zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(data, MAX_BODY + 1)
+        return zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(data, most)
     except zlib.error:  # some servers send deflate with no header
-        return zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, MAX_BODY + 1)
+        return zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, most)

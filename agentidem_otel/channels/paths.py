@@ -37,16 +37,23 @@ class Path(NamedTuple):
 def read_path(path: str) -> Path:
     template, shown, ids = [], [], []
     for segment in path.split("/"):
-        suffix = found[0] if (found := _SUFFIX.search(segment)) else ""
-        stem = segment.removesuffix(suffix)
-        if _is_id(stem):
-            ids.append(_shown(stem))
-            template.append(ID + suffix)
-            shown.append(ids[-1] + suffix)
-        else:
+        stem, suffix = _id_in(segment)
+        if stem is None:
             template.append(segment)
             shown.append(segment)
+        else:
+            ids.append(stem)
+            template.append(ID + suffix)
+            shown.append(stem + suffix)
     return Path(_cut("/".join(template)), _cut("/".join(shown)), tuple(ids))
+
+
+@lru_cache(maxsize=1024)
+def _id_in(segment: str) -> tuple[str | None, str]:
+    """As it is shown, and what follows it. A path with a new id has mostly known segments."""
+    suffix = found[0] if (found := _SUFFIX.search(segment)) else ""
+    stem = segment.removesuffix(suffix)
+    return _shown(stem) if _is_id(stem) else None, suffix
 
 
 def _is_id(segment: str) -> bool:

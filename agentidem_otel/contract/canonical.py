@@ -13,6 +13,8 @@ from pathlib import PurePath
 from typing import Any, NoReturn
 from uuid import UUID
 
+from . import in_steps
+
 DIGEST_LENGTH = 32
 MAX_DEPTH = 64
 _PLAIN = frozenset({str, int, bool, type(None)})
@@ -25,6 +27,12 @@ _encode = make_encoder(
 
 
 def to_json(data: object) -> str:
+    if in_steps.is_wanted():
+        return in_steps.dumps(data, _in_one_step, spaced=False, sort_keys=True)
+    return "".join(_encode(data, 0))
+
+
+def _in_one_step(data: object) -> str:
     return "".join(_encode(data, 0))
 
 
@@ -97,6 +105,8 @@ def plain(value: Any, unknown: Callable[[object], Any] = _refuse, depth: int = 0
 
 
 def _holds_only_plain_values(fields: dict[object, object]) -> bool:
+    if len(fields) > in_steps.SMALL:  # the check would be one long call into C
+        return False
     return {str} >= set(map(type, fields)) and _PLAIN.issuperset(map(type, fields.values()))
 
 

@@ -1,5 +1,8 @@
 """The journal also holds the spans of other instrumentations, which nobody has masked."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from opentelemetry import trace
 from opentelemetry.attributes import BoundedAttributes
 from opentelemetry.sdk.resources import Resource
@@ -7,25 +10,26 @@ from opentelemetry.sdk.trace import Event, ReadableSpan
 
 from .. import attributes as attr
 from ..contract.masking import mask_error
-from ..contract.masking.stand_ins import masked_attributes, masked_event, with_stand_ins
+from ..contract.masking.stand_ins import masked_attributes, masked_event, masked_name
+from .otlp_json import encode_line
 
 # By `id`, since a resource is slow to hash: each resource, and what the journal shows of it.
 _resources: dict[int, tuple[Resource, Resource]] = {}
 
 
-def without_secrets(span: ReadableSpan) -> ReadableSpan:
-    """The span itself, or a copy. The app's other exporters get it unchanged."""
+def masked_line(span: ReadableSpan, given: Mapping[str, Any]) -> bytes:
+    """The span, with these attributes. The app's other exporters get it unchanged."""
     scope, resource = span.instrumentation_scope, _masked_resource(span.resource)
     is_ours = scope is not None and scope.name == attr.TRACER_NAME
-    given, said = span.attributes or {}, span.status.description
-    attributes = masked_attributes(given)
-    if is_ours and attributes is given and resource is span.resource and not span.events:
-        return span
+    name = span.name if is_ours else masked_name(span.name)
+    said, attributes = span.status.description, masked_attributes(given)
+    if name == span.name and not span.events and (is_ours or not said):
+        return encode_line(span, attributes, resource)
     if span.dropped_attributes:
         attributes = BoundedAttributes(attributes=attributes)
         attributes.dropped = span.dropped_attributes
-    return ReadableSpan(
-        name=span.name if is_ours else with_stand_ins("", span.name),
+    masked = ReadableSpan(
+        name=name,
         context=span.get_span_context(),
         parent=span.parent,
         resource=resource,
@@ -41,6 +45,7 @@ def without_secrets(span: ReadableSpan) -> ReadableSpan:
         end_time=span.end_time,
         instrumentation_scope=scope,
     )
+    return encode_line(masked)
 
 
 def _masked_resource(resource: Resource) -> Resource:

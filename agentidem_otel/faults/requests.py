@@ -13,7 +13,7 @@ from ..channels.http import Request
 from ..channels.messages import Answer, Break, Reply
 from ..contract.errors import SimulatedCrash
 from ..outcomes import library_call
-from ..recording.send import Send
+from ..recording.send import SendUnderTest
 from ..recording.waiting import Wait, WaitUntil
 from . import backoff, mcp
 from .plan import FaultPlan, PlannedFault
@@ -52,7 +52,7 @@ class Struck:
 
 class RequestStrike(BaseStrike[Answer]):
     def __init__(
-        self, plan: FaultPlan, fault: PlannedFault | None, struck: list[Struck], send: Send
+        self, plan: FaultPlan, fault: PlannedFault | None, struck: list[Struck], send: SendUnderTest
     ) -> None:
         backoff.keep_waits()
         self._send, self._struck, self._request = send, struck, _fingerprint(send)
@@ -174,13 +174,13 @@ class RequestStrike(BaseStrike[Answer]):
         return answer
 
 
-def _call_behind(send: Send) -> object:
+def _call_behind(send: SendUnderTest) -> object:
     """The agent's call into its client. Of another process, only its delivery is known."""
     sender = send.watch.sender
     return (sender, send.watch.invocation) if sender else library_call(sys._getframe())
 
 
-def _fingerprint(send: Send) -> tuple[object, ...]:
+def _fingerprint(send: SendUnderTest) -> tuple[object, ...]:
     attributes = send.exchange.attributes
     if send.exchange.kind == attr.MODEL:
         return send.name, send.request.body.digest()
@@ -194,7 +194,7 @@ class _LateRequest:
     It is sent from another thread, since the service may be running on the caller's event loop.
     """
 
-    def __init__(self, fault: PlannedFault, send: Send) -> None:
+    def __init__(self, fault: PlannedFault, send: SendUnderTest) -> None:
         self.name, self.request = send.name, send.request
         self._fault = fault
         self._send = send

@@ -8,10 +8,13 @@ from typing import Any, TypeVar, Unpack
 from .. import attributes as attr
 from ..catalogue.config import RuleOptions, rules_or_default
 from ..catalogue.rules import ABSENT, ToolRule, find, nearest, parsed, paths_in, structured
+from ..contract.in_steps import is_large
 from ..contract.logs import log
 from ..marks.execute import execute, execute_async
 from ..outcomes import Outcome
 from ..recording.attempt import current_attempt
+from ..recording.background import aside
+from ..recording.context import locate
 from ..recording.operation import Operation
 
 T = TypeVar("T")
@@ -84,9 +87,10 @@ class Hook:
         results: list[T] = []
 
         async def body() -> Any:
-            return self._record_result(name, await call(), reply, results)
+            result = await call()
+            return await _aside_if_large(result, self._record_result, name, result, reply, results)
 
-        operation, named = self._prepare(name, arguments)
+        operation, named = await _aside_if_large(arguments, self._prepare, name, arguments)
         await execute_async(operation, named, body)
         return results[0]
 
@@ -139,6 +143,12 @@ class Hook:
             attempt.set_effect_id(made)
             attempt.stated = None if made else if_unclear
         return value
+
+
+async def _aside_if_large(data: object, work: Callable[..., T], *args: object) -> T:
+    if locate()[0] is None and is_large(data):
+        return await aside(partial(work, *args))
+    return work(*args)
 
 
 def _attributes_of(rule: ToolRule, arguments: Any) -> dict[str, Any]:

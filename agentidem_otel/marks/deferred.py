@@ -53,7 +53,7 @@ async def finish(attempt: Attempt, body: Callable[[], Awaitable[Any]]) -> Any:
         with attempt:
             result = await body()
     except BaseException as error:
-        attempt.raised(error)
+        await attempt.raised_async(error)
         raise
     if attempt.strike and (delay := attempt.strike.slow_reply(result)) is not None:
         attempt.strike = None

@@ -8,27 +8,21 @@ from .. import attributes as attr
 from ..contract.arguments import Arguments
 from ..contract.errors import SimulatedCrash, WriteInProbeError
 from ..recording.attempt import Attempt
-from ..recording.context import OpenInvocation, RunContext, app_tracer, is_probing, locate
+from ..recording.context import OpenInvocation, app_tracer, is_probing, locate
 from ..recording.operation import Operation
 from ..recording.waiting import Wait, drain
 from .deferred import finish, hand_back
 
 
-def _begin(
-    operation: Operation,
-    bound: Arguments,
-    run: RunContext | None,
-    invocation: OpenInvocation | None,
-) -> Attempt | None:
-    """The attempt, with its span started; None where no SDK is set up."""
+def _identity_if_it_may_run(
+    operation: Operation, bound: Arguments, invocation: OpenInvocation | None
+) -> str | None:
+    """Even with no SDK, so that a write is not refused in one environment and run in another."""
     if invocation is not None and invocation.killed:
         raise SimulatedCrash
     if is_probing.get() and operation.kind == attr.WRITE:
         raise WriteInProbeError(f"{operation.name} did not run: a probe must not change anything")
-    # Even with no SDK, so that a write is not refused in one environment and run in another.
-    identity = operation.resolve_identity(bound)
-    tracer = run.tracer if run else app_tracer()
-    return Attempt(operation, bound, identity, tracer, run, invocation) if tracer else None
+    return operation.resolve_identity(bound)
 
 
 def _late_writes_due(operation: Operation, invocation: OpenInvocation) -> Iterator[Wait]:
@@ -51,9 +45,11 @@ def execute(operation: Operation, bound: Arguments, body: Callable[[], Any]) -> 
     if invocation is not None and invocation.late_writes:
         for late_write in _late_writes_due(operation, invocation):
             late_write.run()
-    attempt = _begin(operation, bound, run, invocation)
-    if attempt is None:
+    identity = _identity_if_it_may_run(operation, bound, invocation)
+    if (tracer := run.tracer if run else app_tracer()) is None:
         return body()
+    attempt = Attempt(operation, run, invocation)
+    attempt.start(tracer, bound, identity)
     if strike := attempt.strike:
         with _held(attempt):
             for wait in strike.waits():
@@ -76,9 +72,11 @@ async def execute_async(
     if invocation is not None and invocation.late_writes:
         for late_write in _late_writes_due(operation, invocation):
             await late_write.run_async()
-    attempt = _begin(operation, bound, run, invocation)
-    if attempt is None:
+    identity = _identity_if_it_may_run(operation, bound, invocation)
+    if (tracer := run.tracer if run else app_tracer()) is None:
         return await body()
+    attempt = Attempt(operation, run, invocation)
+    await attempt.start_async(tracer, bound, identity)
     if strike := attempt.strike:
         with _held(attempt):
             for wait in strike.waits():

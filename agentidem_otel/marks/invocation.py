@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, TypeVar, cast, overload
 
 from ..contract.arguments import Signature, is_async, require_plain_function
@@ -17,6 +17,7 @@ from ..recording.context import (
     locate,
     nesting,
 )
+from ..recording.spans import with_text_made_aside
 from ..recording.waiting import Wait, drain
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -100,7 +101,10 @@ class Invocation:
         except BaseException as interruption:
             self._close(interruption if error is None else error)
             raise
-        self._close(error)
+        if error is not None and self._seals and locate()[0] is None:
+            await with_text_made_aside(error, partial(self._close, error))
+        else:
+            self._close(error)
 
     def _close(self, error: BaseException | None) -> None:
         outermost, self._outermost = self._outermost, None

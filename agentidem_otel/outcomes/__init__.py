@@ -1,7 +1,7 @@
 """Did a write take effect? Clients are recognised by name, never imported."""
 
 from .classes import can_mean_lost_reply
-from .origin import app_frames, library_call
+from .origin import app_frame, app_frames, library_call
 from .requests import SentRequests
 from .rpc import JSON_RPC_REFUSALS
 from .rules import (
@@ -21,6 +21,7 @@ __all__ = [
     "ExceptionTypes",
     "Outcome",
     "SentRequests",
+    "app_frame",
     "app_frames",
     "can_mean_lost_reply",
     "chain",

@@ -43,12 +43,20 @@ def is_app_frame(frame: FrameType, app_module: str) -> bool:
     return _is_app(module_of(frame), frame.f_globals, app_module)
 
 
-def app_frames(frame: FrameType | None) -> Iterator[FrameType]:
-    """The app's own frames on a stack, innermost first."""
+def app_frame(frame: FrameType | None) -> FrameType | None:
+    """The innermost of the app's own frames on a stack."""
     while frame is not None:
         # Most frames are a library's, and the look-up saves a call for each of those.
         if _is_app_file.get(frame.f_code.co_filename, True) and _is_the_apps(frame):
-            yield frame
+            break
+        frame = frame.f_back
+    return frame
+
+
+def app_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """All of them, innermost first."""
+    while frame := app_frame(frame):
+        yield frame
         frame = frame.f_back
 
 

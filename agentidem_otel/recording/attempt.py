@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 import sys
+import time
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from typing import Protocol
 
 from opentelemetry import context, trace
@@ -17,6 +19,7 @@ from ..contract.canonical import plain
 from ..contract.capture import capture, enabled_by_environment
 from ..contract.errors import describe
 from ..contract.identity import business_arguments
+from ..contract.in_steps import is_large
 from ..contract.logs import log
 from ..contract.masking.stand_ins import masked_ids, set_id
 from ..contract.masking.values import carried
@@ -25,6 +28,7 @@ from ..outcomes import (
     outcome_of_result,
 )
 from ..outcomes.rules import chain
+from .background import Job, Pending, aside, unsaved
 from .call import Call
 from .context import OpenInvocation, RunContext
 from .ledger import process_ledger
@@ -36,7 +40,7 @@ from .retries import (
     note_if_handed_over,
     note_if_only_the_key_differs,
 )
-from .spans import end_span, start_span
+from .spans import end_span, start_span, with_text_made_aside
 from .strike import Strike, take_strike
 
 
@@ -54,7 +58,7 @@ _SUCCEEDED = Outcome(attr.SUCCESS)
 
 
 class Attempt(Call):
-    """Entered around the body; ended once, by `returned`, `raised` or `end`.
+    """Started, and then entered around the body; ended once, by `returned`, `raised` or `end`.
 
     Its span closes then too, unless a transaction holds it open until its own fate is known.
     """
@@ -67,21 +71,19 @@ class Attempt(Call):
     _hand_to_transaction: Callable[[Attempt, BaseException | None], None] | None = None
     # What the reads in its body have raised.
     _read_errors: tuple[BaseException, ...] = ()
+    # Its caller is async, so large data is left to another thread.
+    works_aside = False
+    # That thread's reading of the reply to its latest request.
+    reading: Pending | None = None
+    # A result that is left for that thread to capture.
+    _large_result: object = None
 
     def __init__(
-        self,
-        operation: Operation,
-        bound: Arguments,
-        identity: str | None,
-        tracer: trace.Tracer,
-        run: RunContext | None,
-        invocation: OpenInvocation | None,
+        self, operation: Operation, run: RunContext | None, invocation: OpenInvocation | None
     ) -> None:
         self.operation = operation
-        self.invocation = invocation
-        if operation.transactional and (transaction := current_transaction.get()):
-            self._hand_to_transaction = transaction.admit_write()
-        self._running_in = invocation
+        self.invocation = self._running_in = invocation
+        self._run = run
         self.at_end: Attributes = {}
         self.at_start = operation.attributes.copy()
         self._outer = current_attempt.get()
@@ -91,47 +93,85 @@ class Attempt(Call):
             self.captures = run is not None or enabled_by_environment()
         else:
             self.captures = operation.capture
-        if run is not None:
-            self.at_start.update(run.labels)
-        if operation.kind == attr.WRITE:
-            (run.ledger if run else process_ledger).enter(self.at_start)
-            for outer in self.enclosing() if self._outer else ():
-                if outer.operation.describe is not None:  # a hooked tool call holds a marked write
-                    outer.at_end[attr.WRAPS_WRITES] = True
-        if invocation is not None:
-            invocation.enrol(self.at_start, running=True)
+
+    def start(self, tracer: trace.Tracer, bound: Arguments, identity: str | None) -> None:
+        key = self.operation.key and self.operation.resolve_key(bound)
+        self._describe(bound, identity, key)
+        self._start_span(tracer)
+
+    async def start_async(
+        self, tracer: trace.Tracer, bound: Arguments, identity: str | None
+    ) -> None:
+        """It lets the event loop run while large arguments are read, and its record is saved."""
+        if self._run is not None:  # in a test, no thread of ours may decide the order of tasks
+            self.start(tracer, bound, identity)
+            return
+        self.works_aside, operation = True, self.operation
+        key = operation.key and operation.resolve_key(bound)
+        reads_all = self.captures or (operation.kind == attr.WRITE and identity is None)
+        if is_large([bound if reads_all else identity, key]):
+            await aside(partial(self._describe, bound, identity, key))
+        else:
+            self._describe(bound, identity, key)
+        token = unsaved.set(records := [])
         try:
-            self._describe_call(bound, identity)
+            self._start_span(tracer)
+        finally:
+            unsaved.reset(token)
+        try:
+            for record in records:
+                await record.wait()
+        except BaseException as cancelled:
+            self.end_unstarted(cancelled)
+            raise
+
+    def _describe(self, bound: Arguments, identity: str | None, key: str | None) -> None:
+        operation, attributes = self.operation, self.at_start
+        try:
+            if identity is not None:
+                set_id(attributes, attr.IDENTITY, identity)
+            if key:
+                set_id(attributes, attr.KEY, key)
+                self.declared_key = key
+            if operation.describe is not None:
+                described = operation.describe()
+                attributes |= described | masked_ids(described)
+                self.declared_key = described.get(attr.KEY)
+            elif operation.identity is None and operation.kind == attr.WRITE:
+                try:
+                    self.default_arguments = plain(business_arguments(bound, operation.plumbing))
+                except Exception as error:
+                    log.debug("%s has no default identity: %s", operation.name, error)
+                self.set_default_identity(attributes, key)
+            if self.captures:
+                arguments = business_arguments(bound, operation.plumbing)
+                attributes[attr.ARGUMENTS] = capture(arguments, are_arguments=True)
         except Exception:
             log.exception("could not record the arguments of %s", operation.name)
-        if operation.kind == attr.WRITE and not operation.describe:
-            if self._outer is None:
+
+    def _start_span(self, tracer: trace.Tracer) -> None:
+        operation, run = self.operation, self._run
+        if operation.transactional and (transaction := current_transaction.get()):
+            self._hand_to_transaction = transaction.admit_write()
+        if run is not None:
+            self.at_start.update(run.labels)
+        if self.invocation is not None:
+            self.invocation.enrol(self.at_start, running=True)
+        if operation.kind == attr.WRITE:
+            (run.ledger if run else process_ledger).enter(self.at_start)
+            if self._outer is not None:
+                self._note_enclosing_calls()
+            elif not operation.describe:
                 note_if_handed_over(self)
-            else:
-                note_if_a_self_call(self)
         self.span = start_span(tracer, operation.name, self.at_start)
         self.strike: Strike[BaseException] | None = take_strike(self)
 
-    def _describe_call(self, bound: Arguments, identity: str | None) -> None:
-        operation, attributes = self.operation, self.at_start
-        if identity is not None:
-            set_id(attributes, attr.IDENTITY, identity)
-        if key := operation.key and operation.resolve_key(bound):
-            set_id(attributes, attr.KEY, key)
-            self.declared_key = key
-        if operation.describe is not None:
-            described = operation.describe()
-            attributes |= described | masked_ids(described)
-            self.declared_key = described.get(attr.KEY)
-        elif operation.kind == attr.WRITE and operation.identity is None:
-            try:
-                self.default_arguments = plain(business_arguments(bound, operation.plumbing))
-            except Exception as error:
-                log.debug("%s has no default identity: %s", operation.name, error)
-            self.set_default_identity(attributes, key)
-        if self.captures:
-            arguments = business_arguments(bound, operation.plumbing)
-            attributes[attr.ARGUMENTS] = capture(arguments, are_arguments=True)
+    def _note_enclosing_calls(self) -> None:
+        for outer in self.enclosing():
+            if outer.operation.describe is not None:  # a hooked tool call holds a marked write
+                outer.at_end[attr.WRAPS_WRITES] = True
+        if not self.operation.describe:
+            note_if_a_self_call(self)
 
     def __enter__(self) -> None:
         self._attempt_token = current_attempt.set(self)
@@ -180,12 +220,17 @@ class Attempt(Call):
             except Exception as error:  # the result may be a refusal, or a success in a new shape
                 log.warning("%s: its effect_id raised %s", operation.name, describe(error))
                 outcome = known or IN_DOUBT
-        if self.captures:
-            try:
-                self.at_end[attr.RESULT] = capture(result)
-            except Exception:
-                log.exception("could not record the result of %s", operation.name)
+        if self.captures and self.works_aside and is_large(result):
+            self._large_result = result
+        elif self.captures:
+            self._capture_result(result)
         return attr.SUCCESS if outcome is _SUCCEEDED else self._note(outcome)
+
+    def _capture_result(self, result: object) -> None:
+        try:
+            self.at_end[attr.RESULT] = capture(result)
+        except Exception:
+            log.exception("could not record the result of %s", self.operation.name)
 
     def _note(self, outcome: Outcome) -> str:
         if outcome.basis:
@@ -204,6 +249,14 @@ class Attempt(Call):
         if status == attr.FAILED and self._read_errors and self._may_have_read_back(error):
             status = self._note(IN_DOUBT)
         self.end(status, attr.FAILED if status == attr.FAILED else attr.LOST, error)
+
+    async def raised_async(self, error: BaseException) -> None:
+        if self.works_aside:
+            # What its last request's reply says is part of what the error means.
+            first = self.reading.wait if self.reading else None
+            await with_text_made_aside(error, partial(self.raised, error), first)
+        else:
+            self.raised(error)
 
     def _may_have_read_back(self, error: BaseException) -> bool:
         """A read's error says nothing of the write that calls it, which may have acted before."""
@@ -262,11 +315,21 @@ class Attempt(Call):
     def close_span(self, error: BaseException | None) -> None:
         if self.operation.transactional and self.at_end.get(attr.BASIS) == attr.OWN_ERROR:
             self.at_end[attr.TRANSACTIONAL] = False  # no rollback has undone what came before it
-        if carried.additions != self._secrets_at_start:
-            self._mask_again()
-        end_span(self.span, self.at_start, self.at_end, error)
+        # The caller is not kept waiting: a cancellation then would lose it the result.
+        if self._large_result is not None or (self.reading and not self.reading.is_done):
+            Job(partial(self._end_span, error, time.time_ns()))
+        else:
+            self._end_span(error, None)
         if self._running_in is not None:
             self.stop_running()
+
+    def _end_span(self, error: BaseException | None, end_time: int | None) -> None:
+        if self._large_result is not None:
+            self._capture_result(self._large_result)
+            self._large_result = None
+        if carried.additions != self._secrets_at_start:
+            self._mask_again()
+        end_span(self.span, self.at_start, self.at_end, error, end_time=end_time)
 
     def _mask_again(self) -> None:
         """Its own requests may have shown that an id, or a part of its arguments, is a secret."""

@@ -1,8 +1,10 @@
 """Starting and ending spans so that a fault in the telemetry never reaches the agent."""
 
-from collections.abc import Mapping
-from functools import lru_cache
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 from opentelemetry import context, trace
 
@@ -15,6 +17,16 @@ from ..contract.logs import log
 from ..contract.masking import stack_trace
 from ..contract.masking.stand_ins import shown_id
 from ..contract.masking.values import only_settings
+from .background import aside
+
+
+class _ErrorText(NamedTuple):
+    error: BaseException
+    description: str
+    event: Attributes
+
+
+_made_aside: ContextVar[_ErrorText | None] = ContextVar("agentidem_error_text", default=None)
 
 
 def start_span(
@@ -41,8 +53,10 @@ def end_span(
     try:
         if error is not None and not is_pause(error):
             at_end[attr.ERROR_TYPE] = error_type(error)
-            span.set_status(trace.StatusCode.ERROR, describe(error))
-            span.add_event("exception", _exception_event(error))
+            if (text := _made_aside.get()) is None or text.error is not error:
+                text = _text_of(error)
+            span.set_status(trace.StatusCode.ERROR, text.description)
+            span.add_event("exception", text.event)
     except Exception:
         log.exception("could not record an error")
     try:
@@ -55,9 +69,40 @@ def end_span(
         log.exception("could not end a span")
 
 
+async def with_text_made_aside(
+    error: BaseException,
+    end: Callable[[], object],
+    first: Callable[[], Awaitable[None]] | None = None,
+) -> None:
+    """Call `end`, which records this error, even if the task is cancelled meanwhile.
+
+    Printing a stack trace reads source files, and masking it takes milliseconds. A cancellation is
+    not kept waiting for that.
+    """
+    text = None
+    try:
+        if isinstance(error, Exception):
+            if first is not None:
+                await first()
+            with suppress(Exception):  # `end_span` will try again, and say what is wrong
+                text = await aside(partial(_text_of, error))
+    finally:
+        token = _made_aside.set(text)
+        try:
+            end()
+        finally:
+            _made_aside.reset(token)
+
+
+def _text_of(error: BaseException) -> _ErrorText:
+    return _ErrorText(error, describe(error), _exception_event(error))
+
+
 def with_delivery_masked(attributes: Attributes) -> Attributes:
     delivery = attributes.get(attr.DELIVERY_ID)
-    return attributes | {attr.DELIVERY_ID: _shown_delivery(delivery)} if delivery else attributes
+    if not delivery or (shown := _shown_delivery(delivery)) == delivery:
+        return attributes
+    return attributes | {attr.DELIVERY_ID: shown}
 
 
 @lru_cache(maxsize=256)

@@ -1,5 +1,9 @@
 """Telling the analyzer of requests that the client hooks could not record."""
 
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
 from opentelemetry import trace
 
 from .. import attributes as attr
@@ -11,6 +15,29 @@ from .spans import start_span
 
 # By library, why its hook is not in place.
 _unhooked: dict[str, str] = {}
+_reported: set[object] = set()
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def never_raises(function: Callable[P, T]) -> Callable[P, T | None]:
+    """A failure of ours must not break the app's call."""
+
+    @wraps(function)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> T | None:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            is_the_first = function not in _reported
+            if is_the_first:
+                _reported.add(function)
+                log.warning("could not record a request: %s", describe(error))
+            if is_the_first or locate()[0] is not None:
+                record_unseen(f"a client's hook: {type(error).__name__} in {function.__name__}")
+            return None
+
+    return guarded
 
 
 def note_hook_failed(library: str, error: Exception) -> None:

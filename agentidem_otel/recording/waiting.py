@@ -159,20 +159,24 @@ def async_library() -> Literal["asyncio", "trio"] | None:
 
 
 def _is_in_trio_task() -> bool:
+    if "trio" not in sys.modules:
+        return False
     try:
         sys.modules["trio"].lowlevel.current_task()
-    except (KeyError, AttributeError, RuntimeError):  # not imported, half imported, not running
+    except (AttributeError, RuntimeError):  # half imported, or not running
         return False
     return True
 
 
 def running_loop() -> AbstractEventLoop | None:
     """This thread's asyncio event loop. It spares a program that has none the import of asyncio."""
-    if "asyncio" not in sys.modules:
-        return None
-    import asyncio
+    find = getattr(sys.modules.get("asyncio"), "_get_running_loop", None)
+    return find() if find else None
 
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
+
+def loop_of_this_task() -> AbstractEventLoop | None:
+    """None unless the calling code is in an asyncio task, and may await that loop's futures."""
+    loop = running_loop()
+    if loop is None or sys.modules["asyncio"].current_task(loop) is None:
         return None
+    return loop if async_library() == "asyncio" else None

@@ -20,7 +20,9 @@ from aiohttp.http_writer import StreamWriter
 from ..channels.cuts import BodyCut
 from ..channels.http import HTTP, Request, boundary_in
 from ..channels.messages import MAX_BODY, Answer, Body, Break, Headers, Reply, headers_from
-from ..recording.send import Send, never_raises
+from ..recording.send import Send, start_send, start_send_async
+from ..recording.unseen import never_raises
+from ..recording.watch import Watch
 from .aiohttp_middleware import add_middleware
 from .http_download import SMALL_BODY
 from .patching import Method, as_a_client, patch, watching
@@ -49,10 +51,17 @@ def _hook(original: Method) -> Method:
 
 
 async def _middleware(decompresses: bool, request: Any, handler: Method) -> Any:
-    send = _start(request)
-    if send is None:
-        is_an_upgrade = "upgrade" in request.headers  # to a protocol that nothing here sees
-        return await (handler(request) if is_an_upgrade else as_a_client(handler(request)))
+    watch = watching()
+    seen = watch and _request_of(request, watch)
+    if "upgrade" in request.headers:  # what follows is no reply, so it is only guarded
+        if watch and seen:
+            start_send(watch._replace(tracer=None), HTTP, seen)
+        return await handler(request)
+    send = watch and seen and await start_send_async(watch, HTTP, seen)
+    if not send:
+        return await as_a_client(handler(request))
+    if send.request.body.is_streamed and send.exchange.writes:
+        _copy_upload(send, request)
     # A request gets its response as it goes out. A middleware may have sent it before.
     earlier, response = request.response, None
     try:
@@ -65,8 +74,11 @@ async def _middleware(decompresses: bool, request: Any, handler: Method) -> Any:
         answer = send.instead()
         if answer is None:
             response = await as_a_client(handler(request))
+            await send.sent()
     except BaseException as error:
-        send.failed(error, was_sent=request.response is not earlier)
+        if response is not None:
+            response.close()
+        await send.failed_async(error, was_sent=request.response is not earlier)
         raise
     finally:
         vars(request).pop("write_bytes", None)
@@ -92,10 +104,7 @@ def _cut_short(send: Send, response: Any) -> Any:
 
 
 @never_raises
-def _start(request: Any) -> Send | None:
-    watch = watching()
-    if watch is None:
-        return None
+def _request_of(request: Any, watch: Watch) -> Request:
     headers = {name.lower(): value for name, value in request.headers.items()}
     if request.compress:  # the body is seen before aiohttp compresses it
         headers.pop("content-encoding", None)
@@ -109,14 +118,14 @@ def _start(request: Any) -> Send | None:
         body=Body(content, boundary=boundary_in(headers)),
         is_over_a_unix_socket=isinstance(request._session.connector, aiohttp.UnixConnector),
     )
-    if "upgrade" in headers:  # what follows is no reply, so it is only guarded
-        return Send.start(watch._replace(tracer=None), HTTP, seen)
     if watch.run is not None and content is not None and len(content) <= MAX_BODY:
         seen.send_again = _resender(request, content)
-    send = Send.start(watch, HTTP, seen)
-    if send is not None and content is None and send.exchange.writes:
-        request.write_bytes = partial(_write_and_copy, request.write_bytes, seen.body)
-    return send
+    return seen
+
+
+@never_raises
+def _copy_upload(send: Send, request: Any) -> None:
+    request.write_bytes = partial(_write_and_copy, request.write_bytes, send)
 
 
 def _content_of(body: Any) -> bytes | None:
@@ -136,12 +145,12 @@ class _Copier:
         self._copy.add(piece)
 
 
-def _write_and_copy(write_bytes: Method, copy: Body, writer: Any, *args: Any, **kwargs: Any) -> Any:
-    write, note = writer.write, never_raises(Body.add)
+def _write_and_copy(write_bytes: Method, send: Send, writer: Any, *args: Any, **kwargs: Any) -> Any:
+    write = writer.write
 
-    def write_piece(piece: bytes, *args: Any, **kwargs: Any) -> Any:
-        note(copy, piece)
-        return write(piece, *args, **kwargs)
+    async def write_piece(piece: bytes, *args: Any, **kwargs: Any) -> Any:
+        await send.sending_async(piece)
+        return await write(piece, *args, **kwargs)
 
     writer.write = write_piece  # each send has a writer of its own
     return write_bytes(writer, *args, **kwargs)

@@ -17,12 +17,13 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ..channels.http import HTTP, Request, boundary_in
-from ..channels.messages import MAX_BODY, Answer, Body, Break, Reply, headers_from
+from ..channels.messages import MAX_BODY, Answer, Body, Break, Headers, Reply, headers_from
 from ..contract.errors import SimulatedCrash
-from ..recording.send import Send, never_raises
+from ..recording.send import Send, start_send
+from ..recording.unseen import never_raises
 from ..recording.watch import Watch
 from .http_download import Playback, cut_short, watch_reply
-from .http_framing import END_OF_HEAD, Framing, Head, read_head, reply_as_bytes
+from .http_framing import END_OF_HEAD, Framing, read_head, reply_as_bytes
 from .patching import Method, patch, watching
 
 # The connection's attribute for its request, from `putrequest` until `getresponse`.
@@ -141,6 +142,7 @@ class _Exchange:
     def __init__(self, watch: Watch) -> None:
         self.is_connecting = False
         self._watch = watch
+        self._is_a_test = watch.is_a_test
         self._request: Request | None = None
         self._framing = _UNKNOWN_FRAMING
         # Once the framing is lost, any piece may be the last.
@@ -175,9 +177,11 @@ class _Exchange:
             self._put(connection, piece)
             return
         request = self._request
-        if request is None or not self._watch.may_hold_back(request.host, request.port):
+        if connection.sock is None and not (
+            request and self._watch.may_hold_back(request.host, request.port)
+        ):
             self._connect(connection)
-        if self._watch.is_a_test:
+        if self._is_a_test:
             self._held.append(bytes(piece))
             if self._may_be_whole or self._cannot_be_held():
                 self._release(connection)
@@ -190,7 +194,7 @@ class _Exchange:
     def _note(self, connection: Any, piece: bytes) -> bool:
         if self._request is None:
             head, _, piece = piece.partition(END_OF_HEAD)
-            self._request = _request_of(connection, read_head(head))
+            self._request = _request_of(connection, *read_head(head))
             self._framing = Framing.of_request(self._request.headers)
         if piece:
             self._request.body.add(self._framing.content_in(piece))
@@ -220,7 +224,7 @@ class _Exchange:
             self._has_started = True
             if self._request is not None:
                 self._request.body.is_streamed = not self._framing.is_complete
-                self._send = Send.start(self._watch, HTTP, self._request)
+                self._send = start_send(self._watch, HTTP, self._request)
 
     def _release(self, connection: Any) -> None:
         held, self._held = self._held, []
@@ -346,21 +350,23 @@ def _sending(connection: Any, exchange: _Exchange) -> Iterator[None]:
         vars(connection).pop(_EXCHANGE, None)
 
 
-def _request_of(connection: Any, head: Head) -> Request:
-    host, port, target = connection.host, connection.port, head.target
+def _request_of(connection: Any, method: str, target: str, headers: Headers) -> Request:
+    host, port = connection.host, connection.port
     if connection._tunnel_host:
         host, port = connection._tunnel_host, connection._tunnel_port
-    elif target.lower().startswith(("http://", "https://")):  # as a proxy is asked
+    elif target[:1] != "/" and target.lower().startswith(
+        ("http://", "https://")
+    ):  # as a proxy is asked
         url = urlsplit(target)
         host, port = url.hostname or "", url.port or (443 if url.scheme == "https" else 80)
         target = (url.path or "/") + (f"?{url.query}" if url.query else "")
     return Request(
-        method=head.method,
+        method=method,
         host=host.strip("[]"),
         port=port,
         target=target,
-        headers=head.headers,
-        body=Body(boundary=boundary_in(head.headers)),
+        headers=headers,
+        body=Body(boundary=boundary_in(headers)),
     )
 
 

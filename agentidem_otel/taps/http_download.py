@@ -13,7 +13,8 @@ from typing import Any
 
 from ..channels.cuts import BodyCut
 from ..channels.messages import Answer, Break, headers_from
-from ..recording.send import Send, never_raises
+from ..recording.send import Send
+from ..recording.unseen import never_raises
 from .http_framing import Framing
 
 # Under test a body up to this size is read at once, since many callers never read it.

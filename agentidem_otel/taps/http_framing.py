@@ -1,28 +1,22 @@
 """HTTP/1.1 as it is on the wire, for the hook of http.client, which sees only bytes."""
 
-import re
 from http.client import responses
-from typing import NamedTuple
 
 from ..channels.messages import Headers, Reply
 
 END_OF_HEAD = b"\r\n\r\n"
 _MAX_LINE = 1 << 16
-_NAMES = re.compile(r"\r\n([^:\r]*+)")
-_VALUES = re.compile(r"\r\n[^:\r]*+:?([^\r]*+)")
 
 
-class Head(NamedTuple):
-    method: str
-    target: str
-    headers: Headers
-
-
-def read_head(head: bytes) -> Head:
-    text = head.decode("latin-1")
-    method, target, _ = text.split(" ", 2)
-    names, values = map(str.lower, _NAMES.findall(text)), map(str.strip, _VALUES.findall(text))
-    return Head(method, target, dict(zip(names, values, strict=True)))
+def read_head(head: bytes) -> tuple[str, str, Headers]:
+    """The method, the target and the headers."""
+    start, *lines = head.decode("latin-1").split("\r\n")
+    method, target, _ = start.split(" ", 2)
+    headers = {}
+    for line in lines:
+        name, _, value = line.partition(":")
+        headers[name.lower()] = value.strip()
+    return method, target, headers
 
 
 def reply_as_bytes(reply: Reply) -> bytes:

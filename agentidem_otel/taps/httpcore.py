@@ -13,7 +13,9 @@ from typing import Any
 from ..channels.cuts import BodyCut
 from ..channels.http import HTTP, Request, boundary_in
 from ..channels.messages import MAX_BODY, Answer, Body, Break, Reply, headers_from
-from ..recording.send import Send, never_raises
+from ..recording.send import Send, start_send, start_send_async
+from ..recording.unseen import never_raises
+from ..recording.watch import Watch
 from .patching import Method, as_a_client, patch, watching
 
 _NEVER_SENT = ("ConnectError", "ConnectTimeout", "PoolTimeout", "UnsupportedProtocol", "ProxyError")
@@ -30,9 +32,12 @@ def install(library: Any) -> None:
 
 def _hook(library: Any, original: Method) -> Method:
     def handle_request(pool: Any, request: Any) -> Any:
-        send = _start(library, pool, request)
-        if send is None:
+        watch = watching()
+        seen = watch and _request_of(library, pool, request, watch)
+        send = watch and seen and start_send(watch, HTTP, seen)
+        if not send:
             return original(pool, request)
+        _copy_upload(send, request)
         response = None
         try:
             if send.is_stood_in and send.request.body.is_streamed:
@@ -60,9 +65,12 @@ def _hook(library: Any, original: Method) -> Method:
 
 def _async_hook(library: Any, original: Method) -> Method:
     async def handle_async_request(pool: Any, request: Any) -> Any:
-        send = _start(library, pool, request)
-        if send is None:
+        watch = watching()
+        seen = watch and _request_of(library, pool, request, watch)
+        send = watch and seen and await start_send_async(watch, HTTP, seen)
+        if not send:
             return await as_a_client(original(pool, request))
+        _copy_upload(send, request)
         response = None
         try:
             if send.is_stood_in and send.request.body.is_streamed:
@@ -74,8 +82,11 @@ def _async_hook(library: Any, original: Method) -> Method:
             answer = send.instead()
             if answer is None:
                 response = await as_a_client(original(pool, request))
+                await send.sent()
         except BaseException as error:
-            send.failed(error, was_sent=type(error).__name__ not in _NEVER_SENT)
+            await send.failed_async(error, was_sent=type(error).__name__ not in _NEVER_SENT)
+            if response is not None:
+                await response.aclose()
             raise
         if response is not None:
             stream = _watch_reply(send, response)
@@ -89,10 +100,7 @@ def _async_hook(library: Any, original: Method) -> Method:
 
 
 @never_raises
-def _start(library: Any, pool: Any, request: Any) -> Send | None:
-    watch = watching()
-    if watch is None:
-        return None
+def _request_of(library: Any, pool: Any, request: Any, watch: Watch) -> Request:
     headers, content = headers_from(request.headers), _content_of(request.stream)
     seen = Request(
         method=request.method.decode(),
@@ -105,10 +113,12 @@ def _start(library: Any, pool: Any, request: Any) -> Send | None:
     )
     if watch.run is not None and content is not None and len(content) <= MAX_BODY:
         seen.send_again = _resender(library, pool, request, content)
-    send = Send.start(watch, HTTP, seen)
-    if send is not None and content is None and send.exchange.writes and not send.is_stood_in:
-        request.stream = _Upload(request.stream, seen.body)
-    return send
+    return seen
+
+
+def _copy_upload(send: Send, request: Any) -> None:
+    if send.request.body.is_streamed and send.exchange.writes and not send.is_stood_in:
+        request.stream = _Upload(request.stream, send)
 
 
 def _content_of(stream: Any) -> bytes | None:
@@ -186,27 +196,23 @@ async def _close(pieces: AsyncIterator[bytes]) -> None:
 class _Upload:
     """A request's stream, copied as the client reads it."""
 
-    def __init__(self, stream: Any, copy: Body) -> None:
+    def __init__(self, stream: Any, send: Send) -> None:
         self._stream = stream
-        self._copy = copy
+        self._send = send
 
     def __iter__(self) -> Iterator[bytes]:
         for piece in self._stream:
-            self._note(piece)
+            self._send.sending(piece)
             yield piece
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         pieces = aiter(self._stream)
         try:
             async for piece in pieces:
-                self._note(piece)
+                await self._send.sending_async(piece)
                 yield piece
         finally:
             await _close(pieces)
-
-    @never_raises
-    def _note(self, piece: bytes) -> None:
-        self._copy.add(piece)
 
 
 class _CutStream:
@@ -290,6 +296,8 @@ class _Download:
         finally:
             await _close(pieces)
         self._send.end(is_whole=True)
+        if self._send.reading:
+            await self._send.reading.wait()
 
     def _replayed(self) -> Iterator[bytes]:
         yield from self._ahead or ()

@@ -13,7 +13,8 @@ from typing import Any
 from ..channels.mail_server import MailServer
 from ..channels.messages import Answer, Body, Break, Reply
 from ..channels.smtp import SMTP, Mail, recipients_in
-from ..recording.send import Send, never_raises
+from ..recording.send import Send, start_send
+from ..recording.unseen import never_raises
 from .patching import Method, patch, watching
 
 # The client's attribute for what is known of its connection.
@@ -179,7 +180,7 @@ def _start(client: Any, session: _Session, message: str | bytes) -> Send | None:
         del vars(twin)[_SESSION]
         twin.sock = twin.file = twin.helo_resp = twin.ehlo_resp = None
         mail.send_again = partial(_send_again, twin, session.connect, session.envelope, message)
-    return Send.start(watch, SMTP, mail)
+    return start_send(watch, SMTP, mail)
 
 
 def _as_sent(message: str | bytes) -> bytes:

@@ -623,7 +623,7 @@ def test_a_fault_lets_all_of_an_upload_through_or_none(service, kind, scenario):
         "channels.http.describe",
         "recording.send.Send.received",
         "channels.http.read_reply",
-        "recording.send.end_span",
+        "recording.send.recorded.end_span",
     ],
 )
 def test_a_failure_of_ours_breaks_no_call(service, sends, monkeypatch, target):

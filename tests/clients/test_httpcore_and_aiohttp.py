@@ -18,7 +18,7 @@ from opentelemetry.instrumentation import aiohttp_client, httpx
 from agentidem_analyzer import test_agent
 from agentidem_otel.channels import messages
 from agentidem_otel.channels.http import HTTP, Http
-from agentidem_otel.recording import send
+from agentidem_otel.recording.send import recorded
 from clients.drivers import DRIVERS, hooks
 from loopback import DROP, Answer, Service
 from support import codes, ours, script
@@ -213,10 +213,10 @@ def test_a_reply_that_is_closed_unread_ends_its_send(driver, service, spans):
     ("owner", "name"),
     [
         (Http, "describe"),
-        (send, "start_span"),
+        (recorded, "start_span"),
         (Http, "outcome_of"),
         (Http, "read"),
-        (send, "end_span"),
+        (recorded, "end_span"),
         (messages.Body, "add"),
     ],
 )

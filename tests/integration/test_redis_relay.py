@@ -25,7 +25,6 @@ from agentidem_otel.channels.guard import Guard
 from agentidem_otel.channels.redis import CLAIM
 from agentidem_otel.channels.rules import RequestRules
 from agentidem_otel.channels.stores import CHANGED
-from agentidem_otel.recording.send import Send
 from integration import redis_server
 from integration.servers import free_addresses, wait_until
 
@@ -78,7 +77,10 @@ def url(server):
 @pytest.fixture
 def relay(url, tmp_path, monkeypatch):
     sends, guard = [], Guard((), RequestRules(None))
-    monkeypatch.setattr(Send, "start", lambda _watch, _channel, ask: Noted(ask, sends))
+    monkeypatch.setattr(
+        "agentidem_analyzer.relay.traffic.start_send",
+        lambda _watch, _channel, ask: Noted(ask, sends),
+    )
     traffic = Traffic(lambda _: (Context(), None), Stalls(1), guard)
     with (
         copy_of("URL", url, guard) as store,

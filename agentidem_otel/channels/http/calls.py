@@ -5,7 +5,8 @@ fields, and the same words in them. Numbers, ids and sentences are what a call i
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
@@ -27,23 +28,42 @@ def call_hash(request: Request, exchange: Exchange, query: Any, body: Any) -> st
         body = request.fields
     elif body is None and (start := request.body.start[:_MAX_MARKUP].lstrip()).startswith(b"<"):
         body = [{name: text} for name, text in _ELEMENT.findall(start.decode(errors="replace"))]
-    marks = {*_marks_of(query, "?", 0), *_marks_of(body, "", 0)}
+    marks: set[str] = set()
+    if query:
+        _add_marks(marks, query, "?", 0)
+    _add_marks(marks, body, "", 0)
     if exchange.protocol == graphql.PROTOCOL:
         for each in body if isinstance(body, list) else [body]:
             marks.update(filter(_is_a_word, graphql.words_in(str(each.get("query")))))
+    return _hash_of(frozenset(marks)) if len(marks) <= _MAX_ITEMS else _hash_of.__wrapped__(marks)
+
+
+@lru_cache(maxsize=256)
+def _hash_of(marks: Iterable[str]) -> str:
     return digest(" ".join(sorted(marks)))[:16]
 
 
-def _marks_of(data: Any, place: str, depth: int) -> Iterator[str]:
+def _add_marks(marks: set[str], data: Any, place: str, depth: int) -> None:
     if isinstance(data, dict) and depth < _MAX_DEPTH:
-        for name, value in islice(data.items(), _MAX_ITEMS):
-            yield (inner := f"{place}.{name}" if _is_a_word(name) else place)
-            yield from _marks_of(value, inner, depth + 1)
+        places = _places_of(place, *islice(data, _MAX_ITEMS))
+        marks.update(places)
+        values: Iterable[tuple[str, Any]] = zip(places, data.values(), strict=False)
+        depth += 1
     elif isinstance(data, list):
-        for each in data[:_MAX_ITEMS]:
-            yield from () if isinstance(each, list) else _marks_of(each, place, depth)
-    elif isinstance(data, str) and _is_a_word(data):
-        yield f"{place}={data}"
+        values = [(place, each) for each in data[:_MAX_ITEMS] if not isinstance(each, list)]
+    else:
+        values = [(place, data)] if isinstance(data, str) else ()
+    for inner, value in values:
+        if isinstance(value, str):
+            if _is_a_word(value):
+                marks.add(f"{inner}={value}")
+        elif isinstance(value, (dict, list)):
+            _add_marks(marks, value, inner, depth)
+
+
+@lru_cache(maxsize=256)
+def _places_of(place: str, *names: str) -> list[str]:
+    return [f"{place}.{name}" if _is_a_word(name) else place for name in names]
 
 
 def _is_a_word(text: str) -> bool:

@@ -7,6 +7,7 @@ from urllib.parse import unquote
 from ... import attributes as attr
 from ...catalogue.places import Pattern, holds, is_place, text_of, values_at, without
 from ...catalogue.schema import Call, Service
+from ...contract import in_steps
 from ...contract.canonical import digest, encodable, to_json
 from ...contract.capture import capture
 from ...contract.masking import credentials, mask_where
@@ -53,21 +54,23 @@ def describe(
     listed = listed_secrets(request, exchange.service) if exchange and exchange.service else []
     if carried := _credentials_in(request, fields) + listed:
         remember_carried(carried)
-    kept = fields if len(request.body) <= _MAX_KEPT else None
+    kept = fields if request.body.size <= _MAX_KEPT else None
     latest_requests.append(credentials.Sent(request.target[:_MAX_KEPT], request.headers, kept))
     if exchange is None:
         return None
     method, path = request.method, read_path(request.path).shown
     secrets = _secrets_in(path, carried) if known_in(path) else []
-    secrets += (each for each in listed if f"/{each}" in path)
-    # What follows a colon may have been kept as a verb, as in `models/m1:predict`.
-    secrets += (end for each in listed if f":{(end := each.rpartition(':')[2])}" in path and end)
+    for each in listed:
+        secrets += [each] if f"/{each}" in path else []
+    for each in listed:
+        # What follows a colon may have been kept as a verb, as in `models/m1:predict`.
+        secrets += [end] if (end := each.rpartition(":")[2]) and f":{end}" in path else []
     exchange.attributes = {
         attr.HTTP_METHOD: method,
         attr.URL_PATH: encodable(hidden(path, secrets)),
     }
     exchange.is_opaque = "websocket" in request.headers.get("upgrade", "").lower()
-    rule = rules.match(exchange.name, method=method, shown_path=path) if rules else None
+    rule = rules.match(exchange.name, method=method, shown_path=path) if rules.rules else None
     exchange.settle(request, rule, only_reads=only_reads, secrets=secrets)
     if exchange.writes or (captures and exchange.kind == attr.READ):
         _describe_content(request, exchange, captures=captures)
@@ -116,9 +119,11 @@ def _describe_content(request: Request, exchange: Exchange, *, captures: bool) -
     if exchange.call and exchange.call.key:
         listed, body, query = _split_listed_key(request, exchange, exchange.call, body, query)
     key_in_body, body = split_key(body, "body")
-    key_in_query, query = split_key(query, "query")
+    key_in_query, query = split_key(query, "query") if query else (None, query)
     usual = key_in_headers(request.headers) or key_in_body or key_in_query
-    exchange.set_key(listed or (usual and _unless_its_condition_failed(usual, exchange)))
+    if usual and exchange.call:
+        usual = _unless_its_condition_failed(usual, exchange)
+    exchange.set_key(listed or usual)
     content = request.body.digest() if body is None and request.body else body
     identity = [request.method, request.path.rstrip("/"), query, content]
     attributes[attr.IDENTITY_HASH] = digest(to_json(identity))
@@ -127,7 +132,7 @@ def _describe_content(request: Request, exchange: Exchange, *, captures: bool) -
     if exchange.idempotent:
         attributes[attr.IDEMPOTENT] = True
         if exchange.call and exchange.call.kind == "upsert":
-            ids = _RANDOM_ID.findall(request.target + to_json(content))
+            ids = [x[0] for x in in_steps.matches(_RANDOM_ID, request.target + to_json(content))]
             attributes[attr.UPSERT_IDS] = digest(" ".join(ids))
     if exchange.rule and exchange.writes:
         exchange.apply_rule(_flattened(request, query, exchange.fields), attributes)
@@ -186,9 +191,9 @@ def _flattened(request: Request, query: dict[str, Any], body: Any) -> dict[str, 
 def has_the_value(request: Request, text: str) -> bool:
     """Whether this value is anywhere in the request, and not merely inside a longer word."""
     places, body = [request.target, *request.headers.values()], request.body.start
-    head = "\n".join(places).encode(errors="replace")
+    head = "\n".join(places).encode("utf-8", "replace")
     for spelling in spellings_of(text):
-        wanted = spelling.encode(errors="replace")
+        wanted = spelling.encode("utf-8", "replace")
         if wanted in head or wanted in body:  # seldom, so only then are the headers sorted out
             places[1:] = (v for k, v in request.headers.items() if k not in _NOT_FOR_THE_SERVICE)
             head = "\n".join(places).encode(errors="replace")

@@ -1,12 +1,14 @@
 """What a request is, where no rule says: the catalogue decides, or else its protocol."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 from functools import lru_cache
+from typing import NamedTuple
 
 from ... import attributes as attr
 from ...catalogue import lookup
 from ...catalogue.lookup import Catalogue
+from ...catalogue.places import holds
 from ...catalogue.schema import Call, Service
 from ..channel import MAX_NAME, Exchange
 from ..paths import read_path
@@ -53,29 +55,54 @@ def meaning_of_kind(kind: str) -> tuple[str, bool]:
 def _listing(
     request: Request, subject: str, at_its_host: Service | None
 ) -> tuple[Service | None, Call | None]:
-    """The service, and its call that lists this route or operation.
-
-    On any other host it may be a fake or a copy of a service, if that lists the request.
-    """
-    for service in [at_its_host] if at_its_host else _lookalikes(request, subject):
-        if call := service.call_for(subject, request.part):
-            return service, call
-    # A service's host may speak a protocol of others too, as when it takes OTLP.
-    for service in lookup.of_request(subject) if at_its_host else ():
-        call = service.call_for(subject, request.part)
-        if call and call.kind in ("model", "telemetry"):
+    """The service, and its call that lists this route or operation."""
+    if at_its_host:
+        candidates = _listed_at(at_its_host, subject)
+    else:
+        headers = request.headers
+        signed = _SIGNED_FOR.match(headers["authorization"]) if "authorization" in headers else None
+        candidates = _listed_by_lookalikes(
+            subject, headers.get("user-agent"), headers.get("x-amz-target"), signed and signed[1]
+        )
+    for service, calls, kinds in candidates:
+        call = next((x for x in calls if not x.when or holds(x.when, request.part)), None)
+        if call and (kinds is None or call.kind in kinds):
             return service, call
     return at_its_host, None
 
 
-def _lookalikes(request: Request, subject: str) -> Iterator[Service]:
-    headers = request.headers
-    yield from lookup.of_user_agent(headers.get("user-agent", ""))
-    if target := headers.get("x-amz-target"):
-        yield from lookup.of_aws_client(target.rpartition(".")[0])
-    if signed := _SIGNED_FOR.match(headers.get("authorization", "")):
-        yield from lookup.of_aws_client(signed[1])
-    yield from lookup.of_request(subject)
+class _Candidate(NamedTuple):
+    service: Service
+    # Those that list the request, whatever their `when` says.
+    calls: list[Call]
+    # Its call counts only if it is of one of these kinds.
+    kinds: tuple[str, ...] | None = None
+
+
+@lru_cache(maxsize=1024)
+def _listed_at(service: Service, subject: str) -> list[_Candidate]:
+    """A service's host may speak a protocol of others too, as when it takes OTLP."""
+    return _candidates([service], subject) + [
+        each._replace(kinds=("model", "telemetry"))
+        for each in _candidates(lookup.of_request(subject), subject)
+    ]
+
+
+@lru_cache(maxsize=1024)
+def _listed_by_lookalikes(
+    subject: str, user_agent: str | None, aws_target: str | None, signed_for: str | None
+) -> list[_Candidate]:
+    """An unknown host may be a fake or a copy of a service, if that lists the request."""
+    services = [*lookup.of_user_agent(user_agent or "")]
+    if aws_target:
+        services += lookup.of_aws_client(aws_target.rpartition(".")[0])
+    if signed_for:
+        services += lookup.of_aws_client(signed_for)
+    return _candidates([*services, *lookup.of_request(subject)], subject)
+
+
+def _candidates(services: Iterable[Service], subject: str) -> list[_Candidate]:
+    return [_Candidate(x, calls) for x in services if (calls := list(x.calls_for(subject)))]
 
 
 def _of_its_method(request: Request) -> Exchange:
@@ -96,7 +123,7 @@ def _of_a_protocol(request: Request) -> Exchange | None:
     """Those that ride on HTTP, and say what a request is better than its method does."""
     if action := _aws_action(request)[:MAX_NAME]:
         return Exchange(name=action, kind=attr.WRITE, protocol=_AWS, operation=action)
-    if request.method in _READING_METHODS + _IDEMPOTENT_METHODS:
+    if request.method in _READING_METHODS or request.method in _IDEMPOTENT_METHODS:
         return None
     fields = request.fields
     if not isinstance(fields, dict) or "jsonrpc" in fields or "query" in fields:

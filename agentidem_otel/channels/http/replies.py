@@ -5,7 +5,6 @@ The catalogue says where a service puts those. For any other, the usual places a
 
 import json
 import re
-from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 from urllib.parse import urlsplit
@@ -15,6 +14,7 @@ import msgspec
 from ... import attributes as attr
 from ...catalogue.places import Parts, holds, values_at
 from ...catalogue.schema import Call
+from ...contract import in_steps
 from ...contract.canonical import digest
 from ...outcomes import Outcome, outcome_of_status
 from ..channel import UNCLEAR, Exchange, Reading
@@ -27,9 +27,10 @@ from .request import Request
 _ID_FIELDS = ("id", "Id", "ID", "_id", "sid", "uuid", "MessageId", "message_id", "messageId")
 _ENVELOPES = ("data", "result")
 _REPLAY_HEADERS = ("idempotent-replayed", "idempotency-replayed", "x-idempotent-replayed")
-_READABLE = re.compile(r"json|xml|text/(plain|event-stream)|\A\Z")
+_READABLE = re.compile(r"xml|text/(plain|event-stream)|\A\Z")
 # With more whole digits it is a time, which differs between two replies about one thing.
 _FIGURE = re.compile(r"-?\d{1,9}(\.\d+)?")
+_SHORT_ID = re.compile(r'id"?\s*[:=]\s*"?(\d{1,5})\b', re.IGNORECASE | re.ASCII)
 _NOT_LISTED = Call()
 
 
@@ -37,7 +38,8 @@ def body_may_tell(status: int, headers: Headers) -> bool:
     """Whether the body of a write's reply could hold an id, or a refusal under a 2xx."""
     if not 200 <= status < 300 or status == 204 or headers.get("content-length") == "0":
         return False
-    return _READABLE.search(headers.get("content-type", "")) is not None
+    content_type = headers.get("content-type", "")
+    return "json" in content_type or _READABLE.search(content_type) is not None
 
 
 def read_reply(request: Request, exchange: Exchange, reply: Reply) -> Reading:
@@ -55,7 +57,8 @@ def read_reply(request: Request, exchange: Exchange, reply: Reply) -> Reading:
         by_status = [each for each in call.replayed if "status" in each]
         is_a_replay = attr.KEY_HASH in exchange.attributes and holds(by_status, parts)
         return Reading(Outcome(attr.SUCCESS), replayed=True) if is_a_replay else Reading(outcome)
-    if refusal := _listed_refusal(call, parts) or _refusal_in(data, exchange, reply.status):
+    listed = exchange.call and _listed_refusal(call, parts)
+    if refusal := listed or _refusal_in(data, exchange, reply.status):
         return Reading(refusal)
     replayed = _says_it_is_replayed(reply.headers) or holds(call.replayed, parts)
     result = data
@@ -68,10 +71,9 @@ def read_reply(request: Request, exchange: Exchange, reply: Reply) -> Reading:
             return Reading(outcome, ",".join(ids), replayed, "", holds(call.key_ignored, parts))
     if call.effect_id == ():
         return Reading(outcome, None, replayed)
-    for each in _usual_ids(result, request, exchange, reply.headers):
-        if _is_new_id(each, request):
-            is_tied = replayed or exchange.idempotent
-            return Reading(outcome, str(each), replayed, "" if is_tied else _figures_in(result))
+    if (made := _usual_id(result, request, exchange, reply.headers)) is not None:
+        is_tied = replayed or exchange.idempotent
+        return Reading(outcome, made, replayed, "" if is_tied else _figures_in(result))
     if exchange.idempotent and (wrapped := _wrapped_id(result, request)):
         # It may be an owner's id. Beside the path it can show two effects, and never joins two.
         return Reading(outcome, f"{wrapped} at {exchange.attributes[attr.URL_PATH]}", replayed)
@@ -80,15 +82,19 @@ def read_reply(request: Request, exchange: Exchange, reply: Reply) -> Reading:
 
 def data_in(content: bytes, headers: Headers) -> Any:
     if "event-stream" in headers.get("content-type", ""):  # the last event has the result
-        events = re.findall(rb"(?m)^data: ?(\{.*)", content)
-        content = events[-1] if events else b""
+        events = [line for line in content.split(b"\n") if line.startswith((b"data:{", b"data: {"))]
+        content = events[-1].removeprefix(b"data:") if events else b""
     # The first is quicker. The second also takes what is not quite JSON, such as NaN or a BOM.
-    for read in (msgspec.json.decode, json.loads):
+    for read in (_loads,) if in_steps.is_wanted() else (msgspec.json.decode, _loads):
         try:
             return read(content)
         except (ValueError, RecursionError):
             continue
     return None
+
+
+def _loads(content: bytes) -> Any:
+    return in_steps.loads(content.decode(json.detect_encoding(content), "surrogatepass"))
 
 
 def _listed_refusal(call: Call, parts: Parts) -> Outcome | None:
@@ -121,30 +127,35 @@ def _says_it_is_replayed(headers: Headers) -> bool:
     return any(headers.get(name, "").lower() == "true" for name in _REPLAY_HEADERS)
 
 
-def _usual_ids(data: Any, request: Request, exchange: Exchange, headers: Headers) -> Iterator[Any]:
+def _usual_id(data: Any, request: Request, exchange: Exchange, headers: Headers) -> str | None:
     """The reply's own id; or that of the one thing in it, if that is plainly what was made."""
-    holders: list[Any] = []
+    places: list[tuple[Any, tuple[str, ...]]] = []
     if isinstance(data, dict) and exchange.protocol == graphql.PROTOCOL:
-        holders = graphql.payloads_in(data)
+        places = [(each, _ID_FIELDS) for each in graphql.payloads_in(data)]
     elif isinstance(data, dict):  # as {"refund": {...}} from POST /refunds
-        noun, own_id_fields = _noun_of(request.path)
-        holders = [data, *map(data.get, _ENVELOPES), data.get(noun)]
-        yield from map(data.get, filter(data.__contains__, own_id_fields))
-    for holder in holders:
-        if isinstance(holder, dict):
-            yield from map(holder.get, _ID_FIELDS)
+        noun, id_fields = _noun_of(request.path)
+        places = [(data, id_fields)]
+        for name in (*_ENVELOPES, noun):
+            if name in data:
+                places.append((data[name], _ID_FIELDS))
+    for holder, names in places:
+        for name in names if isinstance(holder, dict) else ():
+            if name in holder and _is_new_id(holder[name], request):
+                return str(holder[name])
     # One with no id, such as /thanks, is the same after any repeat.
     if location := headers.get("location"):
         path = read_path(urlsplit(location).path)
-        if path.ids and path.template.rstrip("/").endswith("{id}"):
-            yield path.shown
+        is_of_one_thing = path.ids and path.template.rstrip("/").endswith("{id}")
+        if is_of_one_thing and _is_new_id(path.shown, request):
+            return path.shown
+    return None
 
 
 @lru_cache(maxsize=1024)
 def _noun_of(path: str) -> tuple[str, tuple[str, ...]]:
-    """What the path makes, and the fields that are named for the id of one."""
+    """What the path makes, and the fields for the id of one, first those that are named for it."""
     noun = path.rstrip("/").rpartition("/")[2].partition(".")[0].removesuffix("s")
-    return noun, (f"{noun}_id", f"{noun}Id") if noun else ()
+    return noun, (f"{noun}_id", f"{noun}Id", *_ID_FIELDS) if noun else _ID_FIELDS
 
 
 def _wrapped_id(data: Any, request: Request) -> str | None:
@@ -162,8 +173,8 @@ def _is_new_id(value: Any, request: Request) -> bool:
         return False
     last = str(value).rstrip("/").rpartition("/")[2]
     if last.isdigit() and len(last) < 6:  # it may equal an amount by chance
-        pattern = rf'(?i)id"?\s*[:=]\s*"?{last}\b'.encode()
-        return last not in request.path.split("/") and not re.search(pattern, request.body.start)
+        given = in_steps.matches(_SHORT_ID, request.body.start.decode("latin-1"))
+        return last not in request.path.split("/") and not any(each[1] == last for each in given)
     return not has_the_value(request, last)
 
 
@@ -171,15 +182,16 @@ def _figures_in(data: Any) -> str:
     """An id may be that of a cart or a wallet. A repeat then shows as a changed count or sum."""
     if not isinstance(data, dict):
         return ""
-    inner = next((x for x in map(data.get, _ENVELOPES) if isinstance(x, dict)), data)
-    figures = [
-        (name, len(value) if isinstance(value, list) else value)
-        for name, value in inner.items()
-        if name not in _ID_FIELDS
-        and (type(value) is list or (type(value) in (int, float, str) and _is_figure(value)))
-    ]
-    return digest(repr(figures))[:16] if figures else ""
-
-
-def _is_figure(value: object) -> bool:
-    return _FIGURE.fullmatch(str(value)) is not None
+    for name in _ENVELOPES:
+        if isinstance(data.get(name), dict):
+            data = data[name]
+            break
+    figures = []
+    for name, value in data.items():
+        if name in _ID_FIELDS:
+            continue
+        if type(value) is list:
+            figures.append(f"({name!r}, {len(value)})")
+        elif type(value) in (int, float, str) and _FIGURE.fullmatch(str(value)):
+            figures.append(f"({name!r}, {value!r})")
+    return digest(f"[{', '.join(figures)}]")[:16] if figures else ""

@@ -4,17 +4,17 @@ import json
 from dataclasses import dataclass, field
 from email import message_from_bytes, policy
 from email.message import Message
-from functools import lru_cache
 from typing import Any
 from urllib.parse import parse_qsl
 
+from ...contract import in_steps
 from ...contract.canonical import plain
 from ..messages import Ask, Headers, decoded
 
 # Numbers get their canonical form as they are read, so that 10.0 and 10 are one amount.
-_read_json = json.JSONDecoder(
+_JSON = json.JSONDecoder(
     parse_float=lambda text: plain(float(text)), parse_constant=lambda text: plain(float(text))
-).decode
+)
 
 
 @dataclass(slots=True, kw_only=True)
@@ -32,10 +32,15 @@ class Request(Ask):
         self.path, _, self.query = self.target.partition("?")
 
     @property
+    def is_large(self) -> bool:
+        size = self.body.size + len(self.target)
+        return size > in_steps.SMALL or "content-encoding" in self.headers
+
+    @property
     def fields(self) -> Any:
         """The body as data, if it is JSON or a form. Its content type is often missing or wrong."""
-        if self._parsed[0] != len(self.body):
-            self._parsed = len(self.body), _parse(self.body.data, self.headers)
+        if self._parsed[0] != self.body.size:
+            self._parsed = self.body.size, _parse(self.body.data, self.headers)
         return self._parsed[1]
 
     def part(self, name: str) -> Any:
@@ -57,7 +62,7 @@ def _parse(data: bytes | None, headers: Headers) -> Any:
         return None
     try:
         if data.lstrip()[:1] in (b"{", b"["):
-            return _read_json(data.decode("utf-8", "surrogatepass"))
+            return in_steps.loads(data.decode("utf-8", "surrogatepass"), _JSON)
         if "x-www-form-urlencoded" in headers.get("content-type", "") and b"=" in data:
             return form_fields(data.decode())
     except (ValueError, RecursionError):
@@ -85,10 +90,7 @@ def parts_in(data: bytes, headers: Headers) -> list[tuple[str, str | None, bytes
 
 
 def boundary_in(headers: Headers) -> bytes:
-    return _boundary_in(headers.get("content-type", ""))
-
-
-@lru_cache(maxsize=64)
-def _boundary_in(content_type: str) -> bytes:
-    _, _, boundary = content_type.partition("boundary=")
+    if "boundary=" not in (content_type := headers.get("content-type", "")):
+        return b""
+    boundary = content_type.partition("boundary=")[2]
     return boundary.partition(";")[0].strip('" ').encode("latin-1", "replace")

@@ -4,21 +4,22 @@ The text may come from anyone, so the time taken is linear in its length: a patt
 bounded length, or begins at the start of a word and never backtracks.
 """
 
-import json
 import logging
 import re
 import traceback
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 from ...attributes import MASKED
+from .. import in_steps
 from ..canonical import MAX_DEPTH
 from .addresses import mask_paths_and_queries
 from .named_values import mask_elements, mask_named_values
 from .names import HEADER, from_hex, is_secret_by_its_value, is_secret_field, is_secret_name
 from .options import mask_command, mask_options
-from .shapes import KNOWN_SHAPE, mask_credentials, mask_logins
-from .values import known_in, latest_requests, mask_values
+from .shapes import KNOWN_SHAPE, mask_credentials, mask_known_shapes, mask_logins
+from .values import known_for_an_error, known_in, mask_values
 
 
 def mask(data: Any, depth: int = 0) -> Any:
@@ -63,9 +64,9 @@ def _mask_string(text: str, depth: int) -> str:
         return mask_values(text, known_in(text)) if mask_text(decoded) == decoded else MASKED
     if depth < MAX_DEPTH and text.startswith(("{", "[")):
         try:
-            data = json.loads(text)
+            data = in_steps.loads(text)
             masked = mask(data, depth + 1)
-            return text if masked == data else json.dumps(masked, ensure_ascii=False)
+            return text if masked == data else in_steps.dumps(masked)
         except (ValueError, RecursionError):
             pass
     return mask_text(text)
@@ -76,7 +77,12 @@ def _is_secret_pair(item: object) -> bool:
 
 
 # An id or a key, such as `refund:pay_17`, is no header or address. Only a shape can give it away.
-_ID = re.compile(r"(?:\w++(?i:(?<!authorization)(?<!cookie)):)*+\w[\w-]*+", re.ASCII)
+_PLAIN_ID = re.compile(
+    rf"""(?: (?!{KNOWN_SHAPE.pattern}) \w++ (?i:(?<!authorization)(?<!cookie)) : )*+
+    (?!{KNOWN_SHAPE.pattern}) \w[\w-]*+""",
+    KNOWN_SHAPE.flags,
+)
+_MAX_REMEMBERED = 256
 
 
 def mask_text(text: str) -> str:
@@ -92,9 +98,15 @@ def _by_value_and(by_look: Callable[[str], str], text: str, values: list[str]) -
 
 
 def _by_look(text: str) -> str:
-    if _ID.fullmatch(text) and not any(map(KNOWN_SHAPE.match, text.split(":"))):
+    if _PLAIN_ID.fullmatch(text):
         return text
-    text = KNOWN_SHAPE.sub(MASKED, text)
+    if len(text) > _MAX_REMEMBERED:
+        return _by_each_rule(text)
+    return text if (masked := _as_remembered(text)) == text else masked
+
+
+def _by_each_rule(text: str) -> str:
+    text = mask_known_shapes(text)
     if "/" in text or "@" in text:
         text = mask_logins(text)
     if "</" in text:
@@ -107,20 +119,23 @@ def _by_look(text: str) -> str:
     return mask_credentials(text) if " " in text else text
 
 
+# Hosts, routes and the like come again in span after span.
+_as_remembered = lru_cache(maxsize=1024)(_by_each_rule)
+
+
 def mask_prose(text: str) -> str:
     """For a sentence of ours that quotes the user's text. Its advice names options and fields."""
     return _by_value_and(_by_shape, text, known_in(text))
 
 
 def _by_shape(text: str) -> str:
-    text = KNOWN_SHAPE.sub(MASKED, text)
+    text = mask_known_shapes(text)
     return mask_paths_and_queries(mask_logins(text)) if "/" in text else text
 
 
 def mask_error(text: str) -> str:
     """A service's error may quote any part of a request, with no name beside it."""
-    suspects = {each for request in latest_requests.copy() for each in request.suspects}
-    return _by_value_and(_by_look, text, [*known_in(text), *filter(text.__contains__, suspects)])
+    return _by_value_and(_by_look, text, known_for_an_error(text))
 
 
 def stack_trace(error: BaseException) -> str:

@@ -5,6 +5,7 @@ from functools import lru_cache
 from urllib.parse import unquote
 
 from ...attributes import MASKED
+from .. import in_steps
 from .names import is_secret_in_a_body, is_secret_parameter, names_an_id
 from .randomness import ORDINARY_ID, is_opaque, is_random, is_token
 
@@ -78,7 +79,7 @@ def _is_random(name: str, value: str) -> bool:
 
 
 def mask_paths_and_queries(text: str) -> str:
-    return _ADDRESS.sub(_address, text)
+    return in_steps.sub(_ADDRESS, _address, text)
 
 
 def _address(found: re.Match[str]) -> str:

@@ -4,6 +4,7 @@ import re
 from functools import lru_cache
 
 from ...attributes import MASKED
+from .. import in_steps
 from .names import (
     HEADER,
     is_secret_by_its_value,
@@ -58,7 +59,7 @@ _ELEMENT = re.compile(
 
 
 def mask_elements(text: str) -> str:
-    return _ELEMENT.sub(_element, text)
+    return in_steps.sub(_ELEMENT, _element, text)
 
 
 def _element(found: re.Match[str]) -> str:
@@ -70,7 +71,7 @@ def _element(found: re.Match[str]) -> str:
 def mask_named_values(text: str) -> str:
     pieces: list[str] = []
     copied = position = 0
-    while named := _NAMED.search(text, position):
+    while named := in_steps.search(_NAMED, text, position):
         position = named.end()
         if not _names_a_secret(named) or _NO_VALUE.match(text, position):
             continue

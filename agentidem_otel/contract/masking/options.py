@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from ...attributes import MASKED
+from .. import in_steps
 from .named_values import end_of, quoted
 from .names import is_secret_by_its_value, is_secret_name, may_name_a_secret
 
@@ -55,7 +56,7 @@ def mask_command(items: list[Any]) -> list[Any]:
 def mask_options(text: str) -> str:
     pieces: list[str] = []
     copied = position = 0
-    while found := _OPTION.search(text, position):
+    while found := in_steps.search(_OPTION, text, position):
         position = found.end()
         before = text[max(0, found.start() - _COMMAND_LENGTH) : found.start()]
         attached = _attached_value(found, before)

@@ -4,6 +4,7 @@ import re
 from base64 import b64decode
 
 from ...attributes import MASKED
+from .. import in_steps
 
 KNOWN_SHAPE = re.compile(
     r"""
@@ -43,14 +44,18 @@ _CREDENTIALS = re.compile(r"\b(?P<scheme>[Bb]earer|BEARER|[Bb]asic) ++(?P<value>
 ORDINARY_WORD = re.compile(r"[A-Za-z][a-z]{0,14}(-[a-z]{1,14})?\W*+")
 
 
+def mask_known_shapes(text: str) -> str:
+    return in_steps.sub(KNOWN_SHAPE, lambda _: MASKED, text)
+
+
 def mask_logins(text: str) -> str:
     for pattern in _IN_ADDRESSES:
-        text = pattern.sub(rf"\g<before>{MASKED}", text)
+        text = in_steps.sub(pattern, lambda found: found["before"] + MASKED, text)
     return text
 
 
 def mask_credentials(text: str) -> str:
-    return _CREDENTIALS.sub(_credentials, text)
+    return in_steps.sub(_CREDENTIALS, _credentials, text)
 
 
 def _credentials(found: re.Match[str]) -> str:

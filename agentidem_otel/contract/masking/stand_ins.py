@@ -10,12 +10,13 @@ from urllib.parse import unquote
 
 from ... import attributes as attr
 from ...attributes import MASKED
+from .. import in_steps
 from ..canonical import digest, encodable
 from . import mask, mask_error, mask_text
 from .for_sharing import shared_argv
 from .names import is_secret_name
 from .randomness import is_random
-from .values import hidden_parts, only_settings
+from .values import hidden_parts, only_settings, settings_version
 
 # Each has its hash beside it, which the checks go by.
 _HASH_OF = {
@@ -24,6 +25,7 @@ _HASH_OF = {
     attr.EFFECT_ID: attr.EFFECT_ID_HASH,
 }
 _ON_OUR_SPANS = (attr.CODE_FUNCTION, attr.CODE_FILE, attr.CODE_LINE, attr.URL_PATH)
+_MAX_REMEMBERED = 256
 _GUESSABLE = re.compile(
     r"(?i)(pass|pw|secret|authorization|basic|card.?number|(\b|_)(number|pin|cv[vc]|ssn)\b)"
     r"[^&,]*\Z|:\Z"
@@ -54,12 +56,25 @@ def masked_ids(attributes: Mapping[str, Any]) -> dict[str, Any]:
 
 def masked_attributes(attributes: Mapping[str, Any]) -> Mapping[str, Any]:
     """Those that are not ours. The same object, if none holds a secret."""
-    changes = {}
-    for name in _not_ours(tuple(attributes)):
+    changes, names = {}, _not_ours(tuple(attributes))
+    version = settings_version() if names else 0
+    for name in names:
         value = attributes[name]
+        if type(value) is str and len(value) <= _MAX_REMEMBERED and _is_open(name, value, version):
+            continue
         if (shown := with_stand_ins(name, value)) is not value:
             changes[name] = shown
     return {**attributes, **changes} if changes else attributes
+
+
+def masked_name(name: str) -> str:
+    return name if _is_open("", name, settings_version()) else str(with_stand_ins("", name))
+
+
+@lru_cache(maxsize=2048)
+def _is_open(name: str, value: str, _settings_version: int) -> bool:
+    """Hosts, routes and the like come again in span after span."""
+    return with_stand_ins(name, value) is value
 
 
 @lru_cache(maxsize=256)
@@ -106,8 +121,8 @@ def _told_apart(name: str, data: Any, masked: Any) -> Any:
     if not isinstance(data, str):
         return masked
     with suppress(ValueError, RecursionError):
-        shown = _told_apart(name, json.loads(data), json.loads(masked))
-        return json.dumps(shown, ensure_ascii=False)
+        shown = _told_apart(name, in_steps.loads(data), in_steps.loads(masked))
+        return in_steps.dumps(shown)
     *kept, last = masked.split(MASKED)
     if not (hidden := hidden_parts(data, masked)):
         return masked

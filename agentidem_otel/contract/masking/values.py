@@ -12,8 +12,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from copy import copy
 from html import escape
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, quote_plus
 
 from ...attributes import MASKED
@@ -46,6 +47,7 @@ class _Memory:
         self._newer: dict[str, set[str]] = {}
         self._older: dict[str, set[str]] = {}
         self._room = self._size
+        self.additions += 1
         # Most ids are shorter than any key, and then need no search.
         self.shortest = _LONGEST + 1
 
@@ -75,9 +77,9 @@ class _Memory:
         for known in filter(None, (self._newer, self._older)):
             if 2 * len(text) < len(known):
                 pieces = (text[at : at + SHORTEST] for at in range(len(text) - SHORTEST + 1))
-                endings = filter(known.__contains__, pieces)
+                endings = (each for each in pieces if each in known)
             else:
-                endings = filter(text.__contains__, tuple(known))
+                endings = (each for each in tuple(known) if each in text)
             found += (each for ending in endings for each in tuple(known[ending]) if each in text)
         return found
 
@@ -110,6 +112,40 @@ carried = _Memory(1 << 18)
 latest_requests: deque[Sent] = deque(maxlen=64)
 _environment: Mapping[object, object] = {}
 _only_settings = ContextVar("agentidem_only_settings", default=False)
+
+
+class Carried(NamedTuple):
+    """What requests had carried at some moment. Later requests push that out of the memory."""
+
+    secrets: _Memory
+    requests: tuple[Sent, ...]
+
+
+_earlier: ContextVar[Carried | None] = ContextVar("agentidem_carried_earlier", default=None)
+
+
+def carried_now() -> Carried:
+    return Carried(copy(carried), tuple(latest_requests.copy()))
+
+
+@contextmanager
+def also_knowing(earlier: Carried) -> Iterator[None]:
+    """For an error that is masked some time after it was raised."""
+    token = _earlier.set(earlier)
+    try:
+        yield
+    finally:
+        _earlier.reset(token)
+
+
+def known_for_an_error(text: str) -> list[str]:
+    """`known_in`, and the random parts of recent requests."""
+    known, requests = known_in(text), [*latest_requests.copy()]
+    if earlier := _earlier.get():
+        known += earlier.secrets.found_in(text)
+        requests += earlier.requests
+    suspects = {each for request in requests for each in request.suspects}
+    return known + [each for each in suspects if each in text]
 
 
 def forget() -> None:
@@ -155,13 +191,19 @@ def only_settings() -> Iterator[None]:
         _only_settings.reset(token)
 
 
+def settings_version() -> int:
+    """It changes when the settings do."""
+    # A variable may be set at any time. Reading `os.environ` is slow, and comparing it is not.
+    if (stored := getattr(os.environ, "_data", os.environ)) != _environment:
+        _read_the_environment(dict(stored))
+    return _settings.additions
+
+
 def known_in(text: str) -> list[str]:
     """The known secrets in this text, as it spells them."""
     if len(text) < SHORTEST:
         return []
-    # A variable may be set at any time. Reading `os.environ` is slow, and comparing it is not.
-    if (stored := getattr(os.environ, "_data", os.environ)) != _environment:
-        _read_the_environment(dict(stored))
+    settings_version()
     found = _settings.found_in(text) if len(text) >= _settings.shortest else []
     if len(text) >= carried.shortest and not _only_settings.get():
         found += carried.found_in(text)

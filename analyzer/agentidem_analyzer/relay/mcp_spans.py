@@ -15,7 +15,7 @@ from agentidem_otel.channels.rules import RequestRules
 from agentidem_otel.contract.logs import log
 from agentidem_otel.export.configure import configure
 from agentidem_otel.recording.context import Clients, app_tracer
-from agentidem_otel.recording.send import Send
+from agentidem_otel.recording.send import Send, start_send
 from agentidem_otel.recording.unseen import record_unseen
 from agentidem_otel.recording.watch import Watch
 
@@ -43,7 +43,7 @@ class CallSpans:
         """In the caller's trace, if the call says which that is."""
         if isinstance(parent := find(call.message, "params._meta.traceparent"), str):
             context.attach(TraceContextTextMapPropagator().extract({"traceparent": parent}))
-        return Send.start(self._watch, mcp.MCP, call)
+        return start_send(self._watch, mcp.MCP, call)
 
     def hear_server(self, line: bytes) -> None:
         for message in mcp.messages_in(line):

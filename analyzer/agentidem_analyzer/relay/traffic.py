@@ -18,7 +18,7 @@ from agentidem_otel.channels.http import HTTP, Request
 from agentidem_otel.channels.messages import Ask, Break, Reply
 from agentidem_otel.channels.stores import CHANGED, STORES, UNCHANGED, StoreAsk
 from agentidem_otel.contract.errors import SimulatedCrash
-from agentidem_otel.recording.send import Send
+from agentidem_otel.recording.send import Send, start_send
 from agentidem_otel.recording.waiting import POLL_INTERVAL
 from agentidem_otel.recording.watch import Sender, Watch
 
@@ -194,7 +194,7 @@ class Traffic:
         with self.waiters.in_transit(), ExitStack() as working:
             working.enter_context(self._working())  # until it is known to be a mere read
             context, watch = watcher()
-            if send := context.run(Send.start, watch, channel, request):
+            if send := context.run(start_send, watch, channel, request):
                 begun(send)
             if not (is_work := send is not None and self._is_work(send)):
                 working.close()
@@ -213,7 +213,7 @@ class Traffic:
     def note_websocket(self, request: Request, client: Wire) -> Cut | None:
         """Record one that has been opened. Gives what its messages are to pass through."""
         context, watch = self._watch(client)
-        if (send := context.run(Send.start, watch, HTTP, request)) is None:
+        if (send := context.run(start_send, watch, HTTP, request)) is None:
             return None
         self._is_work(send)
         context.run(send.replied, HTTPStatus.SWITCHING_PROTOCOLS.value, dict)
@@ -239,7 +239,7 @@ class Traffic:
         a worker may keep a file open for good. With `may_be_idle` it counts as a read does.
         """
         with self._working():
-            if (send := context.run(Send.start, watch, STORES, ask)) is None:
+            if (send := context.run(start_send, watch, STORES, ask)) is None:
                 return lambda _has_changed: None
             self._is_work(send, may_be_idle=True)
             with self._lock:

@@ -19,7 +19,7 @@ from agentidem_otel.channels.stores import CHANGED, STORES, UNCHANGED, StoreAsk
 from agentidem_otel.contract.errors import SimulatedCrash
 from agentidem_otel.recording.attempt import current_attempt
 from agentidem_otel.recording.context import Clients, is_adopted, is_probing, locate
-from agentidem_otel.recording.send import Send
+from agentidem_otel.recording.send import Send, start_send
 from agentidem_otel.recording.watch import Watch, is_unwatched
 
 from ....world.bookkeeping import is_bookkeeping_path
@@ -150,7 +150,7 @@ class Scene:
         watch = Watch(
             run.clients or Clients(guard.rules), run.tracer, run, invocation, guard, child=child
         )
-        return Send.start(watch, STORES, StoreAsk(host=name, kind=kind, verb=verb))
+        return start_send(watch, STORES, StoreAsk(host=name, kind=kind, verb=verb))
 
 
 def is_the_agent() -> bool:

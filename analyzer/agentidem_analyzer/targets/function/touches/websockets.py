@@ -10,7 +10,8 @@ from typing import Any
 from agentidem_otel.channels.cuts import SocketCut
 from agentidem_otel.channels.http import HTTP, Request
 from agentidem_otel.channels.messages import Body, Break, headers_from
-from agentidem_otel.recording.send import Send, never_raises
+from agentidem_otel.recording.send import start_send
+from agentidem_otel.recording.unseen import never_raises
 from agentidem_otel.taps.patching import Method, Patches, watching
 
 from .connections import WEBSOCKET_CLIENTS, will_send
@@ -43,7 +44,7 @@ def _opened(connection: Any) -> None:
         headers=headers_from(connection.request.headers.raw_items()),
         body=Body(b""),
     )
-    if send := Send.start(watch._replace(guard=None), HTTP, request):
+    if send := start_send(watch._replace(guard=None), HTTP, request):
         send.replied(connection.response.status_code, dict)
         send.end()
         vars(connection)[_CUT] = send.cut
