@@ -1,10 +1,8 @@
-"""What a `@write` call costs beside a span written by hand.
+"""What a `@write` call costs beside a plain span.
 
 A process can set its tracer provider only once, so each comparison has a process of its own.
 """
 
-import hashlib
-import itertools
 import json
 import sys
 import time
@@ -36,32 +34,26 @@ class _Last(SpanProcessor):
     def on_end(self, span: ReadableSpan) -> None:
         self.span = span
 
-    def attributes_of(self, call: Call) -> dict[str, Any]:
-        call("pay_0")
+    def attributes_of(self, call: Call, identity: str) -> dict[str, Any]:
+        call(identity)
         return dict(self.span.attributes or {})
 
 
-def _by_hand_with_sdk() -> Call:
+def _by_hand_with_sdk(identities: list[str]) -> Call:
+    """It is handed all the attributes ready-made, so it hashes and masks nothing."""
     provider, last = TracerProvider(), _Last()
     provider.add_span_processor(last)
     trace.set_tracer_provider(provider)
-    tracer, sequence = provider.get_tracer(__name__), itertools.count()
-    real = last.attributes_of(refund)
-    fixed = dict(real)
-    outcome = {key: fixed.pop(key) for key in (attr.STATUS, attr.OBSERVATION)}
+    tracer = provider.get_tracer(__name__)
+    ready = {each: last.attributes_of(refund, each) for each in identities}
 
     def by_hand(payment_id: str) -> None:
-        attributes = {
-            **fixed,
-            attr.IDENTITY: payment_id,
-            attr.IDENTITY_HASH: hashlib.sha256(payment_id.encode()).hexdigest()[:32],
-            attr.LEDGER_SEQUENCE: next(sequence),
-        }
-        with tracer.start_as_current_span("refund", attributes=attributes) as span:
-            span.set_attributes(outcome)
+        with tracer.start_as_current_span("refund", attributes=ready[payment_id]):
+            pass
 
-    if (copied := last.attributes_of(by_hand)) != real:
-        raise SystemExit(f"the hand-written span has {copied}, and @write's has {real}")
+    copied = last.attributes_of(by_hand, identities[0])
+    if copied != ready[identities[0]] or copied.get(attr.STATUS) != attr.SUCCESS:
+        raise SystemExit(f"the plain span has {copied}, and @write's has {ready[identities[0]]}")
     return by_hand
 
 
@@ -83,8 +75,8 @@ def _per_call(call: Call, identities: list[str]) -> Cost:
 
 
 def main(mode: str, calls: int, runs: int) -> None:
-    by_hand = _by_hand_with_sdk() if mode == "sdk" else _by_hand_without_sdk()
     identities = [f"pay_{number}" for number in range(calls)]
+    by_hand = _by_hand_with_sdk(identities) if mode == "sdk" else _by_hand_without_sdk()
     sides = [partial(_per_call, call, identities) for call in (refund, by_hand)]
     side_by_side(1, *sides)  # to warm up
     print(json.dumps([cost.seconds for cost in side_by_side(runs, *sides)]))

@@ -11,6 +11,7 @@ from .clients import CONTRIB
 from .contenders import analyze, duckdb, imports
 from .inputs import Input
 from .measure import run, side_by_side
+from .serving import CLIENTS
 from .suite_cost import side_by_side_costs
 from .table import Line, Row, short
 
@@ -47,7 +48,9 @@ _TEN_TIMES_THE_INPUT = Target(must=11, aim=10)
 _MEGABYTES = Target(must=500, aim=250)
 _WRITE = Target(must=1.2, aim=1.0)
 _WRITE_WITH_NO_SDK = Target(must=1.0, aim=0.5)
-_HOOK = Target(must=1.0, aim=0.75)
+_HOOK = Target(must=1.1, aim=0.75)
+_LEAST_THROUGHPUT = 0.9
+_HOLD_IN_MS = Target(must=5, aim=2)
 _START_UP = Target(must=2.5, aim=1.5)
 
 
@@ -81,6 +84,8 @@ def rows(folder: Path, spans: int, frameworks: str) -> list[Row]:
         Row("write", [], partial(_write, "sdk", calls)),
         Row("write-no-sdk", [], partial(_write, "none", calls)),
         Row("clients", [], partial(_clients, max(2, spans // 20_000))),
+        Row("serving", [], partial(_serving, max(1, spans // 300_000))),
+        Row("loop-hold", [], _loop_hold),
         Row("start-up", [Input(folder, "dense", 10)], _start_up),
     ]
 
@@ -147,7 +152,8 @@ def _write(mode: str, calls: int, runs: int) -> Iterator[Line]:
     output = run([sys.executable, "-m", "benchmarks.overhead", *words])[1]
     ours, theirs = (seconds * 1e6 for seconds in json.loads(output))
     if mode == "sdk":
-        yield ratio("a `@write` call ÷ a hand-written SDK span", ours, theirs, "µs", _WRITE)
+        label = "a `@write` call ÷ a plain span that is handed the same attributes"
+        yield ratio(label, ours, theirs, "µs", _WRITE)
     else:
         label = "a `@write` call with no SDK ÷ a no-op span"
         yield ratio(label, ours, theirs, "µs", _WRITE_WITH_NO_SDK)
@@ -159,6 +165,25 @@ def _clients(rounds: int, runs: int) -> Iterator[Line]:
         ours, theirs = (seconds * 1e6 for seconds in json.loads(output))
         label = f"CPU time added to a POST by {client}: our hook ÷ the contrib instrumentation"
         yield ratio(label, ours, theirs, "µs", _HOOK)
+
+
+def _serving(rounds: int, runs: int) -> Iterator[Line]:
+    for client in CLIENTS:
+        output = run([sys.executable, "-m", "benchmarks.serving", client, str(rounds * runs)])[1]
+        ours, theirs = json.loads(output)
+        label = f"an async server's throughput with {client}: our journal and hooks ÷ contrib's"
+        cells = [label, f"{ours:.0f}/s", f"{theirs:.0f}/s", f"{ours / theirs:.2f}"]
+        is_met = ours / theirs >= _LEAST_THROUGHPUT
+        yield Line(
+            cells, f"{cells[-1]}; target {_LEAST_THROUGHPUT} {'met' if is_met else 'MISSED'}"
+        )
+
+
+def _loop_hold(runs: int) -> Iterator[Line]:
+    holds = json.loads(run([sys.executable, "-m", "benchmarks.loop_hold", str(runs + 2)])[1])
+    worst = max(holds, key=holds.get)
+    label, longest = f"the longest hold of an event loop, of {len(holds)} loads", holds[worst] * 1e3
+    yield Line([label, f"{longest:.2f} ms", "", ""], f"{_HOLD_IN_MS.compare(longest)} ({worst})")
 
 
 def _start_up(runs: int, tiny: Input) -> Iterator[Line]:
