@@ -23,7 +23,7 @@ from .clients import CONTRIB
 
 CLIENTS = ("aiohttp", "httpx")
 _CALLERS = 32
-_REQUESTS_IN_A_TURN = 20 * _CALLERS
+_REQUESTS_IN_A_TURN = 10 * _CALLERS
 
 
 def _instrument_with_contrib(app: Any, client: str, url: str) -> None:

@@ -84,7 +84,7 @@ def rows(folder: Path, spans: int, frameworks: str) -> list[Row]:
         Row("write", [], partial(_write, "sdk", calls)),
         Row("write-no-sdk", [], partial(_write, "none", calls)),
         Row("clients", [], partial(_clients, max(2, spans // 20_000))),
-        Row("serving", [], partial(_serving, max(1, spans // 300_000))),
+        Row("serving", [], partial(_serving, max(1, spans // 150_000))),
         Row("loop-hold", [], _loop_hold),
         Row("start-up", [Input(folder, "dense", 10)], _start_up),
     ]

@@ -19,7 +19,7 @@ from typing import Any
 # No hook takes more than a millisecond or two over data of this many characters.
 SMALL = 4096
 # The characters that one call into C may look at.
-_STEP = 8192
+_STEP = 4096
 _KEYS_IN_A_STEP = 2048
 _SWITCH_INTERVAL = 0.0002
 # A value counts as so many characters, since it takes as long.
@@ -90,7 +90,7 @@ def _loads_in_steps(text: str, reader: JSONDecoder) -> Any:
         except (JSONDecodeError, StopIteration):  # it goes on beyond this step
             if text[at] == "[":
                 return parts["JSONArray"]((text, at + 1), scan)
-            return parts["JSONObject"]((text, at + 1), True, scan, None, None)
+            return parts["JSONObject"]((text, at + 1), True, scan, None, _as_dict)
         return value, at + length
 
     in_steps = JSONDecoder()
@@ -99,6 +99,14 @@ def _loads_in_steps(text: str, reader: JSONDecoder) -> Any:
         return in_steps.decode(text)
     except RecursionError:  # the steps take more of the stack
         return reader.decode(text)
+
+
+def _as_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    while pairs:  # each step also frees its pairs
+        fields.update(pairs[:_KEYS_IN_A_STEP])
+        del pairs[:_KEYS_IN_A_STEP]
+    return fields
 
 
 def dumps(
@@ -112,6 +120,9 @@ def dumps(
     comma, colon = (", ", ": ") if spaced else (",", ":")
 
     def text_of(value: object) -> str:
+        if type(value) is str and len(value) > 4 * _STEP:
+            pieces = [encode(value[at : at + _STEP])[1:-1] for at in range(0, len(value), _STEP)]
+            return "".join(['"', *pieces, '"'])
         if type(value) is list and is_large(value, 4 * _STEP):
             return f"[{comma.join([text_of(each) for each in value])}]"
         if type(value) is dict and is_large(value, 4 * _STEP):

@@ -29,7 +29,7 @@ from ..contract.masking.values import Carried, also_knowing, carried_now
 from ..recording.background import Pending, Worker, finish_all, finish_jobs, unsaved
 from ..recording.context import locate
 from ..recording.ledger import new_id
-from ..recording.waiting import async_library, loop_of_this_task
+from ..recording.waiting import async_library, loop_of_this_task, running_loop
 from .other_spans import masked_line
 from .otlp_json import attributes_of, encode_line
 from .shared_file import OpenFile, SharedFile
@@ -113,8 +113,8 @@ class Journal(SpanProcessor):
         self._due_in: object = None
         # One item for each span that found the queue full.
         self._turned_away: list[None] = []
-        # The spans of writes whose callers block, be it on an event loop's thread.
-        self._blocking: set[int] = set()
+        # The ids of writes that have blocked an event loop's thread, and of their invocations.
+        self._blocking: set[object] = set()
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         attributes = attributes_of(span)
@@ -123,25 +123,37 @@ class Journal(SpanProcessor):
         # A request inside a write has that write's start record before it.
         is_inside = attr.IN_OPERATION in attributes
         record = _Record(None) if is_inside else _Record(span, attributes | _START_RECORD)
-        if (awaited := unsaved.get()) is None:
-            if async_library():
-                self._blocking.add(span.context.span_id)
-            self._save(record)
-        else:
+        if (awaited := unsaved.get()) is not None:
             awaited.append(pending := Pending())
-            self._enqueue(_Record(record.span, record.at_start, pending))
+            self._queue.append(_Record(record.span, record.at_start, pending))
+            self._call_writer_soon()
+            return
+        if async_library():
+            self._blocking |= {span.context.span_id, attributes.get(attr.INVOCATION_ID)} - {None}
+        self._save(record)
 
     def on_end(self, span: ReadableSpan) -> None:
-        if self._blocking and span.context.span_id in self._blocking:
-            self._blocking.discard(span.context.span_id)
-            self._save(_Record(span))
-        elif not async_library() or locate()[0] is not None:  # a test may end its process at once
+        # A test may end its process at once.
+        if (self._blocking and self._has_blocked(span)) or not async_library() or locate()[0]:
             self._save(_Record(span))
         elif len(self._queue) >= _MAX_QUEUED:
             self._turned_away.append(None)
         else:
             has_an_error = span.status.description or span.events
-            self._enqueue(_Record(span, carried=carried_now() if has_an_error else None))
+            self._queue.append(_Record(span, None, None, carried_now() if has_an_error else None))
+            if self._due_in is None or self._due_in is not running_loop():
+                self._call_writer_soon()
+
+    def _has_blocked(self, span: ReadableSpan) -> bool:
+        attributes = span.attributes or {}
+        is_a_seal = attr.OPERATION_COUNT in attributes
+        try:
+            self._blocking.remove(
+                attributes.get(attr.INVOCATION_ID) if is_a_seal else span.context.span_id
+            )
+        except KeyError:
+            return False
+        return True
 
     def force_flush(self, timeout_millis: int = 30000) -> bool:
         """Write what is queued, and the seal of an outage that may have ended."""
@@ -155,10 +167,8 @@ class Journal(SpanProcessor):
     def shutdown(self) -> None:
         self.force_flush()
 
-    def _enqueue(self, record: _Record) -> None:
-        self._queue.append(record)
-        # Once for all the tasks that run in this turn of the loop, since each append and each
-        # fsync costs the loop several waits for the GIL.
+    def _call_writer_soon(self) -> None:
+        """Once for all tasks in this turn of the loop, since each call has it wait for the GIL."""
         if (loop := loop_of_this_task()) is None:
             self._call_writer()
         elif self._due_in is not loop:

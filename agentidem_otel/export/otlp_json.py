@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..contract import in_steps
 from ..contract.canonical import encodable
+from ..contract.in_steps import SMALL
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.resources import Resource
@@ -82,14 +83,16 @@ def _head(resource: Resource, scope: str) -> str:
 
 
 def _text(text: str) -> str:
-    return quoted(encodable(text))
+    return (
+        quoted(encodable(text)) if len(text) < SMALL else in_steps.dumps(encodable(text), _to_json)
+    )
 
 
 def _attributes(attributes: Mapping[str, Any]) -> str:
     """The JSON of `encode_attributes`, made sooner for the usual values."""
     items = [
         f'{{"key":{quoted(key)},"value":{{"stringValue":{quoted(value)}}}}}'
-        if type(value) is str and value.isascii()
+        if type(value) is str and value.isascii() and len(value) < SMALL
         else f'{{"key":{quoted(key)},"value":{{"intValue":"{value}"}}}}'
         if type(value) is int
         else in_steps.dumps({"key": key, "value": _value(value)}, _to_json, spaced=False)

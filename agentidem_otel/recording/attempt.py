@@ -95,8 +95,7 @@ class Attempt(Call):
             self.captures = operation.capture
 
     def start(self, tracer: trace.Tracer, bound: Arguments, identity: str | None) -> None:
-        key = self.operation.key and self.operation.resolve_key(bound)
-        self._describe(bound, identity, key)
+        self._describe(bound, identity, self.operation.key and self.operation.resolve_key(bound))
         self._start_span(tracer)
 
     async def start_async(

@@ -145,8 +145,10 @@ async def test_a_write_that_is_cancelled_while_it_waits_has_failed(
 
 
 async def test_a_blocking_write_on_a_loops_thread_is_saved_when_it_returns(journal):
-    write(name="pay", identity=lambda: 1)(lambda: None)()
-    assert [attr.PENDING in line for line in journal.path.read_text().splitlines()] == [True, False]
+    with invocation("job"):
+        write(name="pay", identity=lambda: 1)(lambda: None)()
+        assert len(journal.path.read_text().splitlines()) == 2
+    assert len(journal.path.read_text().splitlines()) == 3
 
 
 async def test_spans_that_a_stalled_disk_has_no_room_for_are_missed(journal, monkeypatch):

@@ -18,6 +18,9 @@ from ..watch import Watch
 from .recorded import Send, enclosing_attempt, lessons
 from .tested import SendUnderTest, check_with_guard
 
+_known_hosts: set[str] = set()
+_MAX_HOSTS = 1024
+
 
 def _describer(
     watch: Watch, channel: Channel[A], request: A, attempt: Attempt | None
@@ -73,8 +76,12 @@ async def start_send_async(watch: Watch, channel: Channel[A], request: A) -> Sen
         await lessons[-1].wait()
     if attempt and attempt.reading:  # so that its last request is in the journal before this one
         await attempt.reading.wait()
-    if request.is_large:
+    # For a new host, the catalogue may have to read its files.
+    if request.is_large or request.host not in _known_hosts:
         await (described := Job(_describer(watch, channel, request, attempt))).wait()
+        if len(_known_hosts) >= _MAX_HOSTS:
+            _known_hosts.clear()
+        _known_hosts.add(request.host)
     token = unsaved.set(records := [])
     try:
         send = start_send(watch, channel, request, described)
