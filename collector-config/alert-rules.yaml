@@ -27,6 +27,18 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.operation }} has a new {{ $labels.code }}"
+      - alert: AgentFindingWasTakenBack
+        expr: >-
+          sum by (operation, code) (
+            increase(agentidem_retractions_total[10m]) > 0
+            or
+            agentidem_retractions_total
+            unless last_over_time(agentidem_retractions_total[1d] offset 10m)
+          )
+        labels: {severity: info}
+        annotations:
+          summary: "Later spans overturned a {{ $labels.code }} of {{ $labels.operation }}"
+          description: "`agentidem-otel report STATE` lists the findings that still stand."
       - alert: AgentEvidenceIsMissing
         expr: increase(agentidem_evidence_gaps_total[30m]) > 0
         labels: {severity: warning}

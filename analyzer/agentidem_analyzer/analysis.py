@@ -139,12 +139,14 @@ class Analysis:
             reading = state.read(self.inputs, self._spans, self.columns)
             if reading.errors:
                 raise reading.errors[0]
-            news = state.findings.news()
+            news, retracted = state.findings.news(), state.findings.retractions()
             self._options["state"] = [os.fsdecode(path)]
-            yield self._described(report_of_news(state, news, reading), reading.inputs)
+            report = report_of_news(state, news, retracted, reading)
+            yield self._described(report, reading.inputs)
             with state.transaction():
                 counted = [each for each in news if not is_accepted(without_secrets(each.finding))]
                 state.findings.mark_as_told(news, counted)
+                state.findings.mark_as_retracted(retracted)
 
     @contextmanager
     def state(

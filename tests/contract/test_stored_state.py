@@ -96,6 +96,18 @@ def test_it_goes_on_where_it_was(state):
     assert stored_report(state).model_dump(mode="json")["findings"] == expected
 
 
+def test_what_it_has_told_can_be_taken_back(state):
+    news(state)
+    inside = [  # the two calls of the tool turn out to have made different writes
+        op(identity=f"w{n}", name="credit", trace=n, at=n + 6.1, lasts=0.1)
+        | {"spanId": f"{0xF00 + n:016x}", "parentSpanId": f"{n + 6:016x}"}
+        for n in (9, 10)
+    ]
+    with state.with_name("spans.jsonl").open("ab") as opened:
+        opened.write(lines(batch(inside)))
+    assert [each.identity for each in news(state).retractions] == ["tool_twice"]
+
+
 def test_its_alerts_are_sent(state, service):
     spans = []
     service.routes["/otlp"] = lambda got: spans.append(got.body) or Answer()

@@ -15,7 +15,7 @@ import pytest
 from agentidem_analyzer import Jaeger, analyze
 from integration import agents, binaries, servers
 from loopback import Answer
-from support import batch, lines, op
+from support import batch, lines, op, seal
 from watching import alerted, alerts, watching
 
 RULES = binaries.CONFIGS / "alert-rules.yaml"
@@ -100,9 +100,12 @@ def test_it_follows_jaeger(tmp_path, jaeger, service):
 
 def test_promtool_accepts_the_metrics_and_the_rules_use_only_those(tmp_path, service):
     [address] = servers.free_addresses(1)
-    (file := tmp_path / "spans.jsonl").write_bytes(lines(batch([op(), op()])))
-    with watching(tmp_path, file, "--metrics", address, "--webhook", service.url):
-        servers.wait_until(lambda: service.effects, "the alert")
+    (file := tmp_path / "spans.jsonl").write_bytes(lines(batch([op(), op(), seal("i", 1)])))
+    with watching(tmp_path, file, "--metrics", address, "--webhook", service.url, "--grace", "0"):
+        servers.wait_until(lambda: service.effects[1:], "the alerts")
+        with file.open("ab") as opened:
+            opened.write(lines(batch([op(kind="READ", invocation__id="i", index=0)])))
+        servers.wait_until(lambda: service.effects[2:], "the retraction")
         text = httpx.get(f"http://{address}/metrics", trust_env=False).text
     promtool("check", "metrics", input=text)
     promtool("check", "rules", RULES)

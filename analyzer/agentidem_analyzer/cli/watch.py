@@ -115,14 +115,15 @@ def _receivers(webhook: str | None, otlp: str | None) -> "Iterator[Receiver]":
         yield Otlp(otlp)
 
 
-def _show(out: TextIO, finding: "Finding", *, as_json: bool, verbose: bool) -> None:
+def _show(out: TextIO, finding: "Finding", key: str, *, as_json: bool, verbose: bool) -> None:
+    from ..model.report import Retraction
     from ..outputs import json, text
 
-    if finding.severity == "INFO" and not verbose:
+    if finding.severity == "INFO" and not (verbose or isinstance(finding, Retraction)):
         return
     try:
         if as_json:
-            out.buffer.write(json.line_of(finding) + b"\n")
+            out.buffer.write(json.line_of(finding)[:-1] + f',"alert_id":"{key}"}}\n'.encode())
         else:
             print(*map(text.visible, text.lines_of(finding)), sep="\n", file=out)
         out.flush()

@@ -179,6 +179,19 @@ class Finding(_Model):
         return fingerprint_of(self.code, self.operation, subject, cause, self.environment)
 
 
+class Retraction(Finding):
+    """Later spans have overturned a finding that was reported.
+
+    It has the code `retraction` and the severity INFO, so nothing takes it for a new problem.
+    """
+
+    reason: str
+    retracted_code: str
+    retracted_fingerprint: str
+    # The `alert_id` of each time that `watch` reported it.
+    retracted_alerts: list[str]
+
+
 class Group(_Model):
     """One bug: the findings that have one code, operation and service."""
 
@@ -269,6 +282,8 @@ class Report(_Verdict, _WholeReport):
     findings: list[Finding]
     invariants: list[InvariantResult]
     notes: list[str] = []
+    # With a state: the findings of earlier runs that no longer hold.
+    retractions: list[Retraction] = []
     # For the terminal and the page. Equal spans give equal reports, wherever they were read from.
     about: SkipJsonSchema[About | None] = Field(default=None, exclude=True)
 

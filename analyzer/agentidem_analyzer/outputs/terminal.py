@@ -86,6 +86,8 @@ def _summary(
         lines.append(_text(f"… and {hidden:,} more; --verbose has them all.", "dim"))
     doubts = [_text(doubt.why) for doubt in untested(report)]
     lines += doubts if verbose else doubts[:_MAX_LIMITS_SHOWN]
+    for each in report.retractions if isinstance(report, Report) else ():
+        lines.append(_text(f"Taken back, {each.retracted_code}: {each.message}"))
     if lines:
         yield Group(*lines)
 

@@ -5,6 +5,7 @@
     groups, ledgers          what the batches add up to, judged again wherever one touches it
     layouts, version1        reading the groups that another release has stored
     findings                 which findings are new or have grown, and which must still wait
+    retractions              what is said of one that later spans overturn
     state, reports           the order of all that, and what comes of it
 
 A batch is saved in the same transaction as how far its input has been read.

@@ -223,7 +223,7 @@ class Files:
         is_unfinished = not any(x.documents for x in states) and not file.is_temporary
         last.problems = [] if is_unfinished else problems
         if not file.is_temporary:
-            last.remember = partial(self._save, file, done, problems * is_unfinished, written)
+            last.remember = partial(self._save, file, done, last, problems * is_unfinished)
         yield last
 
     def _from_a_cursor(
@@ -260,11 +260,11 @@ class Files:
                 )
                 tail = Tail(self._job, file, cursor, place, written)
                 for batch in tail.whole_records(BATCH_BYTES):
-                    batch.remember = partial(self._save, file, tail.cursor, [], written, key)
+                    batch.remember = partial(self._save, file, tail.cursor, batch, [], key)
                     yield batch
                 batch, torn = tail.the_rest()
                 cursor = structs.replace(tail.cursor, signature=done.signature)
-                batch.remember = partial(self._save, file, cursor, torn, written, key)
+                batch.remember = partial(self._save, file, cursor, batch, torn, key)
                 yield batch
                 return
 
@@ -276,8 +276,8 @@ class Files:
         self,
         file: InputFile,
         cursor: Cursor,
+        batch: Batch,
         torn: list[Problem],
-        written: int,
         earlier_place: str | None = None,
     ) -> None:
         before = self._cursors.get(file.location)
@@ -286,14 +286,19 @@ class Files:
             # Under a name that no file has, so that it is looked for even after a crash.
             self._store(f"{file.location}\0{before.inode} {before.checksum}", before)
         self._store(file.location, cursor)
+        # Whether a record that was only partly written, if there was one, has been read whole.
+        is_in_place = before is not None and not cursor.framing and before.inode == cursor.inode
+        is_mended = (earlier_place is not None or is_in_place) and not (batch.problems or torn)
         if _is_deleted(file.location):  # no more will come
             self._findings.replace(f"rest {now()}", [Found(unreadable(x), AT_ONCE) for x in torn])
             torn = []
         if earlier_place not in (None, file.location):
-            self._findings.replace(f"end of {earlier_place!a}", [])
-        since = Moment(NEVER, written + self._patience)
+            self._findings.replace(f"end of {earlier_place!a}", [], can_overturn=is_mended)
+        since = Moment(NEVER, batch.written + self._patience)
         found = [Found(unreadable(each), since, number=cursor.offset) for each in torn]
-        self._findings.replace(f"end of {file.location!a}", found, restart=True)
+        is_mended &= earlier_place in (None, file.location)
+        owner = f"end of {file.location!a}"
+        self._findings.replace(owner, found, restart=True, can_overturn=is_mended)
 
     def _store(self, key: str, cursor: Cursor | None) -> None:
         if cursor:

@@ -21,7 +21,8 @@ from ..checks.totals import Context, Totals, context_of
 from ..checks.write import needs_every_write
 from ..engine.job import Job, Summary
 from ..engine.reducing import reduce
-from ..engine.rows import Outbox, Stage, decode_record, decode_rows, redelivered_in
+from ..engine.rows import Outbox, Stage, WriteRows, decode_record, decode_rows, redelivered_in
+from ..model.records import Record
 from ..model.report import Finding
 from ..model.resends import in_order
 from . import breaches, version1
@@ -152,7 +153,7 @@ class Groups:
     def _count_writes(self, encoded: bytes | None, sign: int) -> None:
         counts = self._memory.writes_by_name
         for rows in decode_rows(Stage.WRITES, [encoded] if encoded else []):
-            records = [*rows.always_checked, *map(decode_record, rows.by_identity.records)]
+            records = _records_in([rows])
             if records[1:]:  # some may be copies of one span
                 groups = across_scopes(records, self._job.settings)
                 records = [record for group in groups for record in in_order(group)]
@@ -185,7 +186,12 @@ class Groups:
         if found or stored.has_findings:
             # An invocation, or a history, that is still being added to is not over.
             is_open = stage is Stage.INVOCATIONS or any(x.began is None for x in found)
-            self._findings.replace(owner, found, restart=is_open and group.has_changed)
+            self._findings.replace(
+                owner,
+                found,
+                restart=is_open and group.has_changed,
+                records=lambda: in_order(_records_in(rows)) if stage is Stage.WRITES else (),
+            )
         stored.has_findings = bool(found)
         group.is_sensitive = bool(found) or _is_sensitive(stage, rows)
 
@@ -236,9 +242,15 @@ class Groups:
             invariant = self._job.invariants[position]
             if finding_of_it := breaches.as_finding(invariant, tally):
                 is_certain = invariant.only_counts_repeats and tally.failed
-                ends = (x.end for each in rows for part in each.histories for x in part.records)
-                latest = after(max(ends, default=self._memory.newest))
-                yield Found(finding_of_it, AT_ONCE if is_certain else latest, number=tally.failed)
+                records = [x for each in rows for part in each.histories for x in part.records]
+                latest = after(max((x.end for x in records), default=self._memory.newest))
+                starts = (x.start for x in (*records, *_records_in(rows)))
+                yield Found(
+                    finding_of_it,
+                    AT_ONCE if is_certain else latest,
+                    number=tally.failed,
+                    oldest=min(starts, default=self._memory.newest),
+                )
 
     def _mark_stale(self, stage: Stage, context: Context) -> None:
         """When something that a stage is told of the whole input has changed."""
@@ -277,6 +289,11 @@ def context_in(memory: Memory, job: Job) -> Context:
     return context_of(memory.totals(), replace(job.settings, grace=0), job.tool_rules)
 
 
+def options_of(job: Job, invariants: str) -> str:
+    """A digest of all that a finding depends on besides the spans."""
+    return digest_of([_CHECKS_VERSION, job.settings, job.tool_rules, invariants])
+
+
 def digest_of(value: object) -> str:
     return blake2b(msgpack.encode(value, order="sorted"), digest_size=16).hexdigest()
 
@@ -289,6 +306,12 @@ def forget_groups(database: Connection, before: int) -> bool:
 
 def _encoded(outbox: Outbox) -> dict[tuple[Stage, str], bytes]:
     return {(to.stage, str(to.place)): rows for to, rows in outbox.encode().items()}
+
+
+def _records_in(parts: list[WriteRows]) -> list[Record]:
+    """Those that are there by their identity."""
+    encoded = (each for rows in parts for each in rows.by_identity.records)
+    return [*(each for rows in parts for each in rows.always_checked), *map(decode_record, encoded)]
 
 
 def _is_plain(stage: Stage, parts: list[Any], context: Context) -> bool:

@@ -1,5 +1,6 @@
 """The stored ledgers. Writes end out of order, so gaps come and go, and each has its own grace."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
@@ -42,11 +43,15 @@ class Ledgers:
         select = "SELECT content, is_waiting FROM ledgers WHERE key = ?"
         row = self._database.execute(select, [_name(key)]).fetchone()
         ledger = unpacked(row[0], _Stored) if row else _Stored(key)
+        firsts = [each.first for each in ledger.ranges]
         ledger.ranges = join_ranges(ledger.ranges + ranges)
         had_gaps, ledger.gaps = ledger.gaps, {}
         for each in ledger.ranges[1:]:
+            # What is left of a gap that was partly filled is as old as that gap.
+            at = bisect_left(firsts, each.first)
+            earlier = had_gaps.get(firsts[at]) if 0 < at < len(firsts) else None
             time = min(max(since.span_time, each.first_time), self._memory.newest)
-            ledger.gaps[each.first] = had_gaps.get(each.first, since._replace(span_time=time))
+            ledger.gaps[each.first] = earlier or since._replace(span_time=time)
         self._count_if_unsealed(ledger)
         is_waiting = bool(had_gaps or ledger.gaps or (row and row[1]))
         self._save(ledger, self._memory.newest, is_waiting=is_waiting)
@@ -58,8 +63,13 @@ class Ledgers:
             ledger = unpacked(content, _Stored)
             young = self._young(ledger)
             result = check_ledger(ledger.key, _bridged(ledger.ranges, young), Edges())
-            found = [Found(result.finding, AT_ONCE)] if result.finding and self._gaps_matter else []
+            oldest = min((since.span_time for since in ledger.gaps.values()), default=None)
+            gap = result.finding if self._gaps_matter else None
+            found = [Found(gap, AT_ONCE, oldest=oldest)] if gap else []
             self._findings.replace(f"ledger {_name(ledger.key)}", found)
+            for first in ledger.gaps.keys() - young if gap else ():
+                # It stays reported, even under a longer grace.
+                ledger.gaps[first] = ledger.gaps[first]._replace(wall_time=AT_ONCE.wall_time)
             old = {first for first, since in ledger.gaps.items() if since.span_time < forget_before}
             ledger.ranges = _bridged(ledger.ranges, old - young)
             self._save(ledger, time, is_waiting=bool(young))

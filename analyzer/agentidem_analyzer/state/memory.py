@@ -26,10 +26,14 @@ class Memory(Struct):
     # When the newest span ended, though never later than it was read.
     newest: int = 0
     has_forgotten: bool = False
+    # What was added before this time may have been forgotten.
+    forgotten_before: int = 0
     counted: Counted = field(default_factory=Counted)
     writes_by_name: dict[str, int] = {}
     # How many have been reported, by code, severity, operation and cause.
     told: dict[tuple[str, str, str, str], int] = {}
+    # How many have been taken back, likewise.
+    retracted: dict[tuple[str, str, str, str], int] = {}
     seals: int = 0
     # Traces and ledgers that nothing can prove whole.
     unsealed: int = 0

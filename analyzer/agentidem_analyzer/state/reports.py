@@ -8,7 +8,7 @@ from ..checks.totals import Counted
 from ..checks.whole import check_whole
 from ..durations import spell
 from ..engine.job import Job
-from ..model.report import About, Counts, Evidence, Finding, InvariantResult, Report
+from ..model.report import About, Counts, Evidence, Finding, InvariantResult, Report, Retraction
 from . import breaches, database
 from .findings import Findings, News
 from .groups import context_in
@@ -18,7 +18,9 @@ from .reading import Reading
 from .state import State
 
 
-def report_of_news(state: State, news: list[News], reading: Reading) -> Report:
+def report_of_news(
+    state: State, news: list[News], retracted: list[News], reading: Reading
+) -> Report:
     memory, before, conclusion = state.memory, reading.counted_before, state.conclusion()
     assumptions, not_covered = conclusion.assumptions, [*blind_spots(state, reading)]
     if waiting := state.doubts_waiting:
@@ -27,7 +29,8 @@ def report_of_news(state: State, news: list[News], reading: Reading) -> Report:
             f"Spans that are still to come will settle {plural(waiting, 'open question')}. Any "
             f"that is still open after --grace {spell(state.grace)} becomes a finding.",
         )
-    if earlier := sum(n for (_, severity, *_), n in memory.told.items() if severity != "INFO"):
+    earlier = sum(n for (_, severity, *_), n in memory.told.items() if severity != "INFO")
+    if (earlier := earlier - sum(memory.retracted.values()) - len(retracted)) > 0:
         not_covered.append(
             f"This leaves out {plural(earlier, 'finding')} of earlier runs. `agentidem-otel "
             f"report {state.path}` has all that the state remembers."
@@ -53,6 +56,7 @@ def report_of_news(state: State, news: list[News], reading: Reading) -> Report:
     )
     report.about = About(first_us=first, last_us=last)
     report.assumptions, report.not_covered = assumptions, not_covered + conclusion.not_covered
+    report.retractions = [x.finding for x in retracted if isinstance(x.finding, Retraction)]
     return report
 
 

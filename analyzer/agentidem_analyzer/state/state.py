@@ -28,7 +28,7 @@ from .batches import Batch
 from .database import now
 from .files import Files, Following
 from .findings import AT_ONCE, NEVER, WHOLE, Findings, Found, Moment
-from .groups import Groups, context_in, digest_of, forget_groups
+from .groups import Groups, context_in, digest_of, forget_groups, options_of
 from .layouts import Layouts
 from .ledgers import Ledgers
 from .memory import Memory
@@ -63,12 +63,12 @@ class State:
             compiled=compiled.is_available(),
         )
         self.memory = Memory.load(connection)
-        self.findings = Findings(connection, self.memory)
         self._last_whole = now()
         self._invariants = version_of(job.invariants)
         with self.transaction():
             self._layouts = Layouts(connection)
             self._note_changed_files()
+        self.findings = Findings(connection, self.memory, options_of(self.job, self._invariants))
         # With `--scope trace` nothing is compared across traces, so a lost trace does not matter.
         gaps_matter = not job.settings.per_trace
         self._ledgers = Ledgers(connection, self.memory, self.findings, gaps_matter)
@@ -101,6 +101,7 @@ class State:
         with self.transaction():
             self._note_rules()
             self._ledgers.note_options()
+            memory.forgotten_before = max(memory.forgotten_before, memory.newest - self.retain)
         reading = Reading(
             began=now(),
             newest_before=memory.newest,
@@ -109,7 +110,7 @@ class State:
         )
         oldest_doubt = min(self._waiting()[1], default=None)
         # The rest of an invocation may be in the next file. So no grace runs out until all is read.
-        self.findings.ripe_until = AT_ONCE
+        self.findings.ripe_until, self.findings.overturned_until = AT_ONCE, 0
         if pause:
             self.findings.shaky_since = Moment(NEVER, reading.began - max(0, self.grace - pause))
         patience = max(0, _LEAST_WAIT - self.grace)
@@ -135,6 +136,9 @@ class State:
         # An input that stays unreadable must not silence the doubts about the others for good.
         if reading.is_whole or reading.began > self._last_whole + overlap:
             self._finish(files, reading)
+            # As long as an error would, a retraction waits for the spans that could undo it.
+            wait = min(pause, self.grace)
+            self.findings.overturned_until = reading.began - wait if wait else NEVER
         return reading
 
     def _add(self, batch: Batch, reading: Reading) -> None:
@@ -196,7 +200,9 @@ class State:
         with self.transaction():
             self._judge_whole(Moment(memory.newest, reading.began))
             self._ledgers.judge(forget_before)
+            self.findings.find_heirs()
             self.findings.forget(forget_before)
+            memory.forgotten_before = max(memory.forgotten_before, forget_before)
             memory.has_forgotten |= forget_groups(self.database, forget_before)
             reading.gone = files.finish()
         with self.guarded():

@@ -6,6 +6,9 @@ under the same key.
 
 No message holds up another. One that has not been tried goes first, one that is slow is left to
 finish in the background, and one of several alerts that keeps failing is cut in two.
+
+The one exception is a retraction, which waits until its alerts have gone. If it is certain that the
+receiver has seen none of them, they are dropped, and so is the retraction.
 """
 
 import time
@@ -14,6 +17,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from typing import Protocol
 
 from msgspec import Struct
@@ -21,7 +25,7 @@ from msgspec import Struct
 from ..model.report import Finding
 from ..state import State
 from ..state.database import now, packed, unpacked
-from ..state.findings import News
+from ..state.findings import RETRACTIONS, Alert, News
 from .sending import Failure, NotTaken, in_the_background
 
 MOST_IN_A_MESSAGE = 500
@@ -32,18 +36,6 @@ _MOST_AT_ONCE = 8
 _TRIES_BEFORE_A_CUT = 3
 # Enough to get from a full message to one alert. More would make a flood of an outage.
 _MOST_CUTS_IN_VAIN = MOST_IN_A_MESSAGE.bit_length()
-
-
-class Alert(Struct, array_like=True):
-    """`News` has the meaning of these fields."""
-
-    key: str
-    time: int
-    finding_json: bytes
-
-    @property
-    def finding(self) -> Finding:
-        return Finding.model_validate_json(self.finding_json)
 
 
 class Message(Struct, array_like=True):
@@ -110,17 +102,26 @@ class Queue:
         self._tries: defaultdict[int, _Tries] = defaultdict(_Tries)
         # A row stays here until its outcome is saved, as on a full disk. Slack shows each resend.
         self._sending: dict[int, Future[NotTaken | None]] = {}
+        # The messages that the receiver cannot have seen. After a restart it may have seen any.
+        self._unseen: set[int] = set()
+        # What `_queued` has read, by a row's number, which may be used again, and its time.
+        self._keys: dict[tuple[int, int], dict[str, list[str]]] = {}
 
-    def add(self, news: News) -> None:
+    def add(self, news: list[News]) -> None:
         """Within the caller's transaction."""
-        finding = news.finding.model_dump_json(exclude_defaults=True).encode()
-        self._insert(self.receiver.topic_of(news.finding), Alert(news.key, news.time, finding))
+        here = set(chain(*self._queued().values())) if any(x.follows for x in news) else set()
+        for each in news:
+            alert = each.as_alert()
+            alert.follows = [key for key in alert.follows if key in here]
+            self._insert(self.receiver.topic_of(each.finding), alert)
 
     def deliver(self) -> None:
         deadline = time.monotonic() + _SECONDS_FOR_SENDING
         while True:
             for row in [row for row, outcome in self._sending.items() if outcome.done()]:
                 self._settle(row)
+            with self._state.transaction():
+                self._drop_the_undone()
             is_quick = self._send(deadline)
             with self._state.transaction():
                 has_composed = self._compose()
@@ -136,6 +137,64 @@ class Queue:
         [content] = self._execute("SELECT content FROM alerts WHERE id = ?", [row]).fetchone()
         return unpacked(content, Message)
 
+    def _alerts_in(self, row: int) -> list[Alert]:
+        select = "SELECT is_composed, content FROM alerts WHERE id = ?"
+        is_composed, content = self._execute(select, [row]).fetchone()
+        return unpacked(content, Message).alerts if is_composed else [unpacked(content, Alert)]
+
+    def _queued(self) -> dict[int, dict[str, list[str]]]:
+        """For each row, the keys of its alerts, with those that each follows.
+
+        Nothing, unless a retraction is among them, since it takes a look at every row.
+        """
+        name, known = self.receiver.name, self._keys
+        select = "SELECT 1 FROM alerts WHERE receiver = ? AND is_composed IN (0, 1) AND topic = ?"
+        rows = []
+        if self._execute(select, (name, RETRACTIONS)).fetchone():
+            select = "SELECT id, wall_time FROM alerts WHERE receiver = ?"
+            rows = self._execute(select, [name]).fetchall()
+        self._keys = {
+            row: known.get(row) or {each.key: each.follows for each in self._alerts_in(row[0])}
+            for row in rows
+        }
+        return {row: keys for (row, _), keys in self._keys.items()}
+
+    def _followers(self) -> dict[int, dict[int, set[str]]]:
+        """The alerts yet to be composed that undo others here: the keys of those, by their row."""
+        queued, messages, places = self._queued(), self._messages(), defaultdict(list)
+        for row, keys in queued.items():
+            for key in keys:
+                places[key].append(row)
+        followers: dict[int, dict[int, set[str]]] = {}
+        for row in queued.keys() - messages:
+            for key in chain(*queued[row].values()):
+                for place in places.get(key, ()):
+                    followers.setdefault(row, {}).setdefault(place, set()).add(key)
+        return followers
+
+    def _drop_the_undone(self) -> None:
+        """An alert that nobody has seen, and any retraction whose finding is back."""
+        followers, messages, queued = self._followers(), self._messages(), self._queued()
+        dropped: defaultdict[int, set[str]] = defaultdict(set)
+        for row, places in followers.items():
+            [alert] = self._alerts_in(row)
+            free = {place: keys for place, keys in places.items() if place not in self._sending}
+            if alert.is_a_retraction:
+                free = {k: x for k, x in free.items() if k in self._unseen or k not in messages}
+                # An alert that followed a retraction has dropped it, so an earlier alert stands.
+                is_first = not any(queued[k][key] for k, keys in free.items() for key in keys)
+                if is_first and set().union(*free.values()) >= set(alert.follows):
+                    dropped[row].add(alert.key)
+            for place, keys in free.items():
+                dropped[place] |= keys
+        for row, keys in dropped.items():
+            if rest := [each for each in self._alerts_in(row) if each.key not in keys]:
+                smaller = self._insert(messages[row], self.receiver.compose(rest))
+                if row in self._unseen:
+                    self._unseen.add(smaller)
+            self._delete([row])
+            self._tries.pop(row, None)
+
     def _compose(self) -> bool:
         """Not for a topic whose last message has yet to go, so that an outage ends in no flood."""
         receiver, has_composed = self.receiver, False
@@ -146,13 +205,15 @@ class Queue:
         }
         rest = "FROM alerts WHERE receiver = ? AND is_composed = 0"
         topics = self._execute(f"SELECT DISTINCT topic {rest}", [receiver.name]).fetchall()
+        held = self._followers()
         for topic in (topic for [topic] in topics if topic not in waiting):
             select = f"SELECT id, content {rest} AND topic = ? ORDER BY id LIMIT ?"
-            rows = self._execute(select, (receiver.name, topic, MOST_IN_A_MESSAGE)).fetchall()
-            if groups := receiver.groups(topic, [unpacked(x, Alert) for _, x in rows]):
+            rows = self._execute(select, (receiver.name, topic, MOST_IN_A_MESSAGE + len(held)))
+            free = [(row, content) for row, content in rows if row not in held][:MOST_IN_A_MESSAGE]
+            if free and (groups := receiver.groups(topic, [unpacked(x, Alert) for _, x in free])):
                 for alerts in groups:
-                    self._insert(topic, receiver.compose(alerts))
-                self._delete([row for row, _ in rows])
+                    self._unseen.add(self._insert(topic, receiver.compose(alerts)))
+                self._delete([row for row, _ in free])
                 has_composed = True
         return has_composed
 
@@ -205,6 +266,7 @@ class Queue:
         if failure is Failure.UNREACHABLE:
             self._pause.lengthen()
             return
+        self._unseen.discard(row)
         if tries.failures:
             self._pause_of_resends.lengthen()
         tries.failures += 1
@@ -229,10 +291,13 @@ class Queue:
 
     def _insert(self, topic: str, content: Alert | Message) -> int:
         row = (self.receiver.name, topic, isinstance(content, Message), now(), packed(content))
-        return self._execute("INSERT INTO alerts VALUES (NULL, ?, ?, ?, ?, ?)", row).lastrowid or 0
+        added = self._execute("INSERT INTO alerts VALUES (NULL, ?, ?, ?, ?, ?)", row).lastrowid or 0
+        self._unseen.discard(added)  # a row that was rolled back may have had its number
+        return added
 
     def _delete(self, rows: list[int]) -> None:
         self._state.database.executemany("DELETE FROM alerts WHERE id = ?", zip(rows, strict=True))
+        self._unseen.difference_update(rows)
 
 
 def undelivered(state: State) -> dict[str, int]:

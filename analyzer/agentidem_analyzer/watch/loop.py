@@ -14,6 +14,7 @@ from ..model.report import Finding
 from ..outputs.accepted import Entries, is_accepted
 from ..outputs.text import say
 from ..state import State, blind_spots
+from ..state.findings import News
 from .alerts import Queue, Receiver, undelivered
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class Watch:
         *,
         receivers: list[Receiver],
         accepted: Entries,
-        show: Callable[[Finding], None],
+        show: Callable[[Finding, str], None],
     ) -> None:
         self._analysis, self._state, self._accepted = analysis, state, accepted
         self._show = show
@@ -120,25 +121,33 @@ class Watch:
             self._told_at = time.monotonic()
 
     def _tell(self) -> None:
-        findings = self._state.findings
+        findings, names = self._state.findings, [each.receiver.name for each in self._queues]
         while news := findings.news(_TOLD_AT_ONCE):
             shown = (
                 replace(each, finding=without_secrets(self._analysis.with_links(each.finding)))
                 for each in sorted(news, key=lambda each: each.finding.severity != "ERROR")
             )
             wanted = [each for each in shown if not is_accepted(each.finding, self._accepted)]
-            for each in wanted:
-                if each.key not in self._shown:
-                    self._show(each.finding)
-                    self._shown.add(each.key)
+            self._show_once(wanted)
             with self._state.transaction():
-                findings.mark_as_told(news, counted=wanted)
+                findings.mark_as_told(news, wanted, names)
                 for queue in self._queues:
-                    for each in wanted:
-                        if each.finding.severity != "INFO":
-                            queue.add(each)
+                    queue.add([each for each in wanted if each.finding.severity != "INFO"])
+            self._shown.clear()
+        while retracted := findings.retractions(_TOLD_AT_ONCE):
+            with_links = self._analysis.with_links
+            retracted = [replace(each, finding=with_links(each.finding)) for each in retracted]
+            self._show_once(retracted)
+            with self._state.transaction():
+                findings.mark_as_retracted(retracted, names)
             self._shown.clear()
         self._told_at = time.monotonic()
+
+    def _show_once(self, news: list[News]) -> None:
+        for each in news:
+            if each.key not in self._shown:
+                self._show(each.finding, each.key)
+                self._shown.add(each.key)
 
     def _update_figures(self) -> None:
         if self._figures:

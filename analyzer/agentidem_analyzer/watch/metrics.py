@@ -24,6 +24,7 @@ _COUNTERS = {
     "spans": "Spans read.",
     "writes": "Attempts at a write.",
     "findings": "Findings that were new or had grown.",
+    "retractions": "Findings that were reported, and that later spans overturned.",
     "evidence_gaps": "Findings of lost or unreadable spans.",
 }
 # Each with its unit.
@@ -51,7 +52,8 @@ class Figures:
         self._observed = {
             "spans": [Observation(memory.counted.spans)],
             "writes": [Observation(n, {"operation": k}) for k, n in self._writes.items()],
-            "findings": [Observation(n, dict(zip(_LABELS, k, strict=True))) for k, n in told],
+            "findings": _by_kind(memory.told),
+            "retractions": _by_kind(memory.retracted),
             "evidence_gaps": [Observation(gaps)],
             "open_questions": [Observation(state.doubts_waiting)],
             "undelivered_alerts": [Observation(n, {"receiver": k}) for k, n in undelivered.items()],
@@ -62,6 +64,10 @@ class Figures:
         if name == "lag":
             return [Observation(max(0.0, time.time() - self._caught_up_at))]
         return self._observed[name]
+
+
+def _by_kind(counts: dict[tuple[str, str, str, str], int]) -> list[Observation]:
+    return [Observation(n, dict(zip(_LABELS, kind, strict=True))) for kind, n in counts.items()]
 
 
 @contextmanager

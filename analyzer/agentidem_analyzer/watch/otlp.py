@@ -23,10 +23,12 @@ from opentelemetry.trace import Link, SpanContext, Status, StatusCode, TraceFlag
 from agentidem_otel import attributes as attr
 from agentidem_otel.export.otlp_export import default_protocol, otlp_setting
 
-from ..model.report import Finding
+from ..model.report import Finding, Retraction
 from ..readers.sources.http import retry_after
+from ..state.findings import Alert
+from ..state.retractions import repeat_in
 from . import SERVICE
-from .alerts import Alert, Message
+from .alerts import Message
 from .sending import TIMEOUT_SECONDS, Failure, NotTaken, host_of
 
 _PREFIX = "agentidem.finding."
@@ -108,14 +110,13 @@ class _Session(requests.Session):
 def _span(alert: Alert) -> ReadableSpan:
     """Its id is made of the alert's key, so a resend is the same span."""
     finding = alert.finding
-    repeats = [each for each in finding.operations if each.effect in ("again", "possible")]
-    place = next(reversed(repeats or finding.operations), None)
+    place = repeat_in(finding)
     trace_id = place.trace_id if place else finding.trace_id
     context = _context(trace_id, alert.key[:16]) or _context(alert.key, alert.key[:16])
     parent = _context(place.trace_id, place.span_id) if place else None
     others = (_context(x.trace_id, x.span_id) for x in finding.operations if x is not place)
     effects = finding.effects
-    fields = {
+    fields: dict[str, Any] = {
         "code": finding.code,
         "severity": finding.severity,
         "message": finding.message,
@@ -127,7 +128,11 @@ def _span(alert: Alert) -> ReadableSpan:
         "effects.least": effects and effects.least,
         "effects.most": effects and effects.most,
         "fingerprint": finding.fingerprint,
+        "alert_id": alert.key,
     }
+    if isinstance(finding, Retraction):
+        fields |= finding.model_dump(include={"reason", "retracted_code", "retracted_fingerprint"})
+        fields["retracted_alerts"] = finding.retracted_alerts
     time = (place.end_us if place else alert.time) * 1000
     return ReadableSpan(
         name=f"finding {finding.code}",
@@ -138,7 +143,7 @@ def _span(alert: Alert) -> ReadableSpan:
         attributes={
             _PREFIX + name: value[:_MAX_TEXT] if isinstance(value, str) else value
             for name, value in fields.items()
-            if isinstance(value, str | int)
+            if isinstance(value, str | int | list)
         },
         links=[Link(each) for each in others if each],
         status=Status(StatusCode.ERROR if finding.severity == "ERROR" else StatusCode.UNSET),

@@ -12,11 +12,12 @@ import httpx
 from agentidem_otel.contract.canonical import digest
 
 from ..checks.findings import plural
-from ..model.report import Counts, Finding, Report, group_key
+from ..model.report import Counts, Finding, Report, Retraction, group_key
 from ..outputs.text import causes_of, facts_of, source_of, visible
 from ..outputs.triage import Bug, bugs_of
 from ..readers.sources.http import retry_after
-from .alerts import MOST_IN_A_MESSAGE, Alert, Message
+from ..state.findings import Alert
+from .alerts import MOST_IN_A_MESSAGE, Message
 from .sending import TIMEOUT_SECONDS, Failure, NotTaken, host_of
 
 # A flood is more findings of one bug than this, with no calm of that many seconds between two.
@@ -66,7 +67,7 @@ class Webhook:
 
     def compose(self, alerts: list[Alert]) -> Message:
         key = digest(" ".join(each.key for each in alerts))
-        return Message(key, _body([each.finding for each in alerts]), alerts)
+        return Message(key, _body(alerts), alerts)
 
     def send(self, message: Message) -> None:
         headers = {"Content-Type": "application/json", "Idempotency-Key": message.key}
@@ -85,16 +86,25 @@ class Webhook:
             raise NotTaken.of_status(self._host, status, retry_after(reply.headers))
 
 
-def _body(findings: list[Finding]) -> bytes:
-    nothing = Counts(spans=0, operations=0, writes=0)
-    [bug] = bugs_of(Report(evidence="unsealed", counts=nothing, findings=findings, invariants=[]))
+def _body(alerts: list[Alert]) -> bytes:
+    """A message has findings or retractions, and never both."""
+    findings = [each.finding for each in alerts]
     left_out = {"operations", "fix"} if len(findings) > 1 else None
-    body = {
-        "text": _text(bug),
-        "group": bug.group.model_dump(mode="json"),
-        "findings": [each.model_dump(mode="json", exclude=left_out) for each in findings],
-    }
-    return json.dumps(body).encode()
+    listed = [
+        finding.model_dump(mode="json", exclude=left_out) | {"alert_id": alert.key}
+        for finding, alert in zip(findings, alerts, strict=True)
+    ]
+    nothing = Counts(spans=0, operations=0, writes=0)
+    report = Report(evidence="unsealed", counts=nothing, findings=findings, invariants=[])
+    if retractions := [each for each in findings if isinstance(each, Retraction)]:
+        text, [group, *others] = _text_of_retractions(retractions), report.groups
+        if others:
+            group.count, group.operation, group.service = len(retractions), None, None
+        lists = {"findings": [], "retractions": listed}
+    else:
+        [bug] = bugs_of(report)
+        text, group, lists = _text(bug), bug.group, {"findings": listed}
+    return json.dumps({"text": text, "group": group.model_dump(mode="json"), **lists}).encode()
 
 
 def _text(bug: Bug) -> str:
@@ -109,5 +119,26 @@ def _text(bug: Bug) -> str:
         facts |= {"at": source_of(group) or "", "trace": example.link or ""}
     facts["trace"] = facts.get("trace") or " ".join(example.all_trace_ids[:2])
     lines += (f"{name}: {value}" for name, value in facts.items() if value)
+    return _for_slack(lines)
+
+
+def _text_of_retractions(retractions: list[Retraction]) -> str:
+    first, count = retractions[0], len(retractions)
+    if count == 1:
+        lines = [f"Taken back: {_subject_of(first)}", first.message]
+        trace = first.link or " ".join(first.trace_ids[:2])
+        return _for_slack(lines + [f"trace: {trace}"] * bool(trace))
+    lines = [f"{_subject_of(x)}: {x.reason}" for x in retractions[:_IDENTITIES_IN_TEXT]]
+    more = ["…"] * (count > _IDENTITIES_IN_TEXT)
+    return _for_slack([f"Taken back: {plural(count, 'finding')}", *lines, *more])
+
+
+def _subject_of(retraction: Retraction) -> str:
+    about = retraction.operation or retraction.invocation_id or retraction.ledger_id
+    identity = f"({retraction.identity})" if retraction.identity else ""
+    return retraction.retracted_code + (f" of {about}{identity}" if about else "")
+
+
+def _for_slack(lines: list[str]) -> str:
     # Slack reads <!channel> and <address|label> as markup.
     return "\n".join(escape(visible(line[:_MAX_LINE]), quote=False) for line in lines)
