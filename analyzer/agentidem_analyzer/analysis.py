@@ -131,12 +131,13 @@ class Analysis:
         retain: Duration | None,
         accepted: Mapping[str, object] | None = None,
         is_accepted: Callable[[Finding], bool] = lambda _: False,
+        jobs: int | None = None,
     ) -> Iterator[Report]:
         """Read what is new. Unless the block ends well, the next run reports the same again."""
         from .state import report_of_news
 
         with self.state(path, retain, accepted) as state:
-            reading = state.read(self.inputs, self._spans, self.columns)
+            reading = state.read(self.inputs, self._spans, self.columns, jobs=jobs)
             if reading.errors:
                 raise reading.errors[0]
             news, retracted = state.findings.news(), state.findings.retractions()

@@ -73,5 +73,5 @@ def analyze(
     if state is None:
         with opened(analysis.inputs, analysis.columns) as files:
             return analysis.of_all(files, jobs=jobs, scheduler=scheduler, progress=progress)
-    with analysis.of_news(Path(state), retain) as report:
+    with analysis.of_news(Path(state), retain, jobs=jobs) as report:
         return report

@@ -14,8 +14,9 @@ from agentidem_analyzer.checks.findings import _CODES
 from agentidem_analyzer.checks.grouping import WriteKey
 from agentidem_analyzer.cli import app
 from agentidem_analyzer.engine.rows import Stage
-from agentidem_analyzer.state import database, findings, groups, layouts, ledgers
+from agentidem_analyzer.state import database, findings, layouts, ledgers
 from agentidem_analyzer.state.cursors import Cursor
+from agentidem_analyzer.state.judging import StoredGroup
 from agentidem_analyzer.state.memory import Memory
 from agentidem_analyzer.suite.options import COMMAND, FUNCTION, Options
 from agentidem_analyzer.watch.alerts import Message
@@ -51,7 +52,7 @@ def state_format():
     yield f"state version {database.VERSION}"
     yield from (f"state table {name} {columns}" for name, columns in database._TABLES.items())
     yield from (f"state stage {stage}" for stage in Stage)
-    own = (groups._Stored, findings._Stored, ledgers._Stored, Memory, Cursor, Message, WriteKey)
+    own = (StoredGroup, findings._Stored, ledgers._Stored, Memory, Cursor, Message, WriteKey)
     for kind in msgspec.inspect.multi_type_info(own):
         yield from stored_fields(kind)
     # The engine's rows are read by name. One that a row loses goes into FORMER_FIELDS.
@@ -64,7 +65,9 @@ def stored_fields(kind):
         yield from stored_fields(inner)
     for at, field in enumerate(getattr(kind, "fields", ())):
         name = kind.cls.__name__
-        if name == "_Stored":
+        if kind.cls is StoredGroup:
+            name = "groups"
+        elif name == "_Stored":
             name = kind.cls.__module__.rpartition(".")[2]
         is_a_list = issubclass(kind.cls, tuple) or getattr(kind, "array_like", False)
         yield f"state row {name.strip('_')}.{field.name}" + f" at {at}" * is_a_list

@@ -7,7 +7,7 @@ from random import Random
 import pytest
 
 from agentidem_analyzer import InputError, analyze
-from agentidem_analyzer.state import files, stored_report
+from agentidem_analyzer.state import files, helper, stored_report
 from engine import traffic
 
 # Findings of these codes say, with a state, that a tool or a write has not been seen *yet*.
@@ -102,13 +102,26 @@ def failed(report):
     return {each.name for each in report.invariants if each.outcome == "failed"}
 
 
+def drafting(self, splits, written, _size):
+    """What the other process does, under a context that is two batches old."""
+    bases = [self._basis()] * 2
+    for split in splits:
+        bases.append(self._basis())
+        yield helper.batch_of(
+            helper.drafted(self._job, split, bases[-3]), split, bases[-3], written
+        )
+
+
 @pytest.mark.parametrize("first", range(0, 240, 60))
 def test_any_pieces(tmp_path, monkeypatch, first):
     compared = 0
     for seed in range(first, first + 60):
         print("seed", seed)
         monkeypatch.setattr(files, "BATCH_BYTES", 3000 if seed % 4 == 0 else 1 << 20)
-        compared += check(seed, tmp_path)
+        with monkeypatch.context() as patch:
+            if seed % 8 < 3:
+                patch.setattr(helper.Helper, "batches", drafting)
+            compared += check(seed, tmp_path)
     assert compared > 60
 
 

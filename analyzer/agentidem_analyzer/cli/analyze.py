@@ -79,9 +79,9 @@ def analyze(
     with redirect_stdout(sys.stderr):  # an invariant may print
         analysis = options.analysis(inputs, grace, checks)
     if state:
-        if jobs or scheduler:
-            warn(f"--{'jobs' if jobs else 'scheduler'} has no effect with --state")
-        raise Exit(_tell_news(analysis, state, retain, outputs))
+        if scheduler:
+            warn("--scheduler has no effect with --state")
+        raise Exit(_tell_news(analysis, state, retain, outputs, jobs))
     if retain:
         warn("--retain has no effect without --state FILE")
     with opened(analysis.inputs, analysis.columns) as sources:
@@ -96,7 +96,9 @@ def analyze(
         outputs.finish(report, read_all(sources, prefilter))
 
 
-def _tell_news(analysis: "Analysis", state: Path, retain: str | None, outputs: "Outputs") -> int:
+def _tell_news(
+    analysis: "Analysis", state: Path, retain: str | None, outputs: "Outputs", jobs: int | None
+) -> int:
     """Gives the exit code. The findings count as told only once every output is written."""
     from ..outputs.accepted import read_accepted
     from ..readers.sources.files import expand, is_a_pipe, is_on_disk
@@ -111,7 +113,7 @@ def _tell_news(analysis: "Analysis", state: Path, retain: str | None, outputs: "
             files += (file.location for file in expand(name))
     outputs.prepare(inputs=files)
     accepted = read_accepted(outputs.accept) if outputs.accept else {}
-    news = analysis.of_news(state, retain, accepted, partial(_may_be_accepted, accepted))
+    news = analysis.of_news(state, retain, accepted, partial(_may_be_accepted, accepted), jobs)
     with ExitStack() as untold:
         try:
             with redirect_stdout(sys.stderr):

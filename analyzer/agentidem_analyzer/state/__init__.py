@@ -3,6 +3,7 @@
     reading, files, queries  what is new in the input, as batches
     cursors, tail, rotation  knowing a file again, reading on in it, and finding where it went
     groups, ledgers          what the batches add up to, judged again wherever one touches it
+    judging, drafts, helper  one group's rows, and judging new ones ahead on another core
     layouts, version1        reading the groups that another release has stored
     findings                 which findings are new or have grown, and which must still wait
     retractions              what is said of one that later spans overturn

@@ -23,6 +23,7 @@ _APPLICATION_ID = int.from_bytes(b"AIDM")
 _MAGIC = b"SQLite format 3\0"
 WAIT_SECONDS = 60  # for a reader, or for a writer's transaction
 _CHECKSUM_BYTES = 4
+_encode = msgpack.Encoder().encode
 
 # Each `content` is `packed`. A `time` is that of the newest span when the row was last added to.
 _TABLES = {
@@ -71,7 +72,7 @@ def now() -> int:
 
 def packed(value: object) -> bytes:
     """With a checksum: SQLite does not notice a changed byte inside a value."""
-    content = msgpack.encode(value)
+    content = _encode(value)
     return crc32(content).to_bytes(_CHECKSUM_BYTES) + content
 
 

@@ -30,6 +30,7 @@ from .batches import Batch
 from .cursors import Alike, Cursor, opened_at
 from .database import now, packed, signature, unpacked
 from .findings import AT_ONCE, NEVER, Findings, Found, Moment
+from .helper import Helper
 from .rotation import Held, Search, goes_on_from, rotated_copies, rotated_since
 from .tail import Tail
 
@@ -63,6 +64,7 @@ class Files:
     _findings: Findings
     _job: Job
     _following: Following
+    _helper: Helper
     # It is added to the grace of a record that is only partly written.
     _patience: int
 
@@ -215,15 +217,15 @@ class Files:
         states = []
         for task in tasks.tasks({file: tasks.weight_of(file)}, BATCH_BYTES):
             for split in task:
-                batch, state = Batch.of_split(self._job, split, written)
-                states.append(state)
+                batch = Batch.of_split(self._job, split, written)
+                states.append(batch.state)
                 yield batch
         last, problems = Batch.of_spans(self._job, [], written), problems_of(file, states)
         # A Parquet file cannot be read at all until its writer has finished.
         is_unfinished = not any(x.documents for x in states) and not file.is_temporary
-        last.problems = [] if is_unfinished else problems
+        last.problems, torn = ([], problems) if is_unfinished else (problems, [])
         if not file.is_temporary:
-            last.remember = partial(self._save, file, done, last, problems * is_unfinished)
+            last.remember = partial(self._save, file, done, last.problems, torn, written)
         yield last
 
     def _from_a_cursor(
@@ -259,12 +261,15 @@ class Files:
                     is_superseded=False,
                 )
                 tail = Tail(self._job, file, cursor, place, written)
-                for batch in tail.whole_records(BATCH_BYTES):
-                    batch.remember = partial(self._save, file, tail.cursor, batch, [], key)
+                for batch in tail.whole_records(BATCH_BYTES, self._helper):
+                    how = (tail.cursor, batch.problems, [], written, key)
+                    batch.remember = partial(self._save, file, *how)
                     yield batch
                 batch, torn = tail.the_rest()
                 cursor = structs.replace(tail.cursor, signature=done.signature)
-                batch.remember = partial(self._save, file, cursor, batch, torn, key)
+                batch.remember = partial(
+                    self._save, file, cursor, batch.problems, torn, written, key
+                )
                 yield batch
                 return
 
@@ -276,8 +281,9 @@ class Files:
         self,
         file: InputFile,
         cursor: Cursor,
-        batch: Batch,
+        problems: list[Problem],
         torn: list[Problem],
+        written: int,
         earlier_place: str | None = None,
     ) -> None:
         before = self._cursors.get(file.location)
@@ -288,13 +294,13 @@ class Files:
         self._store(file.location, cursor)
         # Whether a record that was only partly written, if there was one, has been read whole.
         is_in_place = before is not None and not cursor.framing and before.inode == cursor.inode
-        is_mended = (earlier_place is not None or is_in_place) and not (batch.problems or torn)
+        is_mended = (earlier_place is not None or is_in_place) and not (problems or torn)
         if _is_deleted(file.location):  # no more will come
             self._findings.replace(f"rest {now()}", [Found(unreadable(x), AT_ONCE) for x in torn])
             torn = []
         if earlier_place not in (None, file.location):
             self._findings.replace(f"end of {earlier_place!a}", [], can_overturn=is_mended)
-        since = Moment(NEVER, batch.written + self._patience)
+        since = Moment(NEVER, written + self._patience)
         found = [Found(unreadable(each), since, number=cursor.offset) for each in torn]
         is_mended &= earlier_place in (None, file.location)
         owner = f"end of {file.location!a}"

@@ -4,78 +4,70 @@ A group is a partition of its own. When a batch touches one, the engine's stage 
 and what it now sends to later stages takes the place of what it sent before.
 """
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from sqlite3 import Connection
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
-from agentidem_otel import attributes as attr
-
 from ..checks.anomalies.missing_identity import SameNameWrites
-from ..checks.grouping import WriteKey, across_scopes
-from ..checks.totals import Context, Totals, context_of
+from ..checks.grouping import WriteKey
+from ..checks.totals import Context, context_of
 from ..checks.write import needs_every_write
 from ..engine.job import Job, Summary
 from ..engine.reducing import reduce
-from ..engine.rows import Outbox, Stage, WriteRows, decode_record, decode_rows, redelivered_in
-from ..model.records import Record
+from ..engine.rows import Stage, decode_rows
 from ..model.report import Finding
 from ..model.resends import in_order
-from . import breaches, version1
+from . import breaches
 from .database import hash_of, packed, unpacked
+from .drafts import Drafts
 from .findings import AT_ONCE, Findings, Found, Moment
+from .judging import (
+    INVOCATIONS,
+    TRACES,
+    WRITES,
+    Counted,
+    Part,
+    StoredGroup,
+    counted_in,
+    is_plain,
+    is_sensitive,
+    records_in,
+    sent_by,
+    times_in,
+    writes_in,
+)
 from .layouts import Layouts
-from .memory import Memory
+from .memory import Memory, lesson_of
 
 # Raise it when a check changes, so that the groups in a stored state are judged again.
 _CHECKS_VERSION = 7
 _STALE_AT_ONCE = 5000
 _MAX_NAMES_COUNTED = 200
+# A statement for many rows is quicker. Older versions of SQLite take at most 999 values in one.
+_MOST_VALUES = 700
+_ROW = "(?, ?, ?, ?, ?, ?, 0, ?)"
 
 
-class _Part(NamedTuple):
-    time: int
-    rows: bytes
-
-
-class _Counted(NamedTuple):
-    """A group's share of the totals, which is taken back when it is judged again."""
-
-    operations: int = 0
-    model_calls: int = 0
-    seals: int = 0
-    unsealed: int = 0
-
-
-class _Stored(Struct, array_like=True):
-    # By the group that sent each. One from the input goes by its digest, so a copy adds nothing.
-    parts: dict[str, _Part] = {}
-    sent_to: list[tuple[Stage, str]] = []
-    counted: _Counted = _Counted()
-    has_findings: bool = False
-    # That of its parts. A group that version 1 stored has no number.
-    layout: int = version1.LAYOUT_NUMBER
-
-
-@dataclass(slots=True)
-class _Group:
-    stored: _Stored
+class _Group(Struct, gc=False):
+    stored: StoredGroup
     row: int | None = None
     time: int = 0
+    # Its findings can change with what is learned from other groups.
+    is_sensitive: bool = False
     is_touched: bool = False
     # Its rows have changed, and not only what it is judged under.
     has_changed: bool = False
-    # Its findings can change with what is learned from other groups.
-    is_sensitive: bool = False
 
 
 @dataclass
 class Groups:
-    """For one batch."""
+    """For one batch, or for some groups whose context has changed."""
 
     _database: Connection
     _layouts: Layouts
@@ -83,130 +75,156 @@ class Groups:
     _findings: Findings
     _job: Job
     _forget_before: int
-    _loaded: dict[Stage, dict[str, _Group]] = field(default_factory=lambda: {x: {} for x in Stage})
+    _drafts: Drafts = field(default_factory=Drafts)
+    _drafted_under: Context | None = None
+    _stale: dict[Stage, set[str]] = field(default_factory=lambda: {x: set() for x in Stage})
+    # These two are of the stage that is being judged.
+    _loaded: dict[str, _Group] = field(default_factory=dict)
+    _lessons: dict[bytes, None] = field(default_factory=dict)
 
-    def add(self, outbox: Outbox) -> None:
-        for (stage, key), rows in _encoded(outbox).items():
-            self._put(stage, key, blake2b(rows, digest_size=8).hexdigest(), rows)
+    def add(self, drafts: Drafts, made_under: Context | None) -> None:
+        self._drafts, self._drafted_under = drafts, made_under
 
     def add_stale(self) -> None:
-        """Take some of those whose context has changed."""
-        for stage, key in self._stale(_STALE_AT_ONCE):
-            self._load(Stage(stage), key).is_touched = True
+        for stage, key in self._some_stale(_STALE_AT_ONCE):
+            self._stale[Stage(stage)].add(key)
+            self._drafts.open(Stage(stage), key)
 
     def has_stale(self) -> bool:
-        return bool(self._stale(1))
+        return bool(self._some_stale(1))
 
-    def _stale(self, limit: int) -> list[tuple[str, str]]:
+    def _some_stale(self, limit: int) -> list[tuple[str, str]]:
         select = "SELECT stage, key FROM groups WHERE is_stale ORDER BY stage LIMIT ?"
         return self._database.execute(select, [limit]).fetchall()
 
     def judge(self, since: Moment) -> None:
         """Judge and save all that are touched. No grace begins before `since`."""
-        for stage, groups in self._loaded.items():
+        for stage in Stage:
             context = context_in(self._memory, self._job)
             self._mark_stale(stage, context)
+            if self._drafted_under:
+                self._drafts.open_outdated(stage, self._drafted_under, context)
+            self._take_in(stage)
             # Writes with no identity are compared with all the others of their name, so come last.
-            last = context.write_names.without_identity if stage is Stage.WRITES else set()
-            for key in [key for key in groups if key not in last]:
+            last = context.write_names.without_identity if stage is WRITES else set()
+            for key in [key for key in self._loaded if key not in last]:
                 self._judge(stage, key, context, since)
-            for key in sorted(last & groups.keys()):
+            for key in sorted(last & self._loaded.keys()):
                 self._judge(stage, key, context, since)
             self._save(stage)
 
-    def _load(self, stage: Stage, key: str) -> _Group:
-        if (group := self._loaded[stage].get(key)) is None:
-            select = "SELECT id, time, content FROM groups WHERE hash = ? AND key = ? AND stage = ?"
-            place = (hash_of(stage, key), key, str(stage))
-            if found := self._database.execute(select, place).fetchone():
-                group = _Group(self._unpacked(found[2], stage), row=found[0], time=found[1])
-            else:
-                group = _Group(_Stored(layout=self._layouts.present))
-            self._loaded[stage][key] = group
-        return group
+    def _take_in(self, stage: Stage) -> None:
+        """Load each group that has rows coming, and give it those."""
+        drafts, incoming = self._drafts.by_stage[stage], self._drafts.incoming[stage]
+        self._loaded, name = {}, stage.value
+        hashes = [draft.hash for draft in drafts.values()] + [hash_of(name, x) for x in incoming]
+        for key, group in self._stored(stage, hashes):
+            if key in drafts or key in incoming:  # or else it only has the same hash
+                self._drafts.open(stage, key)
+                self._loaded[key] = group
+                group.is_touched = key in self._stale[stage]
+        newest, layout = self._memory.newest, self._layouts.present
+        for key, sent in incoming.items():
+            if (group := self._loaded.get(key)) is None:
+                group = self._loaded[key] = _Group(StoredGroup(layout=layout))
+            parts = group.stored.parts
+            for sender, rows in sent.items():
+                before = parts.get(sender)
+                if (before.rows if before else None) == rows:
+                    continue
+                group.is_touched = group.has_changed = True
+                if rows is None:
+                    del parts[sender]
+                else:
+                    group.time, parts[sender] = newest, Part(newest, rows)
+                if stage is WRITES:
+                    self._count_writes_in(rows, 1)
+                    self._count_writes_in(before.rows if before else None, -1)
 
-    def _unpacked(self, content: bytes, stage: Stage) -> _Stored:
-        stored, layouts = unpacked(content, _Stored), self._layouts
-        if stage is not Stage.INVOCATIONS:  # part of one would look like a loss
+    def _stored(self, stage: Stage, hashes: list[int]) -> Iterator[tuple[str, _Group]]:
+        for at in range(0, len(hashes), _MOST_VALUES):
+            some = hashes[at : at + _MOST_VALUES]
+            select = "SELECT key, id, time, content FROM groups WHERE +stage = ? AND hash IN "
+            rows = self._database.execute(
+                f"{select}({'?,' * (len(some) - 1)}?)", [stage.value, *some]
+            )
+            for key, row, time, content in rows.fetchall():
+                yield key, _Group(self._unpacked(content, stage), row, time)
+
+    def _touch_name(self, name: str) -> None:
+        if name not in self._loaded:
+            stored = dict(self._stored(WRITES, [hash_of(WRITES, name)]))
+            self._loaded[name] = stored.get(name) or _Group(
+                StoredGroup(layout=self._layouts.present)
+            )
+        self._loaded[name].is_touched = True
+
+    def _unpacked(self, content: bytes, stage: Stage) -> StoredGroup:
+        stored, layouts = unpacked(content, StoredGroup), self._layouts
+        if stage is not INVOCATIONS:  # part of one would look like a loss
             stored.parts = {k: x for k, x in stored.parts.items() if x.time >= self._forget_before}
         if stored.layout != layouts.present:
-            for sender, (time, rows) in stored.parts.items():
-                stored.parts[sender] = _Part(time, layouts.updated(rows, stage, stored.layout))
+            for part in stored.parts.values():
+                part.rows = layouts.updated(part.rows, stage, stored.layout)
             stored.layout = layouts.present
         return stored
 
-    def _put(self, stage: Stage, key: str, sender: str, rows: bytes | None) -> None:
-        group = self._load(stage, key)
-        before = group.stored.parts.get(sender)
-        if (before.rows if before else None) == rows:
-            return
-        group.is_touched = group.has_changed = True
-        if rows is None:
-            del group.stored.parts[sender]
-        else:
-            group.time = self._memory.newest
-            group.stored.parts[sender] = _Part(group.time, rows)
-        if stage is Stage.WRITES:
-            self._count_writes(rows, 1)
-            self._count_writes(before.rows if before else None, -1)
+    def _count_writes_in(self, encoded: bytes | None, times: int) -> None:
+        if encoded:
+            [rows] = decode_rows(WRITES, [encoded])
+            self._count_writes(writes_in(rows, self._job.settings), times)
 
-    def _count_writes(self, encoded: bytes | None, sign: int) -> None:
+    def _count_writes(self, names: Iterable[str], times: int) -> None:
         counts = self._memory.writes_by_name
-        for rows in decode_rows(Stage.WRITES, [encoded] if encoded else []):
-            records = _records_in([rows])
-            if records[1:]:  # some may be copies of one span
-                groups = across_scopes(records, self._job.settings)
-                records = [record for group in groups for record in in_order(group)]
-            for record in records:
-                if record.kind == attr.WRITE and record.maybe_same_as is None:
-                    has_room = record.name in counts or len(counts) < _MAX_NAMES_COUNTED
-                    name = record.name if has_room else "other"
-                    counts[name] = counts.get(name, 0) + sign
-                    self._memory.counted.writes += sign
+        for each in names:
+            name = each if each in counts or len(counts) < _MAX_NAMES_COUNTED else "other"
+            counts[name] = counts.get(name, 0) + times
+            self._memory.counted.writes += times
 
     def _judge(self, stage: Stage, key: str, context: Context, since: Moment) -> None:
-        group = self._loaded[stage][key]
+        group = self._loaded[key]
         if not group.is_touched:
             return
-        stored, owner = group.stored, f"{stage} {key}"
+        stored, every_write = group.stored, needs_every_write(context)
         rows = list(decode_rows(stage, [part.rows for part in stored.parts.values()]))
-        if not (stored.has_findings or stored.sent_to) and _is_plain(stage, rows, context):
+        has_acted = stored.has_findings or stored.sent_to
+        if not has_acted and is_plain(stage, rows, needs_every_write=every_write):
             return
         summary, outbox = reduce(self._job, stage, context, rows)
-        sent = _encoded(outbox)
-        for target in {*stored.sent_to, *sent}:
-            self._put(*target, owner, sent.get(target))
+        sent, owner = sent_by(outbox), f"{stage.value} {key}"
+        for target in stored.sent_to:
+            self._drafts.open(*target)[owner] = None
+        for target, encoded in sent.items():
+            self._drafts.open(*target)[owner] = encoded
         stored.sent_to = list(sent)
-        if stage is not Stage.INVOCATIONS:
-            self._memory.learn(summary.totals)
-        self._recount(stored, summary.totals)
-        if stage is Stage.WRITES and needs_every_write(context):
+        if stage is not INVOCATIONS:
+            self._lessons[lesson_of(summary.totals)] = None
+        if (counted := counted_in(summary.totals)) != stored.counted:
+            self._count(stored.counted, -1)
+            self._count(counted, 1)
+            stored.counted = counted
+        if stage is WRITES and every_write:
             summary.totals.findings += self._of_same_name(owner, summary.totals.same_name_writes)
-        found = list(self._found_in(summary, stage, rows, since))
+        has_news = summary.totals.findings or summary.tallies
+        found = list(self._found_in(summary, stage, rows, since)) if has_news else []
         if found or stored.has_findings:
             # An invocation, or a history, that is still being added to is not over.
-            is_open = stage is Stage.INVOCATIONS or any(x.began is None for x in found)
+            is_open = stage is INVOCATIONS or any(x.began is None for x in found)
             self._findings.replace(
                 owner,
                 found,
                 restart=is_open and group.has_changed,
-                records=lambda: in_order(_records_in(rows)) if stage is Stage.WRITES else (),
+                records=lambda: in_order(records_in(rows)) if stage is WRITES else (),
             )
         stored.has_findings = bool(found)
-        group.is_sensitive = bool(found) or _is_sensitive(stage, rows)
+        group.is_sensitive = bool(found) or is_sensitive(stage, rows)
 
-    def _recount(self, stored: _Stored, totals: Totals) -> None:
-        memory, before, whole = self._memory, stored.counted, totals.completeness
-        after = stored.counted = _Counted(
-            operations=totals.counted.operations,
-            model_calls=totals.counted.model_calls,
-            seals=whole.seals,
-            unsealed=whole.unsealed - whole.incomplete_invocations,
-        )
-        memory.counted.operations += after.operations - before.operations
-        memory.counted.model_calls += after.model_calls - before.model_calls
-        memory.seals += after.seals - before.seals
-        memory.unsealed += after.unsealed - before.unsealed
+    def _count(self, counted: Counted, times: int) -> None:
+        memory = self._memory
+        memory.counted.operations += times * counted.operations
+        memory.counted.model_calls += times * counted.model_calls
+        memory.seals += times * counted.seals
+        memory.unsealed += times * counted.unsealed
 
     def _of_same_name(
         self, owner: str, counted: dict[WriteKey, SameNameWrites]
@@ -215,7 +233,7 @@ class Groups:
         execute = self._database.execute
         earlier = execute("SELECT name FROM same_name WHERE owner = ?", [owner]).fetchall()
         for name in {name for [name] in earlier} | {key.name for key in counted}:
-            self._load(Stage.WRITES, name).is_touched = True
+            self._touch_name(name)
         execute("DELETE FROM same_name WHERE owner = ?", [owner])
         for key, writes in counted.items():
             if writes.with_identity:
@@ -233,8 +251,8 @@ class Groups:
             return since._replace(span_time=min(max(since.span_time, time), self._memory.newest))
 
         for finding in summary.totals.findings:
-            if stage is Stage.INVOCATIONS:
-                times = list(_times_in(rows))
+            if stage is INVOCATIONS:
+                times = list(times_in(rows))
                 yield Found(finding, after(max(times)), began=min(times))
             else:
                 yield Found(finding, after(finding.last_us or 0), began=finding.first_us or 0)
@@ -244,7 +262,7 @@ class Groups:
                 is_certain = invariant.only_counts_repeats and tally.failed
                 records = [x for each in rows for part in each.histories for x in part.records]
                 latest = after(max((x.end for x in records), default=self._memory.newest))
-                starts = (x.start for x in (*records, *_records_in(rows)))
+                starts = (x.start for x in (*records, *records_in(rows)))
                 yield Found(
                     finding_of_it,
                     AT_ONCE if is_certain else latest,
@@ -258,9 +276,9 @@ class Groups:
         invariants = self._memory.judged_under.get("invariants")
         for_all: list[object] = [_CHECKS_VERSION, context.settings, job.tool_rules, invariants]
         for_sensitive: list[object] = []
-        if stage is Stage.TRACES:
+        if stage is TRACES:
             for_sensitive += [context.tools]
-        elif stage is Stage.WRITES:
+        elif stage is WRITES:
             for_all += [names.without_identity]
             for_sensitive += [names.all, names.without_explicit_identity, names.seen_writing]
             for_sensitive += [context.tools_with_partial_identity, sorted(context.replays)]
@@ -275,13 +293,26 @@ class Groups:
                 self._database.execute(update, [str(stage)])
 
     def _save(self, stage: Stage) -> None:
-        name = stage.value
-        rows = (
-            (x.row, name, key, hash_of(name, key), x.time, x.is_sensitive, packed(x.stored))
-            for key, x in self._loaded[stage].items()
-            if x.is_touched
-        )
-        self._database.executemany("REPLACE INTO groups VALUES (?, ?, ?, ?, ?, ?, 0, ?)", rows)
+        name, drafts, time = stage.value, self._drafts.by_stage[stage], self._drafts.time
+        for place, times in Counter([draft.share for draft in drafts.values()]).items():
+            share = self._drafts.shares[place]
+            self._count(share.counted, times)
+            self._count_writes(share.writes, times)
+            self._lessons[share.lesson] = None
+        for lesson in filter(None, self._lessons):
+            self._memory.learn(lesson)
+        self._lessons.clear()
+        values: list[object] = []
+        for key, draft in drafts.items():
+            values += None, name, key, draft.hash, time, int(draft.is_sensitive), draft.content
+        for key, group in self._loaded.items():
+            if group.is_touched:
+                values += group.row, name, key, hash_of(name, key), group.time
+                values += int(group.is_sensitive), packed(group.stored)
+        for at in range(0, len(values), _MOST_VALUES):
+            some = values[at : at + _MOST_VALUES]
+            rows = ",".join([_ROW] * (len(some) // _ROW.count("?")))
+            self._database.execute(f"REPLACE INTO groups VALUES {rows}", some)
 
 
 def context_in(memory: Memory, job: Job) -> Context:
@@ -302,42 +333,3 @@ def forget_groups(database: Connection, before: int) -> bool:
     """Whether there were any that old."""
     database.execute("DELETE FROM same_name WHERE time < ?", [before])
     return database.execute("DELETE FROM groups WHERE time < ?", [before]).rowcount > 0
-
-
-def _encoded(outbox: Outbox) -> dict[tuple[Stage, str], bytes]:
-    return {(to.stage, str(to.place)): rows for to, rows in outbox.encode().items()}
-
-
-def _records_in(parts: list[WriteRows]) -> list[Record]:
-    """Those that are there by their identity."""
-    encoded = (each for rows in parts for each in rows.by_identity.records)
-    return [*(each for rows in parts for each in rows.always_checked), *map(decode_record, encoded)]
-
-
-def _is_plain(stage: Stage, parts: list[Any], context: Context) -> bool:
-    """A trace with no record; or what matters only if repeated, and was seen once."""
-    if stage is Stage.TRACES:
-        return not any(rows.records or rows.client_spans for rows in parts)
-    if stage is Stage.INVOCATIONS or needs_every_write(context) or redelivered_in(parts):
-        return False
-    if any(rows.always_checked or rows.histories for rows in parts):
-        return False
-    hashed = ((x.by_identity, x.by_key, x.by_spelling, x.unmarked, x.keyed_sends) for x in parts)
-    return all(sum(len(x.hashes) for x in alike) <= 1 for alike in zip(*hashed, strict=True))
-
-
-def _is_sensitive(stage: Stage, parts: list[Any]) -> bool:
-    """A trace that has something to fold, or an identity that has a probe or an approval."""
-    if stage is Stage.TRACES:
-        encoded = (x for rows in parts for each in rows.records.values() for x in each)
-        has_layers = any(x.layer or x.request for x in map(decode_record, encoded))
-        return has_layers or any(rows.client_spans for rows in parts)
-    if stage is Stage.WRITES:
-        return any(x.kind != attr.WRITE for rows in parts for x in rows.always_checked)
-    return False
-
-
-def _times_in(parts: list[Any]) -> Iterator[int]:
-    for invocation in (each for rows in parts for each in rows.invocations.values()):
-        yield from (each.start for each in (*invocation.members, *invocation.requests))
-        yield from (time for seal in invocation.seals for time in (seal.start, seal.end))

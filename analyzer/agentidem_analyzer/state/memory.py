@@ -2,7 +2,7 @@
 
 from sqlite3 import Connection
 
-from msgspec import Struct, field
+from msgspec import Struct, field, msgpack
 
 from ..checks.anomalies.missing_identity import WriteNames
 from ..checks.totals import Completeness, Counted, InputTotals, Totals
@@ -20,6 +20,27 @@ class Asked(Struct):
     last: int = 0
     last_sweep: int = 0
     has_given_spans: bool = False
+
+
+# What `Memory.learn` takes from a stage's totals.
+_Lesson = tuple[
+    WriteNames, dict[str, ToolSeen], set[str], set[str], set[Replay], set[str], set[str]
+]
+_encode, _decode_lesson = msgpack.Encoder().encode, msgpack.Decoder(_Lesson).decode
+
+
+def lesson_of(totals: Totals) -> bytes:
+    """Most groups teach the same few things, and as bytes those are quickly told apart."""
+    lesson: _Lesson = (
+        totals.write_names,
+        totals.tools,
+        totals.input.marked_writes,
+        totals.layers_with_results,
+        totals.replays,
+        totals.assumptions,
+        totals.not_covered,
+    )
+    return _encode(lesson)
 
 
 class Memory(Struct):
@@ -69,17 +90,17 @@ class Memory(Struct):
         before, self.judged_under[name] = self.judged_under.get(name, digest), digest
         return before != digest
 
-    def learn(self, totals: Totals) -> None:
+    def learn(self, lesson: bytes) -> None:
         """Of what a stage has found. Learning the same twice does no harm."""
-        if totals.write_names.all:
-            self.write_names.merge(totals.write_names)
-        for name, seen in totals.tools.items():
+        names, tools, marked, layers, replays, assumptions, not_covered = _decode_lesson(lesson)
+        self.write_names.merge(names)
+        for name, seen in tools.items():
             self.tools.setdefault(name, ToolSeen()).merge(seen)
-        self.marked_writes |= totals.input.marked_writes
-        self.layers_with_results |= totals.layers_with_results
-        self.replays |= totals.replays
-        self.assumptions |= totals.assumptions
-        self.not_covered |= totals.not_covered
+        self.marked_writes |= marked
+        self.layers_with_results |= layers
+        self.replays |= replays
+        self.assumptions |= assumptions
+        self.not_covered |= not_covered
 
     def totals(self) -> Totals:
         """With no loss in them: each loss is a finding of its own, and is reported once."""

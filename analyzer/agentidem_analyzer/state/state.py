@@ -17,6 +17,7 @@ from agentidem_otel.catalogue.config import Columns
 from ..checks.whole import Conclusion, check_input, check_whole, unreadable
 from ..dialects.survey import survey
 from ..engine import compiled
+from ..engine.dispatch import cores
 from ..engine.job import Job
 from ..engine.rows import ONE_FOR_EACH_GROUP
 from ..invariants.versions import files_opened, version_of
@@ -26,12 +27,14 @@ from ..readers.sources.files import InputFile, Query
 from . import database
 from .batches import Batch
 from .database import now
+from .drafts import Basis
 from .files import Files, Following
 from .findings import AT_ONCE, NEVER, WHOLE, Findings, Found, Moment
 from .groups import Groups, context_in, digest_of, forget_groups, options_of
+from .helper import Helper
 from .layouts import Layouts
 from .ledgers import Ledgers
-from .memory import Memory
+from .memory import Memory, lesson_of
 from .queries import Queries
 from .reading import Reading, batches_in
 from .writer import Writer, for_writing
@@ -95,6 +98,7 @@ class State:
         *,
         after_each_commit: Callable[[], None] = lambda: None,
         pause: int = 0,
+        jobs: int | None = None,
     ) -> Reading:
         """`pause` is how long an error waits if another process's spans could overturn it."""
         memory = self.memory
@@ -114,21 +118,17 @@ class State:
         if pause:
             self.findings.shaky_since = Moment(NEVER, reading.began - max(0, self.grace - pause))
         patience = max(0, _LEAST_WAIT - self.grace)
-        files = Files(self.database, self.findings, self.job, self._following, patience)
+        helper = Helper(self.job, self._basis, may_start=(jobs or cores()) > 1)
+        files = Files(self.database, self.findings, self.job, self._following, helper, patience)
         overlap = max(self.grace, _LEAST_WAIT)
         queries = Queries(self.database, memory, self.job, overlap, oldest_doubt)
         in_memory = [Batch.of_spans(self.job, spans, reading.began)] if spans else []
         ours = database.own_files(self.path)
         batches = chain(in_memory, batches_in(inputs, columns, files, queries, reading, ours))
-        for first in batches:
-            with self.transaction():
-                deadline = time.monotonic() + _SECONDS_IN_A_TRANSACTION
-                for batch in chain([first], batches):
-                    self._add(batch, reading)
-                    batch.remember()
-                    if time.monotonic() > deadline:
-                        break
-            after_each_commit()
+        with closing(helper):
+            for first in batches:
+                self._add_for_a_while(chain([first], batches), reading)
+                after_each_commit()
         while self._judge_stale(reading):
             after_each_commit()
         if reading.is_whole:
@@ -141,15 +141,27 @@ class State:
             self.findings.overturned_until = reading.began - wait if wait else NEVER
         return reading
 
+    def _basis(self) -> Basis:
+        return Basis(context_in(self.memory, self.job), self.memory.newest, self._layouts.present)
+
+    def _add_for_a_while(self, batches: Iterator[Batch], reading: Reading) -> None:
+        with self.transaction():
+            deadline = time.monotonic() + _SECONDS_IN_A_TRANSACTION
+            for batch in batches:
+                self._add(batch, reading)
+                batch.remember()
+                if time.monotonic() > deadline:
+                    break
+
     def _add(self, batch: Batch, reading: Reading) -> None:
         memory, totals = self.memory, batch.summary.totals
-        memory.newest = max(memory.newest, min(max(totals.input.end_times, default=0), now()))
+        memory.newest = max(memory.newest, batch.newest, batch.drafts.time)
         memory.counted.spans += totals.counted.spans
-        memory.learn(totals)
+        memory.learn(lesson_of(totals))
         reading.seen.note_period(totals.input.period)
         since = Moment(reading.newest_before, min(batch.written, reading.began))
         groups = self._groups(reading)
-        groups.add(batch.outbox)
+        groups.add(batch.drafts, batch.drafted_under)
         self._judge(groups, since)
         ledgers, totals.input.ledgers = totals.input.ledgers, {}
         for key, ranges in ledgers.items():

@@ -17,6 +17,7 @@ from ..readers.sources.files import InputFile
 from .batches import Batch
 from .cursors import DIGESTED_BYTES, Cursor, Place, digest
 from .findings import NEVER
+from .helper import Helper
 
 
 class Tail:
@@ -28,8 +29,18 @@ class Tail:
         self._before = place.before
         self._rest = b""
 
-    def whole_records(self, batch_bytes: int) -> Iterator[Batch]:
-        """Those that another follows. It stops at the size that the file had, however it grows."""
+    def whole_records(self, batch_bytes: int, helper: Helper) -> Iterator[Batch]:
+        """Those that another follows."""
+        size = max(0, self._file.size - self.cursor.offset)
+        for batch in helper.batches(
+            map(self._split, self._blocks(batch_bytes)), self._written, size
+        ):
+            self._note_problems(batch)
+            self._move_past((batch.split and batch.split.data) or b"", batch.state)
+            yield batch
+
+    def _blocks(self, batch_bytes: int) -> Iterator[bytes]:
+        """It stops at the size that the file had, however it grows."""
         stream = self._place.stream
         left = self._file.size - self.cursor.offset if stream.seekable() else NEVER
         while left > 0 and (more := stream.read(min(left, max(batch_bytes, len(self._rest))))):
@@ -39,14 +50,13 @@ class Tail:
             cut = cut or (len(data) if len(data) > MAX_RECORD_BYTES else 0)
             data, self._rest, more = data[:cut], data[cut:], b""
             if cut:
-                batch, state = self._read(data)
-                self._move_past(data, state)
-                yield batch
+                yield data
 
     def the_rest(self) -> tuple[Batch, list[Problem]]:
         """And the problems that may only mean that its writer has not finished."""
-        batch, state = self._read(self._rest)
-        torn = []
+        batch = Batch.of_split(self._job, self._split(self._rest), self._written)
+        self._note_problems(batch)
+        state, torn = batch.state, []
         if _is_torn(self.cursor, self._rest, state):
             torn, batch.problems = batch.problems, []
             batch.summary.totals.counted.spans = 0  # they will be read again
@@ -57,10 +67,11 @@ class Tail:
             (torn if is_at_the_end else batch.problems).append(Problem(self._file.name, "", cause))
         return batch, torn
 
-    def _read(self, data: bytes) -> tuple[Batch, ReadState]:
-        cursor = self.cursor
-        split = Split(self._file, framing=cursor.framing, data=data)
-        batch, state = Batch.of_split(self._job, split, self._written)
+    def _split(self, data: bytes) -> Split:
+        return Split(self._file, framing=self.cursor.framing, data=data)
+
+    def _note_problems(self, batch: Batch) -> None:
+        cursor, state = self.cursor, batch.state
         earlier = ReadState(
             Prefilter(),
             documents=cursor.documents,
@@ -72,7 +83,6 @@ class Tail:
         # A log among the input may even be our own, and grow with each finding about it.
         if cursor.is_no_export and not state.documents and not state.damage_count:
             batch.problems = []
-        return batch, state
 
     def _move_past(self, data: bytes, state: ReadState) -> None:
         cursor, offset = self.cursor, self.cursor.offset + len(data)
