@@ -23,7 +23,7 @@ from .otlp_text import BATCH_SIZE
 from .table import Line, Row, short
 from .targets import Target, ratio
 
-_SLOWER_THAN_ANALYZE = Target(must=10, aim=5)
+_SLOWER_THAN_ANALYZE = Target(must=4, aim=3)
 _FLAT = Target(must=1.25, aim=1.1)
 _SECONDS_PER_SPAN = 0.002  # on the generator's clock
 _BATCHES = 9
@@ -48,7 +48,9 @@ class _Watch:
     def catch_up(self, since: float) -> None:
         """Wait until it has judged all that was written by then."""
         while True:
-            self.megabytes = max(self.megabytes, self.process.memory_info().rss / 1e6)
+            with suppress(psutil.NoSuchProcess):  # its second process ends once it has caught up
+                sizes = (x.memory_info().rss for x in (self.process, *self.process.children()))
+                self.megabytes = max(self.megabytes, sum(sizes) / 1e6)
             if self.process.status() == psutil.STATUS_ZOMBIE:
                 raise SystemExit(f"watch ended:\n{(self.folder / 'errors').read_text()}")
             with suppress(httpx.TransportError):
