@@ -14,6 +14,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 from multiprocessing.connection import Connection, Pipe
 from typing import NamedTuple
 
@@ -56,31 +58,32 @@ class Helper:
         self._running.close()
 
     def batches(self, splits: Iterator[Split], written: int, size: int) -> Iterator[Batch]:
-        """In order. `size` is about how many bytes they have, and each has its `data`."""
-        self._bytes += size
-        if self._may_start and self._bytes >= WORTH_BYTES:
-            self._may_start = False
-            with suppress(OSError, TypeError, AttributeError, pickle.PicklingError):
-                self._start()
-        waiting: deque[tuple[Split, Batch | _Given]] = deque()
+        """Those of one file, in order. Each split has its `data`, and `size` is about their sum."""
+        here = partial(Batch.of_split, self._job, written=written)
+        # With a small file there is nothing to do meanwhile, so handing it over would only delay.
+        waiting: deque[tuple[Split, Batch | _Given]] = deque(
+            (x, here(x)) for x in islice(splits, 1)
+        )
         try:
             while True:
                 # While it is busy, this process maps a later batch rather than wait.
                 is_idle = not waiting or (isinstance(waiting[0][1], _Given) and not self._replied())
                 has_room = len(waiting) < _MOST_WAITING
                 if has_room and (is_idle or self._can_take()) and (split := next(splits, None)):
-                    given = self._give(split) if self._can_take() else None
-                    waiting.append((split, given or Batch.of_split(self._job, split, written)))
-                    continue
-                if not waiting:
+                    self._bytes += len(split.data or b"")
+                    if self._may_start and max(self._bytes, size) >= WORTH_BYTES:
+                        self._may_start = False
+                        with suppress(OSError, TypeError, AttributeError, pickle.PicklingError):
+                            self._start()
+                    waiting.append((split, (self._can_take() and self._give(split)) or here(split)))
+                elif waiting:
+                    split, made = waiting.popleft()
+                    batch = made if isinstance(made, Batch) else self._take(made, split, written)
+                    yield batch or here(split)
+                else:
                     return
-                split, outcome = waiting.popleft()
-                batch = (
-                    outcome if isinstance(outcome, Batch) else self._take(outcome, split, written)
-                )
-                yield batch or Batch.of_split(self._job, split, written)
         finally:
-            if any(isinstance(outcome, _Given) for _, outcome in waiting):
+            if any(isinstance(made, _Given) for _, made in waiting):
                 self.close()  # or its replies would be taken for those of the next file
 
     def _start(self) -> None:

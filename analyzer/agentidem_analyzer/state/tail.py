@@ -32,9 +32,8 @@ class Tail:
     def whole_records(self, batch_bytes: int, helper: Helper) -> Iterator[Batch]:
         """Those that another follows."""
         size = max(0, self._file.size - self.cursor.offset)
-        for batch in helper.batches(
-            map(self._split, self._blocks(batch_bytes)), self._written, size
-        ):
+        splits = map(self._split, self._blocks(batch_bytes))
+        for batch in helper.batches(splits, self._written, size):
             self._note_problems(batch)
             self._move_past((batch.split and batch.split.data) or b"", batch.state)
             yield batch
