@@ -17,7 +17,8 @@ from support import batch, lines, op, seal
 
 
 def helpers():
-    return [x for x in psutil.Process().children() if "state.helper" in " ".join(x.cmdline())]
+    words = {x: x.as_dict(["cmdline"])["cmdline"] or [] for x in psutil.Process().children()}
+    return [x for x in words if "state.helper" in " ".join(words[x])]
 
 
 @pytest.fixture
