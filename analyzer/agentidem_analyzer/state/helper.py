@@ -30,7 +30,7 @@ from .drafts import Basis, Drafts, drafts_of
 # Below this much input, it would hardly have started by the time that all is read.
 WORTH_BYTES = 24 * MIB
 # How many batches it is given ahead, each in a file of its own, and how many may wait in all.
-_SLOTS, _MOST_WAITING = 3, 5
+_SLOTS, _MOST_WAITING = 4, 6
 _SECONDS_FOR_A_BATCH = 120
 _LARGE_BLOCK = 31 * MIB
 _START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(sys.argv[1])"
