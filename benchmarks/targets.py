@@ -38,14 +38,22 @@ class Target:
         return f"{value:.2f}; target {outcome(self.must)}, aim {outcome(self.aim)}"
 
 
-_AGAINST_DUCKDB = Target(must=0.8, aim=0.5)
+# By the shape of the input: what the table calls it, and the target.
+_AGAINST_DUCKDB = {
+    "hooks": ("recorded with no edit", Target(must=0.8, aim=0.5)),
+    "openinference": ("recorded tool spans with a rule", Target(must=1.0, aim=0.5)),
+    "everything": ("recorded with every instrumentation", Target(must=1.5, aim=1.0)),
+    "tools": ("generated tool spans with a rule", Target(must=1.0, aim=0.5)),
+    "mixed": ("mixed", Target(must=0.8, aim=0.5)),
+    "dense": ("dense", Target(must=0.6, aim=0.5)),
+}
 _ANOTHER_FORMAT = Target(must=1.5, aim=1.0)
 _AGAINST_PURE_PYTHON = Target(must=0.5, aim=0.25)
 _PURE_PYTHON = Target(must=3.0, aim=2.0)
 _HOT_IDENTITY = Target(must=2, aim=1.5)
 _TEST_COMMAND = Target(must=2, aim=1.2)
 _TEN_TIMES_THE_INPUT = Target(must=11, aim=10)
-_MEGABYTES = Target(must=500, aim=250)
+_MEGABYTES = Target(must=300, aim=250)
 _WRITE = Target(must=1.2, aim=1.0)
 _WRITE_WITH_NO_SDK = Target(must=1.0, aim=0.5)
 _HOOK = Target(must=1.1, aim=0.75)
@@ -58,8 +66,7 @@ def rows(folder: Path, spans: int, frameworks: str) -> list[Row]:
     mixed, dense = Input(folder, "mixed", spans), Input(folder, "dense", spans)
     calls = max(10, spans // 2000)
     return [
-        Row("mixed", [mixed], _against_duckdb),
-        Row("dense", [dense], _against_duckdb),
+        *(Row(each, [Input(folder, each, spans)], _against_duckdb) for each in _AGAINST_DUCKDB),
         *(
             Row(
                 f"{name}-{each.shape}",
@@ -68,11 +75,6 @@ def rows(folder: Path, spans: int, frameworks: str) -> list[Row]:
             )
             for name, (suffix, label) in _FORMATS.items()
             for each in (mixed, dense)
-        ),
-        Row(
-            "rules",
-            [Input(folder, "tools", spans)],
-            partial(_pure, "tool spans with `--write`", []),
         ),
         Row("grace", [dense], partial(_pure, "dense with `--grace`", ["--grace", "1m"])),
         Row("at-most-once", [dense], partial(_pure, "dense with `at_most_once`", _INVARIANT)),
@@ -98,10 +100,9 @@ def ratio(label: str, ours: float, theirs: float, unit: str, target: Target) -> 
 def _against_duckdb(runs: int, given: Input) -> Iterator[Line]:
     ours, theirs = side_by_side(runs, partial(analyze, given), partial(duckdb, given))
     gigabytes = given.path.stat().st_size / 1e9
-    label = (
-        f"`analyze --json` ÷ DuckDB, {short(given.spans)} spans, {given.shape} ({gigabytes:.1f} GB)"
-    )
-    yield ratio(label, ours.seconds, theirs.seconds, "s", _AGAINST_DUCKDB)
+    shape, target = _AGAINST_DUCKDB[given.shape]
+    label = f"`analyze --json` ÷ DuckDB, {short(given.spans)} spans, {shape} ({gigabytes:.1f} GB)"
+    yield ratio(label, ours.seconds, theirs.seconds, "s", target)
 
 
 def _format(label: str, runs: int, lines: Input, other: Input) -> Iterator[Line]:
