@@ -49,9 +49,14 @@ from .memory import Memory, lesson_of
 _CHECKS_VERSION = 7
 _STALE_AT_ONCE = 5000
 _MAX_NAMES_COUNTED = 200
-# A statement for many rows is quicker. Older versions of SQLite take at most 999 values in one.
-_MOST_VALUES = 700
-_ROW = "(?, ?, ?, ?, ?, ?, 0, ?)"
+# A statement for many rows is quicker. Each has one size, so that SQLite prepares it only once.
+_AT_ONCE, _COLUMNS = 64, 7
+_SELECT = (
+    "SELECT key, id, time, content FROM groups"
+    f" WHERE +stage = ? AND hash IN ({','.join('?' * _AT_ONCE)})"
+)
+_SAVE_ONE = "REPLACE INTO groups VALUES (?, ?, ?, ?, ?, ?, 0, ?)"
+_SAVE_MANY = _SAVE_ONE + ", (?, ?, ?, ?, ?, ?, 0, ?)" * (_AT_ONCE - 1)
 
 
 class _Group(Struct, gc=False):
@@ -142,11 +147,10 @@ class Groups:
                     self._count_writes_in(before.rows if before else None, -1)
 
     def _stored(self, stage: Stage, hashes: list[int]) -> Iterator[tuple[str, _Group]]:
-        for at in range(0, len(hashes), _MOST_VALUES):
-            some = hashes[at : at + _MOST_VALUES]
-            select = "SELECT key, id, time, content FROM groups WHERE +stage = ? AND hash IN "
+        for at in range(0, len(hashes), _AT_ONCE):
+            some = hashes[at : at + _AT_ONCE]
             rows = self._database.execute(
-                f"{select}({'?,' * (len(some) - 1)}?)", [stage.value, *some]
+                _SELECT, [str(stage), *some, *[None] * (_AT_ONCE - len(some))]
             )
             for key, row, time, content in rows.fetchall():
                 yield key, _Group(self._unpacked(content, stage), row, time)
@@ -309,10 +313,11 @@ class Groups:
             if group.is_touched:
                 values += group.row, name, key, hash_of(name, key), group.time
                 values += int(group.is_sensitive), packed(group.stored)
-        for at in range(0, len(values), _MOST_VALUES):
-            some = values[at : at + _MOST_VALUES]
-            rows = ",".join([_ROW] * (len(some) // _ROW.count("?")))
-            self._database.execute(f"REPLACE INTO groups VALUES {rows}", some)
+        at = 0
+        for statement, size in ((_SAVE_MANY, _AT_ONCE * _COLUMNS), (_SAVE_ONE, _COLUMNS)):
+            while at + size <= len(values):
+                self._database.execute(statement, values[at : at + size])
+                at += size
 
 
 def context_in(memory: Memory, job: Job) -> Context:
