@@ -33,6 +33,7 @@ def rows(folder: Path, spans: int) -> list[Row]:
     mixed = [Input(folder, "mixed", spans)]
     return [
         Row("watch", mixed, _against_analyze),
+        Row("watch-hooks", [Input(folder, "hooks", spans)], _against_analyze),
         Row("watch-growth", mixed, _growth),
         Row("watch-retain", mixed, _retain),
     ]
@@ -113,7 +114,7 @@ def _whole(given: Input) -> Cost:
 
 def _against_analyze(runs: int, given: Input) -> Iterator[Line]:
     ours, theirs = side_by_side(runs, partial(_whole, given), partial(analyze, given))
-    label = f"time for {short(given.spans)} mixed spans: `watch` ÷ `analyze --json`"
+    label = f"time for {short(given.spans)} spans, {given.shape}: `watch` ÷ `analyze --json`"
     yield ratio(label, ours.seconds, theirs.seconds, "s", _SLOWER_THAN_ANALYZE)
 
 

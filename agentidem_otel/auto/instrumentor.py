@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from opentelemetry import trace
-from opentelemetry.instrumentation.instrumentor import BaseInstrumentor
+from opentelemetry.instrumentation.instrumentor import BaseInstrumentor  # type: ignore[attr-defined]
 
 from ..catalogue.config import find_config, rules_or_default
 from ..contract.errors import describe
@@ -21,7 +21,7 @@ from .webhooks import listed
 _NAME = "agentidem"
 
 
-class AgentidemInstrumentor(BaseInstrumentor):
+class AgentidemInstrumentor(BaseInstrumentor):  # type: ignore[misc]
     """Records the process's requests, its deliveries, and the tool calls that the config names.
 
     In `OTEL_PYTHON_DISABLED_INSTRUMENTATIONS`, `agentidem` is all of it, and a name such as

@@ -45,11 +45,12 @@ class Patches:
         original = inspect.getattr_static(owner, name)
         # Another library, in undoing its own patch, may have put the original back.
         if self._made.get((owner, name), [original])[0] is original:
-            is_of_class = isinstance(original, classmethod)
             # A wrapper of wrapt's takes its first argument for `self` only if got from the class.
-            function = original.__func__ if is_of_class else getattr(owner, name)
+            function = (
+                original.__func__ if isinstance(original, classmethod) else getattr(owner, name)
+            )
             ours: Any = wraps(function)(make(function))
-            ours = classmethod(ours) if is_of_class else ours
+            ours = classmethod(ours) if isinstance(original, classmethod) else ours
             self._made[owner, name] = original, ours
             setattr(owner, name, ours)
 

@@ -9,7 +9,7 @@ import pytest
 
 from agentidem_analyzer import AgentidemError, InputError, analyze, at_most_once
 from agentidem_analyzer.dialects import contract
-from agentidem_analyzer.engine import compiled, dispatch, mapping, reducing, traces
+from agentidem_analyzer.engine import compiled, decoding, dispatch, mapping, reducing, traces
 from agentidem_analyzer.engine.job import Job
 from agentidem_analyzer.engine.rows import Stage, TraceRows
 from agentidem_analyzer.outputs import json
@@ -147,7 +147,7 @@ def test_python_sees_few_of_a_usual_agents_spans(tmp_path, suffix, options):
 def test_damaged_rows_raise_an_error_and_never_panic():
     from agentidem_analyzer import _compiled
 
-    decoder = compiled.decoder_for(Job(), None)
+    decoder = decoding.decoder_for(Job(), None)
     decoder.read_json(lines(batch([op(), op(idempotency_key="k")])))
     [whole] = decoder.finish()["traces"]["records"]
     refused = 0

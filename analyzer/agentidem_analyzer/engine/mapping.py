@@ -22,14 +22,14 @@ from ..readers.formats.jaeger_json import WARNINGS, cut_off_in
 from ..readers.framing import splits
 from ..readers.framing.splits import Split
 from ..readers.read_state import ReadState
-from . import compiled, units
+from . import decoding, units
 from .job import Job, Summary
 from .rows import Outbox
 
 
 def map_splits(job: Job, task: list[Split]) -> tuple[Summary, Outbox]:
     mapper = _Mapper(job)
-    decoder = compiled.decoder_for(job, mapper.sort_of) if job.compiled else None
+    decoder = decoding.decoder_for(job, mapper.sort_of) if job.compiled else None
     dense = False
     for split in task:
         state = ReadState(job.prefilter, dense=dense, decoder=decoder)
@@ -39,7 +39,7 @@ def map_splits(job: Job, task: list[Split]) -> tuple[Summary, Outbox]:
         mapper.summary.splits_read.append((split.source, split.order, state))
     summary, outbox = mapper.finish()
     if decoder is not None:
-        compiled.finish_mapping(decoder, job, summary.totals, outbox)
+        decoding.finish_mapping(decoder, job, summary.totals, outbox)
     return summary, outbox
 
 

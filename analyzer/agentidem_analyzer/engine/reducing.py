@@ -12,7 +12,7 @@ from ..checks.trust import replays_among
 from ..checks.write import check_keys, check_writes, needs_every_write
 from ..invariants.grouping import HistoryPart, check_history, check_repeats, history_parts
 from ..model.records import Record
-from . import compiled
+from . import sifting
 from .job import Job, Summary
 from .rows import (
     Hashed,
@@ -38,7 +38,7 @@ def _reduce_traces(
     job: Job, context: Context, parts: list[TraceRows], summary: Summary, outbox: Outbox
 ) -> None:
     traces, stage = traces_in(parts), TraceStage(job, context)
-    compiled.sift_traces(job, stage, parts, traces, summary.totals, outbox)
+    sifting.sift_traces(job, stage, parts, traces, summary.totals, outbox)
     while traces:
         stage.pass_on(traces.popitem()[1], summary.totals, outbox)
 
@@ -48,7 +48,7 @@ def _reduce_invocations(
 ) -> None:
     """Check each invocation against its seal, and pass on what had to wait for that."""
     invocations: dict[str, Invocation] = {}
-    for part in (*parts, compiled.sift_invocations(job, parts, summary.totals, outbox)):
+    for part in (*parts, sifting.sift_invocations(job, parts, summary.totals, outbox)):
         for key, piece in part.invocations.items():
             if invocations.setdefault(key, piece) is not piece:
                 invocations[key].merge(piece)
@@ -70,8 +70,8 @@ def _reduce_keys(
     job: Job, context: Context, parts: list[WriteRows], summary: Summary, outbox: Outbox
 ) -> None:
     """Check each key, and tell the next stage of replays, and of what a reused one swallowed."""
-    compiled.sift_units(job, Stage.KEYS, context, parts)
-    sifted = compiled.sift_keys(parts)
+    sifting.sift_units(job, Stage.KEYS, context, parts)
+    sifted = sifting.sift_keys(parts)
     repeated = _repeated([part.by_key for part in parts], also=[x.key_hash for x in sifted])
     summary.totals, swallowed = check_keys(context, sifted + repeated)
     summary.totals.replays.update(replays_among(_repeated([x.keyed_sends for x in parts])))
@@ -83,8 +83,8 @@ def _reduce_writes(
     job: Job, context: Context, parts: list[WriteRows], summary: Summary, _outbox: Outbox
 ) -> None:
     """Check the writes, and run the invariants."""
-    never_folded = compiled.sift_units(job, Stage.WRITES, context, parts)
-    sifted = compiled.sift_writes(job, parts, context.write_names.without_identity)
+    never_folded = sifting.sift_units(job, Stage.WRITES, context, parts)
+    sifted = sifting.sift_writes(job, parts, context.write_names.without_identity)
     always = [record for part in parts for record in part.always_checked] + sifted.by_identity
     by_identity = [part.by_identity for part in parts]
     if needs_every_write(context):

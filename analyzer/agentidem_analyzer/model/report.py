@@ -57,8 +57,10 @@ def _shared_by(cls: type[_Model]) -> tuple[dict[str, Any], set[str]]:
     return vars(plain), set(cls.model_fields)
 
 
-class Effects(_Model, frozen=True):
+class Effects(_Model):
     """Bounds on how many times a logical write took effect."""
+
+    model_config = ConfigDict(frozen=True)  # findings share them
 
     least: int
     most: int
@@ -97,7 +99,9 @@ class OperationRecord(_Model):
     effect: Literal["first", "again", "possible", "none"] | None = None
 
 
-class Source(_Model, frozen=True):
+class Source(_Model):
+    model_config = ConfigDict(frozen=True)
+
     file: str
     line: int | None = None
 

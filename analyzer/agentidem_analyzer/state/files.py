@@ -262,8 +262,9 @@ class Files:
                 )
                 tail = Tail(self._job, file, cursor, place, written)
                 for batch in tail.whole_records(BATCH_BYTES, self._helper):
-                    how = (tail.cursor, batch.problems, [], written, key)
-                    batch.remember = partial(self._save, file, *how)
+                    batch.remember = partial(
+                        self._save, file, tail.cursor, batch.problems, [], written, key
+                    )
                     yield batch
                 batch, torn = tail.the_rest()
                 cursor = structs.replace(tail.cursor, signature=done.signature)

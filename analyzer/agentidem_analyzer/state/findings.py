@@ -187,7 +187,7 @@ class Findings:
                 if before.alerts:
                     stored.oldest = min(stored.oldest, before.oldest)
                 is_the_same = (before.finding, before.size) == (stored.finding, stored.size)
-                if is_the_same and row in standing and not (restart and since):
+                if row is not None and is_the_same and row in standing and not (restart and since):
                     if stored != before:
                         self._save(row, stored)
                     continue

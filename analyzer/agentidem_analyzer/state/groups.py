@@ -130,8 +130,9 @@ class Groups:
                 group.is_touched = key in self._stale[stage]
         newest, layout = self._memory.newest, self._layouts.present
         for key, sent in incoming.items():
-            if (group := self._loaded.get(key)) is None:
-                group = self._loaded[key] = _Group(StoredGroup(layout=layout))
+            if key not in self._loaded:
+                self._loaded[key] = _Group(StoredGroup(layout=layout))
+            group = self._loaded[key]
             parts = group.stored.parts
             for sender, rows in sent.items():
                 before = parts.get(sender)

@@ -2,8 +2,8 @@
 //! groups about which there is plainly nothing to say.
 //!
 //! It makes no finding. Any document, span or group that it is unsure of is handed to Python, which
-//! gives the same report with or without this module. `engine/compiled.py` is its only caller, and
-//! `_compiled.pyi` has its types.
+//! gives the same report with or without this module. `engine/decoding.py` and `engine/sifting.py`
+//! are its only callers, and `_compiled.pyi` has its types.
 
 mod contract;
 mod cursor;

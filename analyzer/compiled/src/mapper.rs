@@ -16,7 +16,7 @@ use crate::rows::{
 };
 use crate::vocabulary::{Role, Vocabulary};
 
-/// `Settings` in `engine/compiled.py` describes these.
+/// `Settings` in `engine/decoding.py` describes these.
 #[derive(FromPyObject)]
 struct Settings {
     partitions: usize,

@@ -168,7 +168,7 @@ pub fn sort_of_delivery(id: &str) -> &'static str {
 }
 
 impl Record<'_> {
-    /// Without what differs from call to call, as `_sort_of` in `engine/units.py` has it.
+    /// Without what differs from call to call, as `sort_of` in `engine/units.py` has it.
     pub fn sort(&self) -> Self {
         Self {
             trace_id: TraceId(0),

@@ -6,7 +6,7 @@ use pyo3::FromPyObject;
 
 use crate::contract::Field;
 
-/// `Vocabulary` in `engine/compiled.py` describes these.
+/// `Vocabulary` in `engine/decoding.py` describes these.
 #[derive(FromPyObject)]
 pub struct Names {
     contract: HashMap<String, String>,
