@@ -22,8 +22,9 @@ from typing import Any
 from .clients import CONTRIB
 
 CLIENTS = ("aiohttp", "httpx")
-_CALLERS = 32
-_REQUESTS_IN_A_TURN = 10 * _CALLERS
+# With many more, httpx spends most of its time in searching its pool, which would hide our cost.
+_CALLERS = 16
+_REQUESTS_IN_A_TURN = 20 * _CALLERS
 
 
 def _instrument_with_contrib(app: Any, client: str, url: str) -> None:

@@ -11,7 +11,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from json import JSONDecodeError, JSONDecoder, JSONEncoder, decoder
 from typing import Any
@@ -56,19 +56,21 @@ def _restore_interval() -> None:
 def is_large(data: object, room: int = SMALL) -> bool:
     """Whether its text would be longer than `room`, roughly. It looks no further than that."""
     left: list[Any] = [data]
-    for value in left:
-        if isinstance(value, (str, bytes, bytearray)):
-            room -= len(value)
-        elif isinstance(value, (dict, list, tuple, set, frozenset)):
-            room -= _VALUE * len(value)
-            if room >= 0:
-                left += value
-                left += value.values() if isinstance(value, dict) else ()
-        elif hasattr(type(value), "model_dump") or hasattr(type(value), "__dataclass_fields__"):
-            names = getattr(type(value), "__dataclass_fields__", ())
-            left.append([getattr(value, x, None) for x in names] or getattr(value, "__dict__", ()))
-        if room < 0:
-            return True
+    with suppress(Exception):  # whoever reads the data will meet the same fault, and report it
+        for value in left:
+            cls = type(value)  # `isinstance` would wake a lazy proxy
+            if issubclass(cls, (str, bytes, bytearray)):
+                room -= len(value)
+            elif issubclass(cls, (dict, list, tuple, set, frozenset)):
+                room -= _VALUE * len(value)
+                if room >= 0:
+                    left += value
+                    left += value.values() if issubclass(cls, dict) else ()
+            elif hasattr(cls, "model_dump") or hasattr(cls, "__dataclass_fields__"):
+                slots = getattr(cls, "__slots__", ())
+                left.append(getattr(value, "__dict__", None) or [getattr(value, x) for x in slots])
+            if room < 0:
+                return True
     return False
 
 

@@ -105,7 +105,7 @@ class Journal(SpanProcessor):
 
     def _reset(self) -> None:
         # Re-entrant, since a signal handler or a finalizer may end a span during an append.
-        # An event loop never takes it.
+        # An event loop takes it only for a write that blocks.
         self._lock = threading.RLock()
         self._queue: deque[_Record] = deque()
         self._is_writer_called = False
@@ -205,6 +205,10 @@ class Journal(SpanProcessor):
                     written_to.sync()  # outside the lock, as it is slow
                 except OSError as error:
                     self._count_as_lost(starts, error)
+        except BaseException as interruption:  # of a thread that was saving others' records
+            if lost := sum(each.span is not None for each in queued):
+                self._count_as_lost(lost, interruption)
+            raise
         finally:
             finish_all(each.awaited for each in queued if each.awaited)
 
@@ -233,7 +237,7 @@ class Journal(SpanProcessor):
             log.warning("%s is being written again; %d records were lost", self._path, outage.lost)
         return written_to
 
-    def _count_as_lost(self, count: int, error: Exception) -> None:
+    def _count_as_lost(self, count: int, error: BaseException) -> None:
         with self._lock:
             outage = self._outage = self._outage or _Outage()
             is_first = not outage.lost

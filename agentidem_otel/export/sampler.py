@@ -36,8 +36,7 @@ class KeepOperationsSampler(Sampler):
         result = self._inner.should_sample(
             _without_forced_sampling(parent_context), trace_id, name, kind, attributes, links
         )
-        ours = attributes and not _MARKS.isdisjoint(attributes)
-        if result.decision is Decision.RECORD_AND_SAMPLE or not attributes or not ours:
+        if result.decision is Decision.RECORD_AND_SAMPLE or _MARKS.isdisjoint(attributes or ()):
             return result
         state = (result.trace_state or trace.TraceState()).add(_FORCED, "kept")
         return SamplingResult(Decision.RECORD_AND_SAMPLE, attributes, state)

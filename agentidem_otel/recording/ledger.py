@@ -5,10 +5,19 @@ import os
 
 from .. import attributes as attr
 
+# Drawn ahead, since each draw lets go of the GIL. By process, since a server may fork unseen.
+_drawn: dict[int, list[str]] = {}
+
 
 def new_id() -> str:
     """Not from `random`, which an agent may seed."""
-    return os.urandom(8).hex()
+    try:
+        return _drawn[os.getpid()].pop()
+    except LookupError:
+        first, *others = os.urandom(8 * 64).hex(" ", 8).split()
+        _drawn.clear()
+        _drawn[os.getpid()] = others
+        return first
 
 
 class Ledger:

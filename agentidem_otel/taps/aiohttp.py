@@ -18,8 +18,9 @@ from aiohttp.client_proto import ResponseHandler
 from aiohttp.http_writer import StreamWriter
 
 from ..channels.cuts import BodyCut
-from ..channels.http import HTTP, Request, boundary_in
+from ..channels.http import HTTP, Http, Request, boundary_in
 from ..channels.messages import MAX_BODY, Answer, Body, Break, Headers, Reply, headers_from
+from ..recording.background import Pending
 from ..recording.send import Send, start_send, start_send_async
 from ..recording.unseen import never_raises
 from ..recording.watch import Watch
@@ -51,14 +52,12 @@ def _hook(original: Method) -> Method:
 
 
 async def _middleware(decompresses: bool, request: Any, handler: Method) -> Any:
-    watch = watching()
-    seen = watch and _request_of(request, watch)
+    seen = _see(request)
     if "upgrade" in request.headers:  # what follows is no reply, so it is only guarded
-        if watch and seen:
-            start_send(watch._replace(tracer=None), HTTP, seen)
+        if seen is not None:
+            start_send(seen[0]._replace(tracer=None), *seen[1:])
         return await handler(request)
-    send = watch and seen and await start_send_async(watch, HTTP, seen)
-    if not send:
+    if seen is None or (send := await start_send_async(*seen)) is None:
         return await as_a_client(handler(request))
     if send.request.body.is_streamed and send.exchange.writes:
         _copy_upload(send, request)
@@ -86,6 +85,8 @@ async def _middleware(decompresses: bool, request: Any, handler: Method) -> Any:
         send.replied(response.status, partial(_headers_of, response, decompresses))
         if not _reads_at_once(send, response):
             _watch_body(send, response)
+            if send.reading:
+                await _wait_for(send.reading, response)
         else:
             await _read_ahead(send, response)
             answer = send.after() if send.must_read_ahead else None
@@ -97,6 +98,14 @@ async def _middleware(decompresses: bool, request: Any, handler: Method) -> Any:
     return _cut_short(send, response)
 
 
+async def _wait_for(reading: Pending, response: Any) -> None:
+    try:
+        await reading.wait()
+    except BaseException:
+        response.close()
+        raise
+
+
 def _cut_short(send: Send, response: Any) -> Any:
     if isinstance(send.cut, BodyCut):
         response.content = _CutStream(response, send, send.cut)
@@ -104,7 +113,9 @@ def _cut_short(send: Send, response: Any) -> Any:
 
 
 @never_raises
-def _request_of(request: Any, watch: Watch) -> Request:
+def _see(request: Any) -> tuple[Watch, Http, Request] | None:
+    if (watch := watching()) is None:
+        return None
     headers = {name.lower(): value for name, value in request.headers.items()}
     if request.compress:  # the body is seen before aiohttp compresses it
         headers.pop("content-encoding", None)
@@ -120,7 +131,7 @@ def _request_of(request: Any, watch: Watch) -> Request:
     )
     if watch.run is not None and content is not None and len(content) <= MAX_BODY:
         seen.send_again = _resender(request, content)
-    return seen
+    return watch, HTTP, seen
 
 
 @never_raises
@@ -219,9 +230,11 @@ def _watch_body(send: Send, response: Any) -> None:
 
 def _reads_at_once(send: Send, response: Any) -> bool:
     """Under test a small body is read too, or a verdict would depend on how soon it arrives."""
+    if send.watch.run is None:
+        return send.must_read_ahead
     length = response.headers.get("content-length", "")
     is_small = send.cut is None and length.isdigit() and int(length) <= SMALL_BODY
-    return send.must_read_ahead or (is_small and send.wants_body and send.watch.run is not None)
+    return send.must_read_ahead or (is_small and send.wants_body)
 
 
 def _headers_of(response: Any, decompresses: bool) -> Headers:
@@ -245,8 +258,17 @@ class _Download(aiohttp.StreamReader):
         return super().feed_data(data, *args, **kwargs)
 
     def feed_eof(self) -> None:
-        self._let_go().end(is_whole=True)
-        self.feed_eof()
+        _downloads[id(self)].end(is_whole=True)
+        if _downloads[id(self)].reading is None:
+            self._let_go()
+        aiohttp.StreamReader.feed_eof(self)
+
+    async def readany(self) -> bytes:
+        """An app that reads to the end finds the span ended, though another thread ends it."""
+        piece = await aiohttp.StreamReader.readany(self)
+        if not piece and (send := _downloads.get(id(self))) and send.reading:
+            await send.reading.wait()
+        return piece
 
     def set_exception(self, exc: BaseException, *args: Any, **kwargs: Any) -> None:
         # With the plain class, aiohttp marks a response that the app has closed.

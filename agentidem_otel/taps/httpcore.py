@@ -11,7 +11,7 @@ from types import AsyncGeneratorType
 from typing import Any
 
 from ..channels.cuts import BodyCut
-from ..channels.http import HTTP, Request, boundary_in
+from ..channels.http import HTTP, Http, Request, boundary_in
 from ..channels.messages import MAX_BODY, Answer, Body, Break, Reply, headers_from
 from ..recording.send import Send, start_send, start_send_async
 from ..recording.unseen import never_raises
@@ -32,10 +32,8 @@ def install(library: Any) -> None:
 
 def _hook(library: Any, original: Method) -> Method:
     def handle_request(pool: Any, request: Any) -> Any:
-        watch = watching()
-        seen = watch and _request_of(library, pool, request, watch)
-        send = watch and seen and start_send(watch, HTTP, seen)
-        if not send:
+        seen = _see(library, pool, request)
+        if seen is None or (send := start_send(*seen)) is None:
             return original(pool, request)
         _copy_upload(send, request)
         response = None
@@ -65,10 +63,8 @@ def _hook(library: Any, original: Method) -> Method:
 
 def _async_hook(library: Any, original: Method) -> Method:
     async def handle_async_request(pool: Any, request: Any) -> Any:
-        watch = watching()
-        seen = watch and _request_of(library, pool, request, watch)
-        send = watch and seen and await start_send_async(watch, HTTP, seen)
-        if not send:
+        seen = _see(library, pool, request)
+        if seen is None or (send := await start_send_async(*seen)) is None:
             return await as_a_client(original(pool, request))
         _copy_upload(send, request)
         response = None
@@ -100,7 +96,9 @@ def _async_hook(library: Any, original: Method) -> Method:
 
 
 @never_raises
-def _request_of(library: Any, pool: Any, request: Any, watch: Watch) -> Request:
+def _see(library: Any, pool: Any, request: Any) -> tuple[Watch, Http, Request] | None:
+    if (watch := watching()) is None:
+        return None
     headers, content = headers_from(request.headers), _content_of(request.stream)
     seen = Request(
         method=request.method.decode(),
@@ -113,7 +111,7 @@ def _request_of(library: Any, pool: Any, request: Any, watch: Watch) -> Request:
     )
     if watch.run is not None and content is not None and len(content) <= MAX_BODY:
         seen.send_again = _resender(library, pool, request, content)
-    return seen
+    return watch, HTTP, seen
 
 
 def _copy_upload(send: Send, request: Any) -> None:

@@ -219,7 +219,6 @@ async def test_large_bodies_are_read_off_the_loop_and_mean_the_same(
     monkeypatch.setattr(Http, "describe", noting(describe))
     monkeypatch.setattr(Http, "read", noting(read))
     await send(service.url, in_pieces() if form == "stream" else pack(LARGE), **headers)
-    finish_jobs()
     blocking, awaited = map(meaning, spans())
     assert (awaited, awaited[attr.EFFECT_ID]) == (blocking, "re_1")
     assert len(threads) == 2

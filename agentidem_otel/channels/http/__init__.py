@@ -21,7 +21,7 @@ from .replies import body_may_tell, data_in, read_reply
 from .request import Request, boundary_in
 from .transcript import transcript_of
 
-__all__ = ["HTTP", "Request", "boundary_in"]
+__all__ = ["HTTP", "Http", "Request", "boundary_in"]
 
 
 class Http(ServiceChannel[Request]):

@@ -68,6 +68,6 @@ def _places_of(place: str, *names: str) -> list[str]:
 
 def _is_a_word(text: str) -> bool:
     """Random letters are none."""
-    return _WORD.fullmatch(text) is not None and not (
-        len(text) >= 16 and text.isalpha() and read_path(text).ids
-    )
+    if text.isalpha():
+        return text.isascii() and (len(text) < 16 or (len(text) <= 128 and not read_path(text).ids))
+    return _WORD.fullmatch(text) is not None

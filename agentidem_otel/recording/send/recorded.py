@@ -169,13 +169,13 @@ class Send:
         size = len(self.request.body)
         if not self.exchange.writes or size == self._described_at:
             return
-        self._described_at = size
         if (described := self._describe_again()) is None:
             return
         # A write that turns out to be none has its place in the ledger all the same.
         self.exchange = described
         self._take_declared_key(described.attributes)
         self.at_end |= described.attributes | {attr.NAME: self.name}
+        self._described_at = size  # only now, since a cancelled task does not wait for `sent`
 
     @never_raises
     def failed(self, error: BaseException, *, was_sent: bool = True) -> None:
