@@ -112,7 +112,8 @@ class Attempt(Call):
             await aside(partial(self._describe, bound, identity, key))
         else:
             self._describe(bound, identity, key)
-        token = unsaved.set(records := [])
+        records: list[Pending] = []
+        token = unsaved.set(records)
         try:
             self._start_span(tracer)
         finally:

@@ -84,17 +84,15 @@ def data_in(content: bytes, headers: Headers) -> Any:
     if "event-stream" in headers.get("content-type", ""):  # the last event has the result
         events = [line for line in content.split(b"\n") if line.startswith((b"data:{", b"data: {"))]
         content = events[-1].removeprefix(b"data:") if events else b""
-    # The first is quicker. The second also takes what is not quite JSON, such as NaN or a BOM.
-    for read in (_loads,) if in_steps.is_wanted() else (msgspec.json.decode, _loads):
+    if not in_steps.is_wanted():
         try:
-            return read(content)
+            return msgspec.json.decode(content)
         except (ValueError, RecursionError):
-            continue
-    return None
-
-
-def _loads(content: bytes) -> Any:
-    return in_steps.loads(content.decode(json.detect_encoding(content), "surrogatepass"))
+            pass
+    try:  # slower, but it also takes what is not quite JSON, such as NaN or a BOM
+        return in_steps.loads(content.decode(json.detect_encoding(content), "surrogatepass"))
+    except (ValueError, RecursionError):
+        return None
 
 
 def _listed_refusal(call: Call, parts: Parts) -> Outcome | None:

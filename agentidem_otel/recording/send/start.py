@@ -10,7 +10,7 @@ from ...channels.channel import A, Channel, Exchange
 from ...contract.capture import enabled_by_environment
 from ...contract.errors import SimulatedCrash
 from ..attempt import Attempt
-from ..background import Job, unsaved
+from ..background import Job, Pending, unsaved
 from ..context import is_adopted
 from ..strike import offered
 from ..unseen import never_raises
@@ -82,7 +82,8 @@ async def start_send_async(watch: Watch, channel: Channel[A], request: A) -> Sen
         if len(_known_hosts) >= _MAX_HOSTS:
             _known_hosts.clear()
         _known_hosts.add(request.host)
-    token = unsaved.set(records := [])
+    records: list[Pending] = []
+    token = unsaved.set(records)
     try:
         send = start_send(watch, channel, request, described)
     finally:
