@@ -3,7 +3,6 @@
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
-from ..export.configure import flush
 from ..taps.patching import Method
 from .webhooks import Webhooks
 
@@ -18,8 +17,6 @@ _SEEN = "agentidem.seen"
 
 def around(webhooks: Webhooks, original: Method) -> Method:
     async def call(app: Any, scope: Message, receive: Receive, send: Send) -> Any:
-        if scope["type"] == "lifespan":
-            return await original(app, scope, receive, _flushing(send))
         if scope["type"] != "http" or _SEEN in scope:
             return await original(app, scope, receive, send)
         headers = {
@@ -52,14 +49,3 @@ def around(webhooks: Webhooks, original: Method) -> Method:
 
 def _url(scope: Message, headers: dict[str, str]) -> str:
     return f"{scope.get('scheme', 'http')}://{headers.get('host', '')}{scope['path']}"
-
-
-def _flushing(send: Send) -> Send:
-    """After SIGTERM, uvicorn ends its process with no exit handlers, and so with no last batch."""
-
-    async def send_after_flush(message: Message) -> None:
-        if message["type"].startswith("lifespan.shutdown."):
-            flush()
-        await send(message)
-
-    return send_after_flush

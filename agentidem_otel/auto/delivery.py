@@ -1,22 +1,29 @@
 """A request or a task as an invocation, with the work that it leaves running."""
 
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
+from itertools import count
+from threading import get_ident
 
 from opentelemetry import context, trace
 
 from .. import attributes as attr
 from ..attributes import Attributes
+from ..contract.canonical import digest
 from ..contract.logs import log
 from ..recording.context import OpenInvocation, app_tracer, current_invocation, locate
 from ..recording.spans import end_span, error_type, start_span, with_delivery_masked
+from ..recording.waiting import loop_of_this_task
 
 # For so many seconds after its end, work that a delivery began is still its own. What runs for
 # longer is taken for a worker that serves other deliveries too.
 LATE_WORK_LIMIT = 15 * 60
+# Of the id in that of a task. A task that sends itself on would make it grow without end.
+_LONGEST_ORIGIN = 128
 
 
 class OpenEnded(OpenInvocation):
@@ -34,6 +41,7 @@ class OpenEnded(OpenInvocation):
         self._name = name
         self._failure: str | None = None
         self._sealed_count = -1
+        self._handed_on: dict[str, Iterator[int]] = {}
 
     @property
     def _is_over(self) -> bool:
@@ -41,6 +49,14 @@ class OpenEnded(OpenInvocation):
 
     def identify(self, delivery_id: str) -> None:
         self._labels = self._labels | {attr.DELIVERY_ID: delivery_id}
+
+    def id_for_next(self, task: str) -> str | None:
+        """A delivery id for a task that it sends, which is the same when it is delivered again."""
+        if self._is_over or (own := self._labels.get(attr.DELIVERY_ID)) is None:
+            return None
+        shown = with_delivery_masked(self._labels)[attr.DELIVERY_ID]
+        origin = shown if len(own) <= _LONGEST_ORIGIN else digest(own)
+        return f"{origin} > {task} {next(self._handed_on.setdefault(task, count(1)))}"
 
     def enrol(self, attributes: Attributes, *, running: bool) -> None:
         if not self._is_over:
@@ -98,6 +114,7 @@ class Delivery:
         self._id = delivery_id
         self._invocation: OpenEnded | None = None
         self.has_ended = False
+        self.runner: tuple[int, int] | None = None
         # Of its reply over HTTP. With a server's error, its work has not run to the end.
         self.status = ""
 
@@ -115,6 +132,7 @@ class Delivery:
             return
         self._invocation = OpenEnded(self._name, self._id)
         current_invocation.set(self._invocation)
+        self.runner = _runner()
         with self.as_parent():
             yield
 
@@ -179,3 +197,15 @@ def is_within_a_delivery() -> bool:
     """Whether a handler has called this code, as one calls a mounted app or an eager task."""
     delivery = current_delivery.get()
     return delivery is not None and not delivery.has_ended
+
+
+def is_the_handler() -> bool:
+    """The same, but not for a task that the handler has started, which inherits its context."""
+    delivery = current_delivery.get()
+    return is_within_a_delivery() and delivery is not None and delivery.runner == _runner()
+
+
+def _runner() -> tuple[int, int]:
+    """The thread and the task that this code runs in."""
+    loop = loop_of_this_task()
+    return get_ident(), id(sys.modules["asyncio"].current_task(loop)) if loop else 0

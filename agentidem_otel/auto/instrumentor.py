@@ -14,6 +14,7 @@ from ..export.sampler import KeepOperationsSampler
 from ..recording.unseen import note_unseen, record_unhooked
 from ..taps import patching, uninstrument_clients
 from ..taps.patching import Method
+from .ending import flush_on_sigterm, leave_sigterm
 from .imports import LazyPatches
 from .servers import hook_servers
 from .webhooks import listed
@@ -43,6 +44,7 @@ class AgentidemInstrumentor(BaseInstrumentor):  # type: ignore[misc]
         _keep_writes(trace.get_tracer_provider())
         patches.patch("opentelemetry.trace:set_tracer_provider", _around_set_provider)
         _open_journal()
+        flush_on_sigterm()
         if _is_wanted("clients") and patching.app_clients is None:
             self._has_hooked_clients = True
             record_requests()
@@ -54,6 +56,7 @@ class AgentidemInstrumentor(BaseInstrumentor):  # type: ignore[misc]
 
     def _uninstrument(self, **kwargs: Any) -> None:
         self._patches.undo_all()
+        leave_sigterm()
         if self._has_hooked_clients:
             uninstrument_clients()
 

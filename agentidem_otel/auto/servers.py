@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from ..taps.patching import Method
-from . import asgi, celery, threads, wsgi
+from . import asgi, celery, ending, queues, threads, wsgi
 from .delivery import current_delivery
 from .imports import LazyPatches
 from .webhooks import Webhooks
@@ -20,6 +20,7 @@ def hook_servers(patches: LazyPatches, is_wanted: Callable[[str], bool]) -> None
 
     webhooks = Webhooks(is_on)
     as_asgi, as_wsgi = partial(asgi.around, webhooks), partial(wsgi.around, webhooks)
+    patches.patch("uvicorn.server:Server.shutdown", ending.around_shutdown)
     if is_wanted("starlette"):  # and so FastAPI
         patches.patch("starlette.applications:Starlette.__call__", as_asgi)
         patches.patch("starlette.routing:Router.__call__", _around_async_handler)
@@ -39,7 +40,11 @@ def hook_servers(patches: LazyPatches, is_wanted: Callable[[str], bool]) -> None
         patches.patch(
             "celery.app.trace:build_tracer", partial(celery.around_build_tracer, is_on=is_on)
         )
+        patches.patch("celery.app.base:Celery.send_task", celery.around_send)
     if is_wanted("threads"):
+        for each in queues.CLASSES:
+            patches.patch(f"{each}._put", queues.around_put)
+            patches.patch(f"{each}._get", queues.around_get)
         patches.patch("threading:Thread.start", threads.around_start)
         patches.patch("concurrent.futures.thread:ThreadPoolExecutor.submit", threads.around_submit)
 

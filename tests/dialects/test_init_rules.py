@@ -284,3 +284,10 @@ def test_it_asks_for_arguments_only_where_analyze_does(make, is_compared, init, 
     assert row[-1] == ("(compared as a whole)" if is_compared else "(none recorded)")
     assert ("To record" not in config.read_text()) == is_compared
     assert ("identity_missing" not in codes(unedited())) == is_compared
+
+
+def test_a_guess_hides_no_request_beside_its_tool(unedited):
+    calls = [tool(trace=each) for each in (1, 2)]
+    beside = [request(None, trace=n, effect_id=f"re_{n}") for n in (1, 2)]
+    found = [(x.operation, x.code) for x in unedited(*calls, *beside).findings]
+    assert found == [("POST /refunds", "duplicate_write"), ("refund", *MAYBE)]

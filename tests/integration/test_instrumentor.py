@@ -21,15 +21,17 @@ from support import codes
 
 UVICORN = "uvicorn --fd {fd}"
 GUNICORN = "gunicorn --bind fd://{fd} --no-control-socket"
-ANY = ["", "thread", "pool"]
+ANY = ["", "thread", "pool", "queue"]
+OF_FASTAPI = [*ANY, "stream", "background", "task", "inbox"]
 # By the framework: its server, the instrumentor that contrib has for it, and how it can work.
 APPS = {
-    "fastapi": (f"{UVICORN} with_fastapi:app", "fastapi", [*ANY, "stream", "background", "task"]),
+    "fastapi": (f"{UVICORN} with_fastapi:app", "fastapi", OF_FASTAPI),
     "quart": (f"{UVICORN} with_quart:app", None, ["", "background"]),
     "flask": (f"{GUNICORN} --preload --workers 2 with_flask:app", "flask", [*ANY, "stream"]),
     "django-wsgi": (f"{GUNICORN} with_django:wsgi", "django", ["", "stream"]),
     "django-asgi": (f"{UVICORN} with_django:asgi", "django", ["", "stream"]),
 }
+IN_ONE_BATCH = {"OTEL_TRACES_EXPORTER": "console", "OTEL_BSP_SCHEDULE_DELAY": 3_600_000}
 SERVER = 2  # a span's kind
 
 
@@ -96,7 +98,7 @@ def test_a_redelivery_in_other_words_is_found_however_it_is_done(app, service, f
         client.get("/health").raise_for_status()
         for count, (event, path) in enumerate([*paths.items(), *paths.items()], 1):
             unedited.deliver(client, path, event).raise_for_status()
-            if event.removeprefix("evt_") in ("thread", "pool", "background", "task"):
+            if event.removeprefix("evt_") not in ("", "stream", "mounted"):
                 answered.release()
             servers.wait_until(lambda n=count: len(written(folder)) == n, "the write")
         unedited.deliver(client, "/hook", "evt_once").raise_for_status()
@@ -132,11 +134,10 @@ def test_a_killed_server_leaves_its_write_in_doubt(service, folder, environment)
 
 def test_a_celery_retry_is_a_redelivery(service, folder, environment):
     service.spoil = [None, "drop"]
-    in_one_batch = {"OTEL_TRACES_EXPORTER": "console", "OTEL_BSP_SCHEDULE_DELAY": 3_600_000}
     with redis_server.running(folder) as redis, Celery(broker=redis.url()) as sender:
         once, twice = (sender.send_task("refund", [each]).id for each in ("pay_1", "pay_2"))
         words = "celery --app with_celery worker --concurrency 1 --without-mingle --without-gossip"
-        env = environment(beside=["celery"], BROKER_URL=redis.url(), **in_one_batch)
+        env = environment(beside=["celery"], BROKER_URL=redis.url(), **IN_ONE_BATCH)
         with unedited.serving(words, env, folder):
             servers.wait_until(lambda: len(service.effects) == 3, "the tasks")
     assert delivery_ids(written(folder)) == delivery_ids(seals(folder)) == {once: 1, twice: 2}
@@ -144,6 +145,53 @@ def test_a_celery_retry_is_a_redelivery(service, folder, environment):
     assert of_celery == {each["parentSpanId"] for each in seals(folder)}
     assert "possible_duplicate_write" in codes(analyze(folder / "journal"))
     assert (folder / "server.log").read_text().count('"name": "task refund"') == 3
+
+
+def test_the_tasks_of_a_redelivered_webhook_are_tied(run, service, folder, environment):
+    with redis_server.running(folder) as redis:
+        run(
+            """
+            import flask
+            from with_celery import reply
+
+            app = flask.Flask("sender")
+
+            @app.post("/")
+            def hook():
+                for person in flask.request.json:
+                    reply.delay('{"id": "%s"}' % person)
+                return ""
+
+            for event, people in [("m1", ["ann", "bob"]), ("m2", ["eve"]), ("m2", ["eve"])]:
+                app.test_client().post("/", json=people, headers={"webhook-id": event}).close()
+            """,
+            BROKER_URL=redis.url(),
+        )
+        words = "celery --app with_celery worker --concurrency 1 --without-mingle --without-gossip"
+        with unedited.serving(words, environment(BROKER_URL=redis.url()), folder):
+            servers.wait_until(lambda: len(service.effects) == 4, "the tasks")
+    truth = Counter(json.loads(body)["to"] for _, body in service.effects)
+    [found] = analyze(folder / "journal").findings
+    assert truth == {"ann": 1, "bob": 1, "eve": 2}
+    assert found.code == "possible_duplicate_write" and "'m2 > reply 1'" in found.message
+
+
+@pytest.mark.parametrize("server", [UVICORN, f"{GUNICORN} -k uvicorn.workers.UvicornWorker"])
+def test_sigterm_loses_no_batch_of_a_server(server, service, folder, environment):
+    env = environment(AGENTIDEM_JOURNAL="", **IN_ONE_BATCH)
+    with unedited.serving(f"{server} with_django:asgi", env, folder) as client:
+        for _ in range(2):
+            unedited.deliver(client, "/hook", "evt_1").raise_for_status()
+    assert (folder / "server.log").read_text().count('"name": "POST /replies"') == 2
+
+
+def test_sigterm_loses_no_batch_of_a_script_and_still_ends_it(service, folder, environment):
+    source = "import os, time, work; work.post('/a', {}); os.kill(os.getpid(), 15); time.sleep(60)"
+    words = [unedited.BIN / "opentelemetry-instrument", unedited.BIN / "python", "-c", source]
+    env = environment(AGENTIDEM_JOURNAL="", **IN_ONE_BATCH)
+    done = subprocess.run(words, env=env, cwd=folder, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.count('"name": "POST /a"')) == (-15, len(service.effects))
+    assert service.effects
 
 
 DELIVER_TO_FLASK = """

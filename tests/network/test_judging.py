@@ -312,3 +312,20 @@ httpx.post("{service.url}/refunds", json={{"charge": "c"}})
 """
     assert python("-c", source).returncode == 9
     assert codes(analyze(journal)) == ["possible_duplicate_write"]
+
+
+@pytest.mark.parametrize(
+    ("events", "rules", "expected"),
+    [
+        (["m1", "m2"], [], "possible_duplicate_write"),
+        (["m1", "m2"], ["POST /refunds"], "duplicate_write"),
+        (["m1", "m2", "m2"], [], "duplicate_write"),
+        (["m1", None], [], "duplicate_write"),
+    ],
+)
+def test_two_events_may_mean_the_same_request(service, post, spans, events, rules, expected):
+    for event in events:
+        with invocation(delivery_id=event):
+            post()
+    assert len(service.effects) == len(events)
+    assert codes(analyze(spans(), write=rules)) == [expected]

@@ -11,10 +11,10 @@ from operator import attrgetter
 from agentidem_otel import attributes as attr
 
 from ..durations import spell
-from ..model.records import Record, Settings
+from ..model.records import Record, Settings, given_delivery_id
 from .effects import BY_IDEMPOTENCE, BY_KEY, BY_METHOD, is_live
 from .findings import plural, rule_for
-from .grouping import LogicalWrite, given_delivery_id, group_by
+from .grouping import LogicalWrite, group_by
 from .trust import sure_lifetime_of
 
 _MAX_NAMED = 5

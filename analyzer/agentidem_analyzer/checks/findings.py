@@ -194,7 +194,7 @@ def _how_to_set_an_identity(write: Record) -> str:
         if not write.key:
             return (
                 f"{note} --write {rule}. These spans hold no body, so give that rule to "
-                "instrument_clients(write=...) too, and export again."
+                "the app too, in agentidem.toml or instrument_clients(write=...), and export again."
             )
         return (
             "The requests were compared by their whole content. If each write has its own key, "

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 from agentidem_otel import attributes as attr
 from agentidem_otel.catalogue.spelling import merge_currencies
 
-from ..model.records import Record, Settings
+from ..model.records import Record, Settings, given_delivery_id
 from .effects import Bounds, Effect, count_effects, is_live, with_own_errors_in_doubt
 from .probes import Disagreement, apply_probes
 from .sends import with_sends
@@ -78,11 +78,6 @@ def write_key(
 def scope_of(record: Record) -> str:
     """The delivery that a `scope="invocation"` write belongs to. Empty means everywhere."""
     return (record.delivery_id or _enclosing_work(record)) if record.per_invocation else ""
-
-
-def given_delivery_id(record: Record) -> str:
-    """The delivery id that the agent gave. One that the suite made up names no message."""
-    return "" if record.delivery_id.startswith(attr.SUITE_DELIVERY_PREFIX) else record.delivery_id
 
 
 def needs_delivery_id(record: Record) -> bool:

@@ -1,15 +1,17 @@
-"""A tool's call that returned, and when that is no proof of an effect.
+"""A call that returned, and when that is no proof of an effect.
 
 - The client hooks saw the tool write at other times, and not in this call. It may have found its
   work done, or have written in a way that they do not see. Of a tool that they never saw write they
   say nothing, so there the user's rule stands.
 - Its rule is only a guess, so the tool may change nothing, and the calls may be different writes.
   A repeat is then certain only if the same request, or the same call, plainly made two things.
+- Nothing but a guess marks it, and the same was done for another event. Two events may well be
+  answered in the same words.
 
-Either way the call stays a possible effect.
+In each case the call stays a possible effect.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 
@@ -17,11 +19,12 @@ from agentidem_otel import attributes as attr
 from agentidem_otel.catalogue.rules import ToolRule, find, parsed, paths_in, words_in
 
 from ..dialects import client_spans, requests
-from ..model.records import Record
+from ..model.records import Record, given_delivery_id
 from .effects import Effect
 
 SENT_NO_WRITE = "sent no write"
 GUESSED = "guessed"
+ANOTHER_EVENT = "another event"
 
 
 def was_seen_writing(call: Record) -> bool:
@@ -53,6 +56,21 @@ class KnownTools:
             proven = _proven_under_a_guess(confirmed, calls, rule) or set(confirmed[:1])
             for effect in set(confirmed) - proven:
                 effect.confirmed, effect.doubt = False, GUESSED
+        if (rule and rule.guess) or all(map(_is_a_bare_request, calls)):
+            _doubt_those_of_other_events([each for each in effects if each.confirmed])
+
+
+def _is_a_bare_request(call: Record) -> bool:
+    return call.layer == requests.LAYER and not requests.facts_of(call).rule
+
+
+def _doubt_those_of_other_events(effects: list[Effect]) -> None:
+    """The event with the most effects keeps them. One with no delivery id may be of any."""
+    events = [given_delivery_id(each.attempts[0]) for each in effects]
+    for kept, _ in Counter(filter(None, events)).most_common(1):
+        for effect, event in zip(effects, events, strict=True):
+            if event not in (kept, ""):
+                effect.confirmed, effect.doubt = False, ANOTHER_EVENT
 
 
 def _is_a_tools(attempt: Record) -> bool:

@@ -121,15 +121,19 @@ class Context:
 
 
 def request_context(
-    marked_writes: set[str], settings: Settings, ruled_tools: Set[str] = frozenset()
+    marked_writes: set[str],
+    settings: Settings,
+    ruled_tools: Set[str] = frozenset(),
+    guessed: Set[str] = frozenset(),
 ) -> RequestContext:
     judges = settings.judge_requests
     marked = frozenset(marked_writes | ruled_tools)
+    # An agent that marks only its alerts has not said where its effects are. Nor has a guess.
+    marks_no_effect = all(map(settings.is_harmless, marked - guessed))
     return RequestContext(
         marked_writes=marked,
         ruled_tools=frozenset(ruled_tools),
-        # An agent that marks only its alerts has not said where its effects are.
-        judges_unmarked=all(map(settings.is_harmless, marked)) if judges is None else judges,
+        judges_unmarked=marks_no_effect if judges is None else judges,
     )
 
 
@@ -141,6 +145,7 @@ def context_of(totals: Totals, settings: Settings, rules: Mapping[str, ToolRule]
         for name in rules.keys() & tools
         if tools[name].dialects and rules[name].kind == "write"
     }
+    guessed = {name for name, rule in rules.items() if rule.guess}
     return Context(
         settings=settings,
         edges=Edges(first=first, last=last, grace=settings.grace),
@@ -148,7 +153,7 @@ def context_of(totals: Totals, settings: Settings, rules: Mapping[str, ToolRule]
             rules=rules,
             layers_with_results=frozenset(totals.layers_with_results | ALWAYS_RECORD_RESULTS),
             tools_with_own_spans=frozenset(name for name in tools if tools[name].own_records),
-            requests=request_context(totals.input.marked_writes, settings, ruled_tools),
+            requests=request_context(totals.input.marked_writes, settings, ruled_tools, guessed),
         ),
         tools_with_partial_identity=frozenset(
             name for name in rules.keys() & tools if has_partial_identity(rules[name], tools[name])

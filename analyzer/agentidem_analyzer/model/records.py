@@ -10,6 +10,7 @@ from typing import Any, Final, Literal
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from agentidem_otel import attributes as attr
 from agentidem_otel.catalogue.lookup import Catalogue
 
 # The kinds of record that are not attempts. An attempt's kind is READ, WRITE, COMMIT or REQUEST.
@@ -238,6 +239,11 @@ class Record(Struct, gc=False, array_like=True, omit_defaults=True, kw_only=True
             effect_hash="",
             replayed=False,
         )
+
+
+def given_delivery_id(record: Record) -> str:
+    """The delivery id that the agent gave. One that the suite made up names no message."""
+    return "" if record.delivery_id.startswith(attr.SUITE_DELIVERY_PREFIX) else record.delivery_id
 
 
 Execution = Literal["succeeded", "failed", "crashed"]

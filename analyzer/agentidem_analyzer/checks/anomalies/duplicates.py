@@ -8,7 +8,7 @@ from agentidem_otel import attributes as attr
 from ...dialects.client_spans import LAYER as CLIENT_LAYER
 from ...dialects.requests import LAYER as REQUEST_LAYER
 from ...dialects.requests import facts_of
-from ...model.records import Record, Settings
+from ...model.records import Record, Settings, given_delivery_id
 from ...model.report import Finding
 from ..advice import with_a_key
 from ..effects import (
@@ -24,8 +24,8 @@ from ..effects import (
     unproven_repeat,
 )
 from ..findings import finding, label, plural
-from ..grouping import LogicalWrite, given_delivery_id, group_by, logical_writes, scope_of
-from ..tool_calls import GUESSED, SENT_NO_WRITE
+from ..grouping import LogicalWrite, group_by, logical_writes, scope_of
+from ..tool_calls import ANOTHER_EVENT, GUESSED, SENT_NO_WRITE
 from .causes import DECLARE_IT, EXPLANATIONS, KEY_EXPIRED, cause_of, unproven_key
 from .requests import why_unproven
 
@@ -46,6 +46,10 @@ _DOUBTS = {
     GUESSED: (
         "Its rule is only a guess.",
         "Check the rule's kind and identity in the config, and then delete its guess = true.",
+    ),
+    ANOTHER_EVENT: (
+        "But the attempts were made for different events.",
+        "If two events may each mean it, name it with --harmless. If never, with --write.",
     ),
 }
 

@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from agentidem_otel import attributes as attr
 from agentidem_otel.catalogue.spelling import loose, merge_currencies
 
-from ...model.records import Record, Settings
+from ...model.records import Record, Settings, given_delivery_id
 from ...model.report import Finding
 from ...model.volatile import without_volatile
 from ..effects import ids_differ, is_live
 from ..findings import finding, has_default_identity, label
-from ..grouping import content_among, given_delivery_id, scope_of, write_key
+from ..grouping import content_among, scope_of, write_key
 
 _MAX_OWNERS_COMPARED = 16  # keeps the work on a hot key linear
 

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from agentidem_otel import attributes as attr
 
 from ...dialects.requests import as_a_write, writes
-from ...model.records import Record, Settings
+from ...model.records import Record, Settings, given_delivery_id
 from ...model.report import Finding
 from ...model.resends import in_order
 from .. import assumptions
@@ -32,7 +32,7 @@ from ..effects import (
     with_own_errors_in_doubt,
 )
 from ..findings import finding, has_default_identity, label, plural
-from ..grouping import across_scopes, by_window, content_among, given_delivery_id, group_by
+from ..grouping import across_scopes, by_window, content_among, group_by
 from ..sends import with_sends
 from ..trust import FOR_EVER
 from .causes import EXPLANATIONS

@@ -26,11 +26,11 @@ from ...checks.findings import (
     report_record,
     rule_for,
 )
-from ...checks.grouping import given_delivery_id, group_by
+from ...checks.grouping import group_by
 from ...checks.sends import with_sends
 from ...dialects.requests import LAYER as REQUEST_LAYER
 from ...dialects.requests import writes
-from ...model.records import Record, Settings
+from ...model.records import Record, Settings, given_delivery_id
 from ...model.report import CaseResult, Finding
 from ...model.volatile import without_volatile
 from .comparison import COUNT, IDENTITY, Effect, Expected, compare, expected_from, flat

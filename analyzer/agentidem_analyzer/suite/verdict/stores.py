@@ -15,9 +15,9 @@ from agentidem_otel.contract.masking import mask_text
 from ...checks.anomalies.causes import EXPLANATIONS
 from ...checks.effects import Bounds, is_live
 from ...checks.findings import finding, plural
-from ...checks.grouping import given_delivery_id, group_by
+from ...checks.grouping import group_by
 from ...dialects.requests import facts_of, is_at_a_store, is_over_stdio
-from ...model.records import Record, Settings
+from ...model.records import Record, Settings, given_delivery_id
 from ...model.report import Finding, Held
 from ...model.volatile import without_volatile
 from ...targets.runs import Ending, RunRecord

@@ -6,7 +6,12 @@ from fastapi.responses import StreamingResponse
 from starlette.middleware.wsgi import WSGIMiddleware
 from with_flask import app as flask_app
 
-api, tasks = FastAPI(), []
+api, tasks, workers, inbox = FastAPI(), [], [], asyncio.Queue()
+
+
+async def serve():
+    while True:
+        await asyncio.to_thread(work.reply_later, await inbox.get())
 
 
 @api.get("/health")
@@ -23,6 +28,10 @@ async def hook(request: Request, background: BackgroundTasks, how: str = ""):
         background.add_task(work.reply_later, body)
     elif how == "task":
         tasks.append(asyncio.create_task(asyncio.to_thread(work.reply_later, body)))
+    elif how == "inbox":
+        if not workers:
+            workers.append(asyncio.create_task(serve()))
+        await inbox.put(body)
     else:
         work.start(how, body)
     return len(body)

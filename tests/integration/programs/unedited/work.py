@@ -2,6 +2,7 @@
 
 import json
 import os
+import queue
 import signal
 import threading
 import urllib.request
@@ -30,11 +31,23 @@ def reply_later(body):
     reply_to(body)
 
 
+def serve():
+    while True:
+        reply_later(jobs.get())
+
+
+jobs, worker = queue.Queue(), threading.Thread(target=serve, daemon=True)
+
+
 def start(how, body):
     if how == "thread":
         threading.Thread(target=reply_later, args=[body]).start()
     elif how == "pool":
         pool.submit(reply_later, body)
+    elif how == "queue":
+        if not worker.is_alive():  # so the first delivery starts what serves them all
+            worker.start()
+        jobs.put(body)
     elif how == "kill":
         post("/kill", {"process": os.getpid(), "signal": signal.SIGKILL})
     else:
