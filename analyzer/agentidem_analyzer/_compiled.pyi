@@ -25,12 +25,15 @@ class Decoder:
     def read_json(self, input: bytes) -> tuple[int, Leftovers] | None: ...
     def read_protobuf(self, input: bytes) -> tuple[int, Leftovers] | None: ...
     def read_lines(self, input: bytes, start: int) -> tuple[int, int, int, Leftovers]: ...
+    def offer_piece(self, given: tuple[Any, ...]) -> bool: ...
+    def offer_link(self, given: tuple[Any, ...]) -> bool: ...
     def finish(self) -> _Mapped: ...
 
 class _Traces(TypedDict):
     records: list[_Fields]
     layered: list[_Fields]
-    taken: list[str]
+    encoded: list[bytes]
+    client_spans: list[bytes]
     plans: list[tuple[Plan, int]]
     parents: dict[str, dict[str, str]]
     labelled: dict[str, list[_Fields]]
@@ -65,7 +68,6 @@ def sift_traces(
     *,
     wanted: Set[str] | None,
     partitions: int,
-    offered: list[Any] = ...,
     plan_of: Callable[..., Plan | None] | None = None,
     **rows: list[bytes],
 ) -> _Traces: ...

@@ -14,7 +14,9 @@ from agentidem_otel import attributes as attr
 from ..checks.anomalies.ledger import LedgerKey, SequenceRange
 from ..checks.totals import Totals
 from ..dialects import client_spans, context, contract, tools, unknown
+from ..dialects.context import Labelled
 from ..dialects.frameworks import openinference
+from ..dialects.services import Services
 from ..dialects.survey import ToolSeen
 from ..model.records import Record
 from ..readers.formats import otlp_json, otlp_protobuf
@@ -26,8 +28,10 @@ from .rows import (
     ONE_FOR_EACH_GROUP,
     Outbox,
     Stage,
+    decode_record,
 )
 from .sifting import layered_record, unpack
+from .units import piece_of
 
 if TYPE_CHECKING:
     from .._compiled import Decoder
@@ -107,6 +111,31 @@ def decoder_for(job: Job, sort_of: Callable[[Record], tuple[bytes | None, bool]]
             sort_of=lambda fields: sort_of(layered_record(fields)),
         )
     )
+
+
+class PackingOutbox(Outbox):
+    """It has the decoder pack the rows of traces, so that those can be set aside with its own."""
+
+    def __init__(self, job: Job, decoder: "Decoder") -> None:
+        super().__init__(job.partitions)
+        self._decoder = decoder
+        self._piece_of = partial(piece_of, services=Services(job.settings), rules=job.tool_rules)
+
+    def send_to_trace(self, record: Record) -> None:
+        piece = self._piece_of(record) if record.layer or record.request else None
+        if piece is None or not self._decoder.offer_piece(piece):
+            super().send_to_trace(decode_record(piece[-1]) if piece else record)
+
+    def send_client_span(self, record: Record) -> None:
+        if not self._decoder.offer_piece(self._piece_of(record)):
+            super().send_client_span(record)
+
+    def send_link(
+        self, trace_id: str, span_id: str, parent_id: str, labelled: Labelled | None
+    ) -> None:
+        labels = labelled and (labelled.start, labelled.end, list(labelled.values.items()))
+        if not self._decoder.offer_link(((trace_id, span_id, parent_id), labels)):
+            super().send_link(trace_id, span_id, parent_id, labelled)
 
 
 def _origin_of(resource: bytes, is_json: bool) -> Origin | None:

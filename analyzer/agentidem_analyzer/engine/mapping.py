@@ -24,12 +24,14 @@ from ..readers.framing.splits import Split
 from ..readers.read_state import ReadState
 from . import decoding, units
 from .job import Job, Summary
-from .rows import Outbox
+from .rows import ONE_FOR_EACH_GROUP, Outbox
 
 
 def map_splits(job: Job, task: list[Split]) -> tuple[Summary, Outbox]:
     mapper = _Mapper(job)
     decoder = decoding.decoder_for(job, mapper.sort_of) if job.compiled else None
+    if decoder and job.partitions != ONE_FOR_EACH_GROUP and not job.needs_histories:
+        mapper.outbox = decoding.PackingOutbox(job, decoder)
     dense = False
     for split in task:
         state = ReadState(job.prefilter, dense=dense, decoder=decoder)
@@ -54,7 +56,7 @@ class _Mapper:
     def __init__(self, job: Job) -> None:
         self.summary = Summary()
         self._job = job
-        self._outbox = Outbox(job.partitions)
+        self.outbox = Outbox(job.partitions)
         # By ledger and run: each write's sequence number and start.
         self._ledgers: defaultdict[tuple[str, str], list[tuple[int, int]]] = defaultdict(list)
         self._request_rules = job.request_rules
@@ -74,7 +76,7 @@ class _Mapper:
         )
 
     def add(self, spans: list[Span]) -> None:
-        outbox, seen = self._outbox, self.summary.totals.input
+        outbox, seen = self.outbox, self.summary.totals.input
         if self._job.settings.grace:
             seen.note_end_times([span.end for span in spans if span.end])
         times: list[int] = []
@@ -89,12 +91,9 @@ class _Mapper:
                     outbox.for_trace(row.trace_id).seals.append(row)
             else:
                 row = self._add_client_span(span)
-            if labelled := context.labelled(span, context_names):
-                outbox.for_trace(span.trace_id).labelled.setdefault(span.trace_id, []).append(
-                    labelled
-                )
+            labelled = context.labelled(span, context_names)
             if labelled or self._keeps_parents or type(row) is Seal:
-                outbox.note_parent(span.trace_id, span.span_id, span.parent_id)
+                outbox.send_link(span.trace_id, span.span_id, span.parent_id, labelled)
             if has_rules:
                 row = self._add_for_tool_rules(span, row)
             if row is not None:
@@ -117,7 +116,7 @@ class _Mapper:
                 and (index := contract.index_of_plain_read(span)) is not None
             ):
                 trace_id = span.trace_id
-                invocation = self._outbox.for_invocation(
+                invocation = self.outbox.for_invocation(
                     attributes[attr.INVOCATION_ID], trace_id, ""
                 )
                 invocation.members.append(Member(trace_id, span.span_id, span.start, index))
@@ -130,9 +129,9 @@ class _Mapper:
         if record.request:
             self._add_request(record)
             return
-        self._outbox.invocation_of(record).members.append(member_of(record))
+        self.outbox.invocation_of(record).members.append(member_of(record))
         if self._keeps_reads or record.layer or is_about_a_write(record):
-            self._outbox.send_to_trace(record)
+            self.outbox.send_to_trace(record)
             if record.kind == attr.WRITE:
                 if not record.harmless:
                     self.summary.totals.input.marked_writes.add(record.name)
@@ -150,7 +149,7 @@ class _Mapper:
             return None
         if request.key_basis and request.key_lifetime is None:
             request.key_lifetime = self._job.settings.given_key_lifetime
-        self._outbox.for_trace(request.trace_id).client_spans.append(request)
+        self.outbox.send_client_span(request)
         if requests.facts_of(request).rule:
             self._tools[request.name].requests += 1
         return request
@@ -160,11 +159,11 @@ class _Mapper:
         if requests.is_at_a_store(request):
             return
         if facts.index is not None:
-            self._outbox.invocation_of(request).requests.append(member_of(request))
+            self.outbox.invocation_of(request).requests.append(member_of(request))
         self._note_in_ledger(request)
         self._describe(request)
         if facts.kind != attr.READ or facts.in_operation:
-            self._outbox.send_to_trace(request)
+            self.outbox.send_to_trace(request)
 
     def _describe(self, request: Record) -> None:
         self._services.correct_kind(request, requests.facts_of(request))
@@ -200,7 +199,7 @@ class _Mapper:
                 self.summary.totals.layers_with_results.add(layer)
             if self._may_have_a_rule(tool.name):
                 row = tools.as_record(span, layer, tool)
-                self._outbox.send_to_trace(row)
+                self.outbox.send_to_trace(row)
         elif openinference.CREW in span.attributes:
             for name in openinference.tools_of_a_crew(span) & self._job.tool_rules.keys():
                 self._tools[name].crews += 1
@@ -225,4 +224,4 @@ class _Mapper:
         for key, writes in self._ledgers.items():
             self.summary.totals.input.ledgers[LedgerKey(*key)] = list(ranges_of(writes))
         self.summary.totals.tools = dict(self._tools)
-        return self.summary, self._outbox
+        return self.summary, self.outbox

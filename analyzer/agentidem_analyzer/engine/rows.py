@@ -70,6 +70,7 @@ class Trace(Struct, gc=False):
 
     encoded: list[Raw] = []
     records: list[Record] = []
+    client_spans: list[Record] = []
     parents: dict[str, str] = {}
     labelled: list[Labelled] = []
     seals: list[Seal] = []
@@ -175,6 +176,17 @@ class Outbox:
             records = self.for_trace(record.trace_id).records[record.trace_id] = []
             self._open_traces[record.trace_id] = records
         records.append(_as_bytes(record))
+
+    def send_client_span(self, record: Record) -> None:
+        self.for_trace(record.trace_id).client_spans.append(record)
+
+    def send_link(
+        self, trace_id: str, span_id: str, parent_id: str, labelled: Labelled | None
+    ) -> None:
+        """A span's place in its trace."""
+        if labelled:
+            self.for_trace(trace_id).labelled.setdefault(trace_id, []).append(labelled)
+        self.note_parent(trace_id, span_id, parent_id)
 
     def note_parent(self, trace_id: str, span_id: str, parent_id: str) -> None:
         parents = self.for_trace(trace_id).parents.setdefault(trace_id, {})

@@ -24,7 +24,6 @@ from . import units
 from .compiled import require
 from .job import Job
 from .rows import (
-    ONE_FOR_EACH_GROUP,
     InvocationRows,
     Outbox,
     Partition,
@@ -48,7 +47,7 @@ def unpack(
     """As Python's own rows, for a caller that keeps every group."""
     from .._compiled import sift_invocations, sift_traces
 
-    handed = sift_traces(wanted=None, partitions=1, offered=[], plan_of=None, **traces)
+    handed = sift_traces(wanted=None, partitions=1, plan_of=None, **traces)
     for record in _all_records(handed):
         outbox.send_to_trace(record)
     for seal in (Seal(**each) for each in handed["seals"]):
@@ -74,14 +73,9 @@ def sift_traces(
     totals: Totals,
     outbox: Outbox,
 ) -> None:
-    """Leave in `traces` those that are not plain, each with its packed rows."""
-    packed = _packed_in(parts)
-    may_offer = job.compiled and job.partitions != ONE_FOR_EACH_GROUP and not job.needs_histories
-    offers = {x: units.offer(x, trace, stage) for x, trace in traces.items()} if may_offer else {}
-    offered = list(filter(None, offers.values()))
-    if not packed and not offered:
+    """Add to `traces` their packed rows, and any other trace that is not plain."""
+    if not (packed := _packed_in(parts)):
         return
-    require()
     from .._compiled import sift_traces
 
     def plan_of(sort: bytes, example: bytes, *about: Any) -> units.Plan | None:
@@ -92,12 +86,8 @@ def sift_traces(
             plan = job.plans[sort] = units.plan_for(_unit(example), about[0], about[1], stage)
         return plan
 
-    wanted = None if job.needs_histories else {x for x in traces if not offers.get(x)}
-    sifted = sift_traces(
-        wanted=wanted, partitions=job.partitions, offered=offered, plan_of=plan_of, **packed
-    )
-    for trace_id in sifted["taken"]:
-        del traces[trace_id]
+    wanted = None if job.needs_histories else set(traces)
+    sifted = sift_traces(wanted=wanted, partitions=job.partitions, plan_of=plan_of, **packed)
     units.add_up(sifted["plans"], totals)
     outbox.add_packed(Stage.INVOCATIONS, sifted["invocations"])
     outbox.add_packed(Stage.KEYS, sifted["keys"])
@@ -105,6 +95,8 @@ def sift_traces(
     note_writes(_records(sifted["examples"]), job.settings, totals)
     for record in _all_records(sifted):
         traces[record.trace_id].records.append(record)
+    for record in map(decode_record, sifted["client_spans"]):
+        traces[record.trace_id].client_spans.append(record)
     for seal in (Seal(**each) for each in sifted["seals"]):
         traces[seal.trace_id].seals.append(seal)
     for trace_id, parents in sifted["parents"].items():
@@ -278,7 +270,8 @@ def _packed_in(
 
 
 def _all_records(handed: "_Traces") -> list[Record]:
-    return [*_records(handed["records"]), *map(layered_record, handed["layered"])]
+    layered = [*map(layered_record, handed["layered"]), *map(decode_record, handed["encoded"])]
+    return _records(handed["records"]) + layered
 
 
 def layered_record(fields: dict[str, Any]) -> Record:

@@ -2,11 +2,10 @@
 
 from collections import defaultdict
 from itertools import zip_longest
-from operator import attrgetter
 
 from agentidem_otel import attributes as attr
 
-from ..checks.grouping import group_by, is_about_a_write, needs_delivery_id
+from ..checks.grouping import is_about_a_write, needs_delivery_id
 from ..checks.invocation import member_of
 from ..checks.totals import Context, Totals
 from ..checks.trust import keyed_sends_in, replays_among
@@ -35,10 +34,8 @@ def traces_in(parts: list[TraceRows]) -> defaultdict[str, Trace]:
             traces[trace_id].labelled += labelled
         for seal in part.seals:
             traces[seal.trace_id].seals.append(seal)
-    of_clients = (span for part in parts for span in part.client_spans)
-    for trace_id, spans in group_by(of_clients, attrgetter("trace_id")).items():
-        if client_sends.could_matter(spans):
-            traces[trace_id].records += spans
+        for span in part.client_spans:
+            traces[span.trace_id].client_spans.append(span)
     return traces
 
 
@@ -54,6 +51,8 @@ class TraceStage:
     ) -> list[Record]:
         """Also returns the attempts. With `layers`, it is only a part of a trace that has those."""
         records = as_read = [*map(decode_record, trace.encoded), *trace.records]
+        if trace.client_spans and client_sends.could_matter(trace.client_spans):
+            records += trace.client_spans
         if trace.labelled:
             records = with_context(records, trace.labelled, trace.parents)
         if layers or any(record.layer or record.request for record in records):

@@ -27,6 +27,7 @@ from ..checks.totals import Counted, Totals
 from ..dialects import client_sends, client_spans, tools
 from ..dialects.ancestry import Ancestry
 from ..dialects.folding import Layers
+from ..dialects.services import Services
 from ..dialects.survey import fields_of
 from ..model.records import Record, RequestFacts
 from ..model.resends import in_order
@@ -63,6 +64,7 @@ _OF_A_REQUEST = _Fields(
     left_out="index",
 )
 _BY_A_RULE = (attr.IDENTITY_HASH, attr.LOOSE_HASH, attr.KEY_HASH)
+_NO_HASHES = ("",) * len(_BY_A_RULE)
 
 
 def sort_of(record: Record, *more: object) -> bytes:
@@ -71,37 +73,28 @@ def sort_of(record: Record, *more: object) -> bytes:
     return _encode((_OF_A_RECORD.of(record), facts, more))
 
 
-def offer(trace_id: str, trace: Trace, stage: TraceStage) -> tuple[Any, ...] | None:
-    """Python's own rows of a trace, as `compiled/src/offered.rs` takes them; or None to keep it."""
-    records = [*map(decode_record, trace.encoded), *trace.records]
-    if trace.seals or not all(each.layer or each.request for each in records):
-        return None
-    encoded = [*map(bytes, trace.encoded), *map(_encode, trace.records)]
-    stage.services.describe(records)
-    rules = stage.context.tools.rules
-    pieces = [_piece(*each, rules) for each in zip(records, encoded, strict=True)]
-    labelled = [(x.span_id, x.start, x.end, list(x.values.items())) for x in trace.labelled]
-    return trace_id, pieces, list(trace.parents.items()), labelled
-
-
-def _piece(record: Record, encoded: bytes, rules: Mapping[str, ToolRule]) -> tuple[Any, ...]:
-    facts, rule = record.request, None if record.kind else rules.get(record.name)
+def piece_of(record: Record, services: Services, rules: Mapping[str, ToolRule]) -> tuple[Any, ...]:
+    """A request or a layer that Python has read, as `compiled/src/offered.rs` takes it."""
+    encoded, facts = _encode(record), record.request
+    rule = None if record.kind else rules.get(record.name)
     if rule and rule.kind == "write":
         described = tools.described_by(rule, record)
-        hashes = [described.get(each, "") for each in _BY_A_RULE]
         made = described.get(attr.EFFECT_ID)
-        hashes.append(digest(made) if made else "")
+        hashes = [*map(described.get, _BY_A_RULE, _NO_HASHES), digest(made) if made else ""]
         is_hidden = made and attr.is_scrubbed(made)
         sort = sort_of(record, list(described), is_hidden, fields_of(record, rule))
     else:
         hashes = [record.identity_hash, record.key_hash, record.effect_hash]
         hashes += record.loose_hash, record.exact_hash
-        hashes += (facts.address, *facts.recipient_hashes) if facts else ()
+        hashes += (*facts.recipient_hashes, facts.address) if facts else ()
+        if facts and not record.foreign:
+            services.describe([record])
         sort = sort_of(record)
+    matters_alone = record.layer != client_spans.LAYER or client_sends.could_matter([record])
     return (
-        (record.span_id, record.parent_id),
+        (record.trace_id, record.span_id, record.parent_id),
         (record.start, record.end, record.index or 0, record.pending),
-        (3 if facts else 1) + record.foreign,  # as `Part` in Rust has them
+        ((3 if facts else 1) + record.foreign, matters_alone),  # as `Part` in Rust has them
         sort,
         hashes,
         (record.ledger_id, record.delivery_id, record.invocation_id),
@@ -127,8 +120,9 @@ class Plan(NamedTuple):
     keys: list[int]
     # The same for the writes stage, each with how many writes it counts there.
     writes: list[tuple[int, int]]
-    # The places of the records under whose delivery ids it has rows.
-    deliveries: list[int]
+    # The places of the records under whose delivery ids it has rows, each with the name of every
+    # write there, and the place of its identity.
+    deliveries: list[tuple[int, list[tuple[str, int]]]]
     # Those of the tool spans that are members of their trace, and whether each is an operation.
     members: list[tuple[int, bool]]
     counted: Counted
@@ -172,7 +166,9 @@ def plan_for(
                 plan.writes.append((hashes.index(str(place)), len(rows.by_identity.hashes)))
             if rows.by_delivery:
                 [delivery] = {(x.delivery_id, x.delivery) for x in rows.by_delivery}
-                plan.deliveries.append(delivered.index(delivery))
+                writes = [decode_record(each.record) for each in rows.by_delivery]
+                calls = [(each.name, hashes.index(each.identity_hash)) for each in writes]
+                plan.deliveries.append((delivered.index(delivery), calls))
     except ValueError:  # it has a row under something that no record had, or under two deliveries
         return None
     return plan

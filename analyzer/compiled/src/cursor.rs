@@ -34,9 +34,11 @@ impl<'a> Cursor<'a> {
     /// Steps over this byte, if it is the next.
     #[inline(always)]
     pub fn take(&mut self, byte: u8) -> bool {
-        let is_next = self.peek() == Some(byte);
-        self.at += usize::from(is_next);
-        is_next
+        if self.text.as_bytes().get(self.at) == Some(&byte) || self.peek() == Some(byte) {
+            self.at += 1;
+            return true;
+        }
+        false
     }
 
     /// After an item of an object or an array that ends with `closer`: whether another follows.

@@ -10,6 +10,7 @@ use pyo3::types::PyBytes;
 use crate::contract::Origin;
 use crate::document::Document;
 use crate::mapper::{Mapped, Mapper};
+use crate::offered::{GivenLink, GivenPiece};
 use crate::{json, protobuf};
 
 /// The spans that are left for Python, each after the `Origin` that Python made of its resource.
@@ -100,6 +101,17 @@ impl Decoder {
             (rest, lines, spans, leftovers) = (after, lines + 1, spans + count, left);
         }
         Ok((input.len() - rest.len(), lines, spans, leftovers))
+    }
+
+    /// These two are false if Python must keep the row.
+    fn offer_piece(&mut self, given: GivenPiece) -> PyResult<bool> {
+        let Some(row) = given.row() else { return Ok(false) };
+        self.mapper.offered.put(&row.trace_id.hex(), &row).map(|()| true)
+    }
+
+    fn offer_link(&mut self, given: GivenLink) -> PyResult<bool> {
+        let Some(row) = given.row() else { return Ok(false) };
+        self.mapper.links.put(&row.trace_id.hex(), &row).map(|()| true)
     }
 
     fn finish<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {

@@ -54,7 +54,8 @@ pub struct Mapper {
     buffer: Vec<u8>,
     records: Outbox,
     layered: Outbox,
-    links: Outbox,
+    pub offered: Outbox,
+    pub links: Outbox,
     members: Outbox,
     seals: Outbox,
     /// The tool spans inside an invocation take its delivery id.
@@ -79,6 +80,7 @@ impl Mapper {
             buffer: Vec::new(),
             layered: Outbox::new(settings.partitions),
             records: Outbox::new(settings.partitions),
+            offered: Outbox::new(settings.partitions),
             links: Outbox::new(settings.partitions),
             members: Outbox::new(settings.partitions),
             seals: Outbox::new(settings.partitions),
@@ -333,6 +335,7 @@ impl<'a, 'py> Mapped<'a, 'py> {
             traces: [
                 ("records", mapper.records.packed(py)),
                 ("layered", mapper.layered.packed(py)),
+                ("offered", mapper.offered.packed(py)),
                 ("links", mapper.links.packed(py)),
                 ("seals", mapper.seals_of_traces.packed(py)),
             ]

@@ -5,8 +5,8 @@ use foldhash::{HashMap, HashSet};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
-use crate::rows::{Bytes, Delivered, Digest, Hashed, unpack};
-use crate::units::HashedUnit;
+use crate::rows::{Delivered, Digest, Hashed, unpack};
+use crate::units::{DeliveredUnit, HashedUnit};
 use crate::writes::{digests, with_several};
 
 #[derive(Default, IntoPyObject)]
@@ -44,13 +44,19 @@ pub fn sift_units<'py>(
             met.by_hash.push((row.hash, row.unit.0));
         }
     }
-    let units: Vec<(&str, &str, Bytes)> = unpack(&delivered_units)?;
+    let units: Vec<DeliveredUnit> = unpack(&delivered_units)?;
     let records: Vec<Delivered> = unpack(&by_delivery)?;
-    let of_units = units.iter().map(|&(id, delivery, _)| (id, delivery));
+    let of_units = units.iter().map(|row| (row.delivery_id, row.delivery));
     let of_records = records.iter().map(|row| (row.delivery_id, row.delivery));
-    let of_python = deliveries.iter().map(|(id, delivery)| (&**id, &**delivery));
-    let ids = with_several(of_units.chain(of_records).chain(of_python));
-    let handed = units.iter().filter(|(id, ..)| ids.contains(id));
-    met.by_delivery = handed.map(|&(id, _, unit)| (id, unit.0)).collect();
+    let others = of_records.chain(deliveries.iter().map(|(id, delivery)| (&**id, &**delivery)));
+    let ids = with_several(of_units.chain(others.clone()));
+    let again = || units.iter().filter(|row| ids.contains(row.delivery_id));
+    // As in `sift_writes`, a call can be doubted only if its name came with several identities.
+    let calls = again().flat_map(|row| row.calls.iter().map(|x| ((row.delivery_id, x.0), x.1)));
+    let varied = with_several(calls).into_iter().map(|(id, _)| id);
+    let doubted: HashSet<_> =
+        others.map(|(id, _)| id).filter(|id| ids.contains(id)).chain(varied).collect();
+    let handed = again().filter(|row| doubted.contains(row.delivery_id));
+    met.by_delivery = handed.map(|row| (row.delivery_id, row.unit.0)).collect();
     met.into_pyobject(py).map(Bound::into_any)
 }

@@ -1,92 +1,124 @@
-//! The rows that Python has made of a trace, and offers so that the trace can be set aside whole.
+//! The rows that Python makes of the spans left for it, and offers for packing. Its traces can then
+//! be set aside too.
 
+use foldhash::HashSet;
 use pyo3::prelude::*;
 use pyo3::pybacked::{PyBackedBytes, PyBackedStr};
+use serde::{Deserialize, Serialize};
 
 use crate::rows::{Bytes, Digest, Labelled, Link, SpanId, TraceId, from_hex};
 use crate::units::{Body, Part, Piece, Pieces};
 
-/// `offer` in `engine/units.py` makes these.
-#[derive(FromPyObject)]
-pub struct Offered(pub PyBackedStr, Vec<OfferedPiece>, Vec<Ids>, Vec<OfferedLabels>);
+/// A trace's id, a span's, and its parent's.
+type Ids = (PyBackedStr, PyBackedStr, PyBackedStr);
 
-/// A span's own id, and its parent's.
-type Ids = (PyBackedStr, PyBackedStr);
-
+/// `piece_of` in `engine/units.py` makes these.
 #[derive(FromPyObject)]
-struct OfferedPiece(
+pub struct GivenPiece(
     Ids,
     /// Its start, its end, its index, and whether it is a start record.
     (u64, u64, u64, bool),
-    /// Its part, and its sort.
-    usize,
+    /// Its part, and whether it matters even if it is alone.
+    (usize, bool),
+    /// Its sort, and its hashes.
     PyBackedBytes,
     Vec<PyBackedStr>,
     /// Its ledger's id, its delivery id and its invocation's id.
     (PyBackedStr, PyBackedStr, PyBackedStr),
+    /// The record.
     PyBackedBytes,
 );
 
 #[derive(FromPyObject)]
-struct OfferedLabels(PyBackedStr, u64, u64, Vec<(PyBackedStr, PyBackedStr)>);
+pub struct GivenLink(Ids, Option<(u64, u64, Vec<(PyBackedStr, PyBackedStr)>)>);
 
-/// Each function gives None if an id or a hash would not come back as the same text.
-impl Offered {
-    pub fn trace_id(&self) -> Option<TraceId> {
-        number(&self.0, 32).filter(|id| *id != 0).map(TraceId)
-    }
+#[derive(Serialize, Deserialize)]
+pub struct Offered<'a> {
+    pub trace_id: TraceId,
+    ids: (SpanId, SpanId),
+    place: (u64, u64, u64, bool),
+    pub part: Part,
+    matters_alone: bool,
+    #[serde(borrow)]
+    sort: Bytes<'a>,
+    /// For a client span, the last is that of its address.
+    hashes: Vec<Digest>,
+    texts: (&'a str, &'a str, &'a str),
+    pub record: Bytes<'a>,
+}
 
-    pub fn has_records(&self) -> bool {
-        !self.1.is_empty()
-    }
+// These two give None if an id or a hash would not come back as the same text.
 
-    pub fn add_to<'a>(&'a self, pieces: &mut Pieces<'a>) -> Option<()> {
-        for OfferedPiece(ids, place, part, sort, hashes, texts, encoded) in &self.1 {
-            let (first_byte, first_hash) = (pieces.sorts.len(), pieces.hashes.len());
-            pieces.sorts.extend(&**sort);
-            for hash in hashes {
-                pieces.hashes.push(Digest(number(hash, 32)?));
-            }
-            let (start, end, index, pending) = *place;
-            pieces.all.push(Piece {
-                span_id: span_id(&ids.0).filter(|id| !id.is_none())?,
-                parent_id: span_id(&ids.1)?,
-                start,
-                end,
-                index,
-                pending,
-                part: Part::numbered(*part)?,
-                sort: first_byte..pieces.sorts.len(),
-                hashes: first_hash..pieces.hashes.len(),
-                ledger_id: &texts.0,
-                delivery: (&texts.1, &texts.2),
-                body: Body::OfPython(Bytes(encoded)),
-            });
-        }
-        Some(())
-    }
-
-    pub fn links(&self, trace_id: TraceId) -> Option<Vec<Link<'_>>> {
-        let mut links = Vec::with_capacity(self.2.len());
-        for (own, parent) in &self.2 {
-            let (span_id, parent_id) = (span_id(own).filter(|id| !id.is_none())?, span_id(parent)?);
-            links.push(Link { trace_id, span_id, parent_id, labelled: None });
-        }
-        links.sort_unstable_by_key(|link| link.span_id);
-        for OfferedLabels(own, start, end, values) in &self.3 {
-            let span_id = span_id(own)?;
-            let values = values.iter().map(|(name, value)| (&**name, &**value)).collect();
-            let labelled = Labelled { span_id, start: *start, end: *end, values };
-            let place = links.binary_search_by_key(&span_id, |link| link.span_id).ok()?;
-            let known = links.get_mut(place)?.labelled.get_or_insert_with(|| labelled.clone());
-            (*known == labelled).then_some(())?;
-        }
-        Some(links)
+impl GivenPiece {
+    pub fn row(&self) -> Option<Offered<'_>> {
+        let Self(ids, place, (part, matters_alone), sort, hashes, texts, record) = self;
+        let (trace_id, span_id, parent_id) = numbers(ids)?;
+        Some(Offered {
+            trace_id,
+            ids: (span_id, parent_id),
+            place: *place,
+            part: Part::numbered(*part)?,
+            matters_alone: *matters_alone,
+            sort: Bytes(sort),
+            hashes: hashes
+                .iter()
+                .map(|hash| number(hash, 32).map(Digest))
+                .collect::<Option<_>>()?,
+            texts: (&texts.0, &texts.1, &texts.2),
+            record: Bytes(record),
+        })
     }
 }
 
-fn span_id(text: &str) -> Option<SpanId> {
-    number(text, 16).map(|id| SpanId(id as u64))
+impl GivenLink {
+    pub fn row(&self) -> Option<Link<'_>> {
+        let (trace_id, span_id, parent_id) = numbers(&self.0)?;
+        let labelled = self.1.as_ref().map(|&(start, end, ref values)| {
+            let values = values.iter().map(|(name, value)| (&**name, &**value)).collect();
+            Labelled { span_id, start, end, values }
+        });
+        Some(Link { trace_id, span_id, parent_id, labelled })
+    }
+}
+
+impl<'a> Offered<'a> {
+    pub fn add_to(&self, pieces: &mut Pieces<'a>) {
+        let (first_byte, first_hash) = (pieces.sorts.len(), pieces.hashes.len());
+        pieces.sorts.extend(self.sort.0);
+        pieces.hashes.extend(&self.hashes);
+        let ((span_id, parent_id), (start, end, index, pending)) = (self.ids, self.place);
+        pieces.all.push(Piece {
+            span_id,
+            parent_id,
+            start,
+            end,
+            index,
+            pending,
+            part: self.part,
+            sort: first_byte..pieces.sorts.len(),
+            hashes: first_hash..pieces.hashes.len(),
+            ledger_id: self.texts.0,
+            delivery: (self.texts.1, self.texts.2),
+            body: Body::OfPython(self.record),
+        });
+    }
+}
+
+/// One trace's, without its client spans unless `client_sends.could_matter` would keep those.
+pub fn that_could_matter<'r, 'a>(offered: &[&'r Offered<'a>]) -> Vec<&'r Offered<'a>> {
+    let mut addresses = HashSet::default();
+    let mut of_clients = offered.iter().filter(|each| each.part == Part::ClientSpan);
+    let keeps = of_clients.any(|each| each.matters_alone || !addresses.insert(each.hashes.last()));
+    offered.iter().filter(|each| keeps || each.part != Part::ClientSpan).copied().collect()
+}
+
+fn numbers((trace, span, parent): &Ids) -> Option<(TraceId, SpanId, SpanId)> {
+    let (trace, span, parent) = (number(trace, 32)?, number(span, 16)?, number(parent, 16)?);
+    (trace != 0 && span != 0).then_some((
+        TraceId(trace),
+        SpanId(span as u64),
+        SpanId(parent as u64),
+    ))
 }
 
 /// Empty text is 0.

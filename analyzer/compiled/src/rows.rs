@@ -421,7 +421,34 @@ pub fn unpack<'a, T: Deserialize<'a>>(pieces: &'a [PyBackedBytes]) -> PyResult<V
 }
 
 pub fn append(packed: &mut Vec<u8>, row: &impl Serialize) -> PyResult<()> {
-    postcard::to_io(row, packed).map(drop).map_err(bad_rows)
+    postcard::serialize_with_flavor(row, Appending(packed)).map_err(bad_rows)
+}
+
+/// As postcard's own, but it calls no `memcpy` for the many lengths and empty texts.
+struct Appending<'a>(&'a mut Vec<u8>);
+
+impl postcard::ser_flavors::Flavor for Appending<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn try_push(&mut self, byte: u8) -> postcard::Result<()> {
+        self.0.push(byte);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn try_extend(&mut self, bytes: &[u8]) -> postcard::Result<()> {
+        match *bytes {
+            [] => {}
+            [byte] => self.0.push(byte),
+            _ => self.0.extend_from_slice(bytes),
+        }
+        Ok(())
+    }
+
+    fn finalize(self) -> postcard::Result<()> {
+        Ok(())
+    }
 }
 
 fn bad_rows(error: postcard::Error) -> PyErr {

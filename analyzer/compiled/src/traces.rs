@@ -7,24 +7,24 @@ use pyo3::pybacked::PyBackedBytes;
 
 use crate::contract::{LOST, OWN_ERROR, SUITE_DELIVERY_PREFIX, UNKNOWN, WRITE};
 use crate::layers::Layered;
-use crate::offered::Offered;
+use crate::offered::{Offered, that_could_matter};
 use crate::rows::{
     Bytes, Labelled, Link, Outbox, PackedByName, PackedRecord, Record, Seal, SpanId, TraceId,
     WritesOutbox, ascii, from_bytes, unpack,
 };
 use crate::tree::Tree;
-use crate::units::{Pieces, Router};
+use crate::units::{Part, Pieces, Router};
 
 #[derive(Default, IntoPyObject)]
 struct Sifted<'a, 'py> {
-    // These five are of the traces that are handed to Python.
+    // These seven are of the traces that are handed to Python.
     records: Vec<Record<'a>>,
     layered: Vec<Layered<'a>>,
+    encoded: Vec<&'a [u8]>,
+    client_spans: Vec<&'a [u8]>,
     parents: HashMap<TraceId, HashMap<SpanId, SpanId>>,
     labelled: HashMap<TraceId, Vec<Labelled<'a>>>,
     seals: Vec<Seal<'a>>,
-    /// Those of the offered traces that Python need not see.
-    taken: Vec<&'a str>,
     /// One write of each sort among the traces that have only marks.
     examples: Vec<Record<'a>>,
     /// For the others: each plan, and how many units followed it.
@@ -41,7 +41,7 @@ struct Trace<'a> {
     layered: Vec<(Bytes<'a>, Bytes<'a>)>,
     links: Vec<&'a Link<'a>>,
     seals: Vec<&'a Seal<'a>>,
-    offered: Option<&'a Offered>,
+    offered: Vec<&'a Offered<'a>>,
 }
 
 /// Where the traces go that Python need not see.
@@ -54,25 +54,26 @@ struct Sifter<'a, 'py> {
     buffer: Vec<u8>,
 }
 
-/// Python has rows of the traces that are `wanted` or `offered`. With None, it wants every trace.
+/// Python has rows of the traces that are `wanted`. With None, it wants every trace.
 #[pyfunction]
 #[pyo3(signature = (
-    *, wanted, partitions, offered = vec![], plan_of = None,
-    records = vec![], layered = vec![], links = vec![], seals = vec![],
+    *, wanted, partitions, plan_of = None,
+    records = vec![], layered = vec![], offered = vec![], links = vec![], seals = vec![],
 ))]
 #[expect(clippy::too_many_arguments, reason = "Python gives each by its name")]
 pub fn sift_traces<'py>(
     py: Python<'py>,
     wanted: Option<HashSet<String>>,
     partitions: usize,
-    offered: Vec<Offered>,
     plan_of: Option<Bound<'py, PyAny>>,
     records: Vec<PyBackedBytes>,
     layered: Vec<PyBackedBytes>,
+    offered: Vec<PyBackedBytes>,
     links: Vec<PyBackedBytes>,
     seals: Vec<PyBackedBytes>,
 ) -> PyResult<Bound<'py, PyAny>> {
     let (links, seals): (Vec<Link>, Vec<Seal>) = (unpack(&links)?, unpack(&seals)?);
+    let offered: Vec<Offered> = unpack(&offered)?;
     let mut traces: HashMap<TraceId, Trace> = HashMap::default();
     for (id, record) in unpack(&records)? {
         traces.entry(id).or_default().records.push(record);
@@ -87,8 +88,8 @@ pub fn sift_traces<'py>(
     for seal in &seals {
         traces.entry(seal.trace_id).or_default().seals.push(seal);
     }
-    for (id, each) in offered.iter().filter_map(|each| Some((each.trace_id()?, each))) {
-        traces.entry(id).or_default().offered = Some(each);
+    for each in &offered {
+        traces.entry(each.trace_id).or_default().offered.push(each);
     }
     let mut sifter = Sifter {
         router: Router::new(plan_of.unwrap_or_else(|| py.None().into_bound(py)), partitions),
@@ -100,9 +101,7 @@ pub fn sift_traces<'py>(
     let mut sifted = Sifted::default();
     for (id, trace) in traces {
         let is_wanted = wanted.as_ref().is_none_or(|ids| ids.contains(ascii(&id.hex())));
-        if !is_wanted && sifter.send(id, &trace)? {
-            sifted.taken.extend(trace.offered.map(|offered| &*offered.0));
-        } else {
+        if is_wanted || !sifter.send(id, &trace)? {
             sifted.hand_over(id, &trace)?;
         }
     }
@@ -121,15 +120,12 @@ pub fn sift_traces<'py>(
 impl<'a> Sifter<'a, '_> {
     /// False if Python has to see the trace, and nothing of it has been sent.
     fn send(&mut self, id: TraceId, trace: &Trace<'a>) -> PyResult<bool> {
-        let has_layers =
-            !trace.layered.is_empty() || trace.offered.is_some_and(Offered::has_records);
+        let offered = that_could_matter(&trace.offered);
+        let has_layers = !trace.layered.is_empty() || !offered.is_empty();
         if !has_layers && trace.records.is_empty() {
             return Ok(true);
         }
-        let Some(of_python) = trace.offered.map_or(Some(Vec::new()), |each| each.links(id)) else {
-            return Ok(false);
-        };
-        let mut links: Vec<&Link> = trace.links.iter().copied().chain(&of_python).collect();
+        let mut links = trace.links.clone();
         links.sort_unstable_by_key(|link| link.span_id);
         if !links.is_sorted_by(|one, next| one.span_id != next.span_id || one == next) {
             return Ok(false);
@@ -148,8 +144,8 @@ impl<'a> Sifter<'a, '_> {
         for &(sort, packed) in &trace.layered {
             pieces.add_layered(sort, packed)?;
         }
-        let has_all = trace.offered.is_none_or(|each| each.add_to(&mut pieces).is_some());
-        Ok(has_all && self.router.send(id, &mut pieces, &links, &trace.seals)?)
+        offered.iter().for_each(|each| each.add_to(&mut pieces));
+        self.router.send(id, &mut pieces, &links, &trace.seals)
     }
 
     fn send_marked(&mut self, records: &[Row<'a>], links: &[&Link<'a>]) -> PyResult<bool> {
@@ -202,6 +198,11 @@ impl<'a> Sifted<'a, '_> {
         }
         for &(_, packed) in &trace.layered {
             self.layered.push(from_bytes(packed)?);
+        }
+        for each in &trace.offered {
+            let is_a_client = each.part == Part::ClientSpan;
+            (if is_a_client { &mut self.client_spans } else { &mut self.encoded })
+                .push(each.record.0);
         }
         for link in &trace.links {
             let parent = self.parents.entry(id).or_default().entry(link.span_id).or_default();

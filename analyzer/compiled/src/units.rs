@@ -33,7 +33,7 @@ pub enum Body<'a> {
 }
 
 /// What a record is to folding. Python gives these as numbers.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Part {
     Marked,
     Hook,
@@ -164,7 +164,7 @@ pub fn open_unit<'py>(py: Python<'py>, packed: &[u8]) -> PyResult<Bound<'py, PyA
 struct Routes {
     keys: Vec<usize>,
     writes: Vec<(usize, u8)>,
-    deliveries: Vec<usize>,
+    deliveries: Vec<(usize, Vec<(String, usize)>)>,
     members: Vec<(usize, bool)>,
 }
 
@@ -346,6 +346,15 @@ pub struct HashedUnit<'a> {
     pub unit: Bytes<'a>,
 }
 
+/// As `Delivered`, with the name and the identity of each write that it would have there.
+#[derive(Serialize, Deserialize)]
+pub struct DeliveredUnit<'a> {
+    pub delivery_id: &'a str,
+    pub delivery: &'a str,
+    pub calls: Vec<(&'a str, Digest)>,
+    pub unit: Bytes<'a>,
+}
+
 /// Sends units on, by the plans for their sorts.
 pub struct Router<'py> {
     plan_of: Bound<'py, PyAny>,
@@ -464,10 +473,15 @@ impl<'py> Router<'py> {
         for &(number, writes) in &routes.writes {
             put(&mut self.by_identity, number, writes)?;
         }
-        for each in routes.deliveries.iter().filter_map(|&number| unit.get(number)) {
-            let (id, invocation_id) = each.delivery();
+        for (number, calls) in &routes.deliveries {
+            let Some((delivery_id, invocation_id)) = unit.get(*number).map(Placed::delivery) else {
+                continue;
+            };
             let delivery = if invocation_id.is_empty() { ascii(&trace_id) } else { invocation_id };
-            self.by_delivery.put(id.as_bytes(), &(id, delivery, packed))?;
+            let calls =
+                calls.iter().filter_map(|(name, hash)| Some((&**name, *hashes.get(*hash)?)));
+            let row = DeliveredUnit { delivery_id, delivery, calls: calls.collect(), unit: packed };
+            self.by_delivery.put(delivery_id.as_bytes(), &row)?;
         }
         Ok(())
     }
