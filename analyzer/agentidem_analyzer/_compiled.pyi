@@ -8,6 +8,8 @@ from .readers.read_state import Leftovers
 
 # The keyword arguments of a `Record`, a `Seal` or a `Labelled`.
 _Fields = dict[str, Any]
+# A record, in any of the forms in which it may have come.
+_Body = _Fields | bytes | tuple[Any, ...]
 # By the name of the rows: their bytes for each partition.
 _Packed = dict[str, list[bytes]]
 
@@ -30,10 +32,8 @@ class Decoder:
     def finish(self) -> _Mapped: ...
 
 class _Traces(TypedDict):
-    records: list[_Fields]
-    layered: list[_Fields]
-    encoded: list[bytes]
-    client_spans: list[bytes]
+    records: list[_Body]
+    client_spans: list[_Body]
     plans: list[tuple[Plan, int]]
     parents: dict[str, dict[str, str]]
     labelled: dict[str, list[_Fields]]
@@ -77,7 +77,7 @@ def sift_units(
 def open_unit(
     packed: bytes,
 ) -> tuple[
-    list[tuple[_Fields | bytes, dict[str, str] | None]],
+    list[tuple[_Body, dict[str, str] | None]],
     list[tuple[str, str]],
     list[_Fields],
     tuple[bool, bool],

@@ -24,6 +24,11 @@ ENDPOINTS = [
     ("api.stripe.com", "/v1/{}", {}),
     ("127.0.0.1", "/v1/refunds", {attr.SERVICE: "stripe"}),
 ]
+ODD_ARGUMENTS = ['{"args": ["pay_1"], "kwargs": {}}', "{'payment_id': 'pay_1'}", '{"payment', "", 7]
+ODD_RESULTS = [
+    *('{"type": "tool", "data": {"content": "x", "status": "error"}}', '{"error": "no"}'),
+    *('{"content": [], "isError": true}', '{"id": "***"}', "***", "null", "", 7),
+]
 RULES = [
     {},
     {"write": ["refund:payment_id"]},
@@ -67,6 +72,7 @@ class Layered(Traffic):
             for each in ("requests", "client spans", "keys", "ids", "seals", "parallel calls")
         }
         self.has["identities"] = random.random() < 0.7
+        self.has["odd texts"] = random.random() < 0.4
         self.has["capture"] = random.random() < 0.15
         self.pool = random.choice([30, 300, 10**6])
 
@@ -123,11 +129,18 @@ class Layered(Traffic):
         arguments, result = json.dumps(self.arguments), json.dumps(self.result)
         if self.random.random() < 0.03:
             arguments = json.dumps({"payment_id": f"other {self.random.randrange(9)}"})
+        if self.has["odd texts"]:
+            arguments = self.random.choice([arguments] * 9 + [self.payment, *ODD_ARGUMENTS])
+            result = self.random.choice([result] * 9 + ODD_RESULTS)
         if layer in ("openinference", "beside"):
             kind = {"openinference.span.kind": "TOOL", "tool.name": self.name}
+            kind["tool.parameters"] = '{"payment_id": {"type": "string"}}'
             return kind | {"input.value": arguments, "output.value": result}
         if layer == "genai":
             call = {"gen_ai.tool.call.arguments": arguments, "gen_ai.tool.call.result": result}
+            call["gen_ai.tool.call.id"] = self.new_id()
+            if self.has["odd texts"]:
+                call["gen_ai.tool.type"] = self.random.choice(["function"] * 5 + ["FunctionTool"])
             return call | {"gen_ai.tool.name": self.name}
         if layer == "mcp":
             return {"mcp.method.name": "tools/call", "gen_ai.tool.name": self.name}

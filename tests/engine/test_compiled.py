@@ -147,7 +147,7 @@ def test_python_sees_few_of_a_usual_agents_spans(tmp_path, suffix, options):
 def test_damaged_rows_raise_an_error_and_never_panic():
     from agentidem_analyzer import _compiled
 
-    decoder = decoding.decoder_for(Job(), None)
+    decoder = decoding.decoder_for(Job(), None, None)
     decoder.read_json(lines(batch([op(), op(idempotency_key="k")])))
     [whole] = decoder.finish()["traces"]["records"]
     refused = 0

@@ -68,6 +68,10 @@ _OF_THE_BODY = {
 }
 
 
+def is_of_a_request(span: Span) -> bool:
+    return not _METHODS.isdisjoint(span.attributes)
+
+
 class Reader:
     """`read`, which is slow, remembered: most of an app's requests differ only in their ids."""
 
@@ -76,7 +80,7 @@ class Reader:
         self._known: dict[bytes, Record | None] = {}
 
     def read(self, span: Span) -> Record | None:
-        if _METHODS.isdisjoint(span.attributes):
+        if not is_of_a_request(span):
             return None
         place = {name: getattr(span, name) for name in _PLACE}
         question = pickle.dumps(astuple(replace(span, **_PLACE)))
@@ -91,7 +95,7 @@ class Reader:
 def read(span: Span, rules: RequestRules) -> Record | None:
     """A request that may write, or that a rule names."""
     attributes = span.attributes
-    if _METHODS.isdisjoint(attributes) or span.is_server or "mcp.method.name" in attributes:
+    if not is_of_a_request(span) or span.is_server or "mcp.method.name" in attributes:
         return None
     request = _request_of(attributes)
     if request is None or any(name in attributes for name in _OF_A_SERVER):

@@ -34,7 +34,7 @@ from .overlap import Overlaps
 from .requests import RequestContext, place
 from .same_write import is_same_write
 from .survey import ToolSeen
-from .tools import arguments_for, names_are_related, under_rule, within_size_limit
+from .tools import arguments_for, loaded, names_are_related, under_rule, within_size_limit
 from .unknown import without_lesser_views
 
 _UNSEEN_WRITE = "a write that is not among its spans"
@@ -252,7 +252,7 @@ class _Folder:
         # One layer may have the arguments by name, where another has them only by position.
         recorded = [record.arguments for record in chain if record.arguments]
         if len(recorded) > 1:
-            recorded.sort(key=lambda each: arguments_for(rule, each) is None)
+            recorded.sort(key=lambda each: arguments_for(rule, loaded(each)) is None)
         call.arguments = recorded[0] if recorded else None
         if self._writes(call):
             self._tools[name].note_fields(call, rule)

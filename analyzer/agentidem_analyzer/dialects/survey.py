@@ -53,7 +53,7 @@ class ToolSeen(Mergeable):
         self._trim()
 
     def note_fields(self, call: Record, rule: ToolRule | None = None) -> None:
-        arguments, results = fields_of(call, rule)
+        arguments, results = fields_of(rule, *tools.data_of(call))
         self.arguments.update(arguments)
         self.results.update(results)
         self._trim()
@@ -65,21 +65,16 @@ class ToolSeen(Mergeable):
                 paths.intersection_update(sorted(paths, key=lambda p: (len(p), p))[:_MAX_PATHS])
 
 
-def fields_of(call: Record, rule: ToolRule | None) -> tuple[list[str], list[str]]:
-    """The paths in a call's arguments and result, and the rule's that are too deep to list."""
-    wanted = [*(rule.identity or ()), rule.idempotency_key, rule.effect_id] if rule else []
-    seen_by_rule = rule and tools.arguments_for(rule, call.arguments)
-    arguments = _paths(call.arguments, [])
-    arguments += (x for x in wanted if x and find(seen_by_rule, x) is not ABSENT)
-    needs_results = call.status == attr.SUCCESS and (rule is None or rule.effect_id)
-    return arguments, _paths(call.result, wanted) if needs_results else []
-
-
-def _paths(captured: str | None, wanted: list[str | None]) -> list[str]:
-    value: Any = tools.loaded(captured or "null")
-    if value is None:
-        return []
-    return paths_in(value) + [path for path in wanted if path and find(value, path) is not ABSENT]
+def fields_of(rule: ToolRule | None, arguments: Any, result: Any) -> tuple[list[str], list[str]]:
+    """The paths in a call's `data_of`, and the rule's that are too deep to list."""
+    if rule is None:
+        return paths_in(arguments), paths_in(result)
+    wanted = [*filter(None, (*(rule.identity or ()), rule.idempotency_key, rule.effect_id))]
+    seen_by_rule = tools.arguments_for(rule, arguments)
+    given = paths_in(arguments) + [x for x in wanted if find(seen_by_rule, x) is not ABSENT]
+    if not rule.effect_id or result is None or result is ABSENT:
+        return given, []
+    return given, paths_in(result) + [x for x in wanted if find(result, x) is not ABSENT]
 
 
 class _Sighting(Struct, gc=False):
@@ -125,7 +120,7 @@ def survey(
         elif own is None and (found := tools.recognise(span)):
             layer, tool = found
             call = tools.as_record(span, layer, tool)
-            has_fields = bool(_paths(call.arguments, []))
+            has_fields = bool(paths_in(tools.data_of(call)[0]))
             if tool.is_a_call and not tool.is_a_step and (tool.is_a_tool or has_fields):
                 sight(call, is_comparable=bool(tools.under_rule(call, ToolRule()).identity_hash))
         elif own is None and openinference.CREW in span.attributes:

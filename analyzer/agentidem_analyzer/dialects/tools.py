@@ -59,6 +59,17 @@ _DIALECTS = {
     "langfuse": _Dialect(langfuse.read, langfuse.SETTING, (langfuse.TYPE,)),
     "logfire": _Dialect(logfire.read, logfire.SETTING, ("logfire.msg_template",)),
 }
+# What these make of a span does not depend on the text of its arguments or its result, unless the
+# arguments came by position.
+_HAND_ON_TEXTS = {
+    "mcp",
+    "openinference",
+    "vercel",
+    "vercel7",
+    "agent_framework",
+    "genai",
+    "langfuse",
+}
 _SETTINGS = {name: dialect.setting for name, dialect in _DIALECTS.items()}
 _SETTINGS |= {unknown.LAYER: unknown.SETTING, client_spans.LAYER: client_spans.SETTING}
 # A span that has attributes is in a dialect only if it has one of these, with a value not listed.
@@ -122,6 +133,11 @@ def _readers_of(signs: frozenset[str]) -> list[tuple[str, Callable[[Span], ToolS
     ]
 
 
+def hands_on_its_texts(span: Span) -> bool:
+    readers = _readers_of(_SIGNS.intersection(span.attributes))
+    return all(name in _HAND_ON_TEXTS for name, read in readers if read(span))
+
+
 def setting_for(layer: str) -> str | None:
     """What would make this instrumentation record arguments."""
     return _SETTINGS.get(layer)
@@ -129,8 +145,7 @@ def setting_for(layer: str) -> str | None:
 
 def as_record(span: Span, layer: str, tool: ToolSpan) -> Record:
     """What the span says of its call. It has no kind and no identity until a rule is applied."""
-    arguments = arguments_of(tool.arguments, tool.parameters)
-    result, is_error = result_of(tool.result)
+    arguments, result, is_error = captured(tool)
     # An exception event beside a result was handled. One with no result is an interrupt.
     interrupted = tool.result is None and any(name == "exception" for name, _ in span.events)
     has_error = span.failed or tool.has_failed or attr.ERROR_TYPE in span.attributes
@@ -154,9 +169,16 @@ def as_record(span: Span, layer: str, tool: ToolSpan) -> Record:
         foreign=True,
     )
     record.error, record.is_a_guess = span.error_type if raised else None, not tool.is_a_tool
-    record.arguments = None if arguments is None else _json(arguments)
-    record.result = None if tool.result is None else _json(result)
+    record.arguments, record.result = arguments, result
     return record
+
+
+def captured(tool: ToolSpan) -> tuple[str | None, str | None, bool]:
+    """Its arguments and its result as JSON, and whether that result is an error."""
+    arguments = arguments_of(tool.arguments, tool.parameters)
+    result, is_error = result_of(tool.result)
+    as_json = None if arguments is None else _json(arguments)
+    return as_json, None if tool.result is None else _json(result), is_error
 
 
 @lru_cache(maxsize=4)
@@ -165,18 +187,27 @@ def loaded(captured: str) -> Any:
     return json.loads(captured)
 
 
-def arguments_for(rule: ToolRule, captured: str | None) -> Any:
+def data_of(call: Record) -> tuple[Any, Any]:
+    """Its arguments, or None; and the result with which it succeeded, or `ABSENT`."""
+    has_a_result = call.result and call.status == attr.SUCCESS
+    return loaded(call.arguments or "null"), loaded(call.result) if has_a_result else ABSENT
+
+
+def arguments_for(rule: ToolRule, arguments: Any) -> Any:
     """A call's arguments as the rule is to see them. None if they may not show its identity."""
-    arguments = captured and loaded(captured)
     if not isinstance(arguments, dict):
         return arguments
-    paths = [*(rule.identity or ()), rule.idempotency_key or ""]
-    if any(path.startswith(_ENVELOPES) for path in paths):
-        # The rule was written for the envelope that they came in.
+    if _is_for_an_envelope(rule.identity, rule.idempotency_key):
         arguments = {"kwargs": arguments, POSITIONAL: list(arguments.values())} | arguments
     if not isinstance(arguments.get(POSITIONAL), list):
         return arguments
     return None if any(find(arguments, x) is ABSENT for x in rule.identity or ()) else arguments
+
+
+@lru_cache(maxsize=256)
+def _is_for_an_envelope(identity: tuple[str, ...] | None, key: str | None) -> bool:
+    """Whether a rule was written for the envelope that the arguments came in."""
+    return any(path.startswith(_ENVELOPES) for path in (*(identity or ()), key or ""))
 
 
 def under_rule(call: Record, rule: ToolRule) -> Record:
@@ -186,20 +217,19 @@ def under_rule(call: Record, rule: ToolRule) -> Record:
         if record.status == attr.UNKNOWN:
             record.status = record.observation = attr.FAILED
         return record
-    attributes = described_by(rule, call)
+    attributes = described_by(rule, *data_of(call))
     if attributes.get(attr.EFFECT_ID) == "":  # a rejection, or an error, that came as a result
         record.status, record.observation = attr.UNKNOWN, attr.LOST
     contract.describe_write(record, attributes)
     return record
 
 
-def described_by(rule: ToolRule, call: Record) -> dict[str, Any]:
-    """The contract's attributes for a call that writes."""
-    attributes = rule.attributes_for(arguments_for(rule, call.arguments))
-    if rule.effect_id and call.result and call.status == attr.SUCCESS:
-        result = loaded(call.result)
-        if not (isinstance(result, str) and attr.is_scrubbed(result)):
-            attributes[attr.EFFECT_ID] = rule.effect_id_in(result) or ""
+def described_by(rule: ToolRule, arguments: Any, result: Any) -> dict[str, Any]:
+    """The contract's attributes for a call that writes, from its `data_of`."""
+    attributes = rule.attributes_for(arguments_for(rule, arguments))
+    is_hidden = result is ABSENT or (isinstance(result, str) and attr.is_scrubbed(result))
+    if rule.effect_id and not is_hidden:
+        attributes[attr.EFFECT_ID] = rule.effect_id_in(result) or ""
     return attributes
 
 

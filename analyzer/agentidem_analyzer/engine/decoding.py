@@ -18,11 +18,12 @@ from ..dialects.context import Labelled
 from ..dialects.frameworks import openinference
 from ..dialects.services import Services
 from ..dialects.survey import ToolSeen
-from ..model.records import Record
+from ..model.records import Record, Span
 from ..readers.formats import otlp_json, otlp_protobuf
 from ..readers.formats.jaeger_json import WARNINGS
 from ..readers.read_state import Origin, ProblemError
 from .compiled import require
+from .forms import Form, Watched
 from .job import Job
 from .rows import (
     ONE_FOR_EACH_GROUP,
@@ -73,9 +74,14 @@ class Settings:
     may_write: Callable[[str, str], bool]
     has_a_rule: Callable[[str], bool]
     sort_of: Callable[[dict[str, Any]], tuple[bytes | None, bool]]
+    form_of: Callable[..., Form | None] | None
 
 
-def decoder_for(job: Job, sort_of: Callable[[Record], tuple[bytes | None, bool]]) -> "Decoder":
+def decoder_for(
+    job: Job,
+    sort_of: Callable[[Record], tuple[bytes | None, bool]],
+    form_of: Callable[[Span], Form | None],
+) -> "Decoder":
     require()
     from .._compiled import Decoder
 
@@ -109,6 +115,7 @@ def decoder_for(job: Job, sort_of: Callable[[Record], tuple[bytes | None, bool]]
             may_write=partial(client_spans.may_write, rules=job.request_rules),
             has_a_rule=lambda name: unknown.ruled_name(name, job.tool_rules) is not None,
             sort_of=lambda fields: sort_of(layered_record(fields)),
+            form_of=partial(_form_of, form_of) if job.packs_all else None,
         )
     )
 
@@ -136,6 +143,18 @@ class PackingOutbox(Outbox):
         labels = labelled and (labelled.start, labelled.end, list(labelled.values.items()))
         if not self._decoder.offer_link(((trace_id, span_id, parent_id), labels)):
             super().send_link(trace_id, span_id, parent_id, labelled)
+
+
+def _form_of(
+    read: Callable[[Span], Form | None],
+    name: str,
+    is_server: bool,
+    origin: dict[str, Any],
+    pairs: list[tuple[str, Any]],
+) -> Form | None:
+    if len(attributes := Watched(pairs)) < len(pairs):  # a key is there twice
+        return None
+    return read(Span("", "", "", name, 0, 0, attributes, is_server=is_server, **origin))
 
 
 def _origin_of(resource: bytes, is_json: bool) -> Origin | None:

@@ -19,6 +19,7 @@ from ..model.records import Settings
 from ..readers.formats.jaeger_json import WARNINGS
 from ..readers.read_state import Prefilter, ReadState
 from ..readers.sources.files import InputFile
+from .rows import ONE_FOR_EACH_GROUP
 
 _MARKERS = (attr.PREFIX.encode(), *client_spans.MARKERS, *context.MARKERS, WARNINGS.encode())
 
@@ -43,6 +44,11 @@ class Job:
     def needs_histories(self) -> bool:
         """Whether some invariant has to see every record, however plain."""
         return not all(each.only_counts_repeats for each in self.invariants)
+
+    @property
+    def packs_all(self) -> bool:
+        """Whether the compiled module may set aside calls that it cannot read by itself."""
+        return self.compiled and self.partitions != ONE_FOR_EACH_GROUP and not self.needs_histories
 
     @property
     def keeps_reads(self) -> bool:

@@ -22,15 +22,15 @@ from ..readers.formats.jaeger_json import WARNINGS, cut_off_in
 from ..readers.framing import splits
 from ..readers.framing.splits import Split
 from ..readers.read_state import ReadState
-from . import decoding, units
+from . import decoding, forms, units
 from .job import Job, Summary
-from .rows import ONE_FOR_EACH_GROUP, Outbox
+from .rows import Outbox
 
 
 def map_splits(job: Job, task: list[Split]) -> tuple[Summary, Outbox]:
     mapper = _Mapper(job)
-    decoder = decoding.decoder_for(job, mapper.sort_of) if job.compiled else None
-    if decoder and job.partitions != ONE_FOR_EACH_GROUP and not job.needs_histories:
+    decoder = decoding.decoder_for(job, mapper.sort_of, mapper.form_of) if job.compiled else None
+    if decoder and job.packs_all:
         mapper.outbox = decoding.PackingOutbox(job, decoder)
     dense = False
     for split in task:
@@ -193,10 +193,7 @@ class _Mapper:
             self._tools[row.name].own_records += 1
         elif row is None and (found := self._call_in(span)):
             layer, tool = found
-            self._tools[tool.name].dialects.add(layer)
-            self._tools[tool.name].calls_by_crews += openinference.is_called_by_a_crew(span, tool)
-            if tool.result is not None and tool.is_a_tool:
-                self.summary.totals.layers_with_results.add(layer)
+            self._note_call(span, layer, tool)
             if self._may_have_a_rule(tool.name):
                 row = tools.as_record(span, layer, tool)
                 self.outbox.send_to_trace(row)
@@ -204,6 +201,24 @@ class _Mapper:
             for name in openinference.tools_of_a_crew(span) & self._job.tool_rules.keys():
                 self._tools[name].crews += 1
         return row
+
+    def _note_call(self, span: Span, layer: str, tool: ToolSpan) -> None:
+        self._tools[tool.name].dialects.add(layer)
+        self._tools[tool.name].calls_by_crews += openinference.is_called_by_a_crew(span, tool)
+        if tool.result is not None and tool.is_a_tool:
+            self.summary.totals.layers_with_results.add(layer)
+
+    def form_of(self, span: Span) -> forms.Form | None:
+        """For the compiled module, which asks once for all the spans that are like this one."""
+        is_more = attr.UNHOOKED in span.attributes or WARNINGS in span.attributes
+        if is_more or not self._job.tool_rules or client_spans.is_of_a_request(span):
+            return None
+        if not (found := self._call_in(span)) or not found[1].is_a_tool:
+            return None
+        layer, tool = found
+        self._note_call(span, layer, tool)
+        rule, makes_a_record = self._job.tool_rules.get(tool.name), self._may_have_a_rule(tool.name)
+        return forms.form_of(span, layer, tool, rule, makes_a_record=makes_a_record)
 
     def _call_in(self, span: Span) -> tuple[str, ToolSpan] | None:
         found = tools.recognise(span)

@@ -20,7 +20,7 @@ from ..dialects.context import Labelled
 from ..dialects.folding import Layers
 from ..model.records import Record, RequestFacts, Seal
 from ..model.resends import in_order
-from . import units
+from . import forms, units
 from .compiled import require
 from .job import Job
 from .rows import (
@@ -36,7 +36,7 @@ from .rows import (
 from .traces import TraceStage
 
 if TYPE_CHECKING:
-    from .._compiled import _Traces
+    pass
 
 _MOST_PLANS = 10_000
 
@@ -48,7 +48,7 @@ def unpack(
     from .._compiled import sift_invocations, sift_traces
 
     handed = sift_traces(wanted=None, partitions=1, plan_of=None, **traces)
-    for record in _all_records(handed):
+    for record in map(_record_of, handed["records"]):
         outbox.send_to_trace(record)
     for seal in (Seal(**each) for each in handed["seals"]):
         outbox.for_trace(seal.trace_id).seals.append(seal)
@@ -93,9 +93,9 @@ def sift_traces(
     outbox.add_packed(Stage.KEYS, sifted["keys"])
     outbox.add_packed(Stage.WRITES, sifted["writes"])
     note_writes(_records(sifted["examples"]), job.settings, totals)
-    for record in _all_records(sifted):
+    for record in map(_record_of, sifted["records"]):
         traces[record.trace_id].records.append(record)
-    for record in map(decode_record, sifted["client_spans"]):
+    for record in map(_record_of, sifted["client_spans"]):
         traces[record.trace_id].client_spans.append(record)
     for seal in (Seal(**each) for each in sifted["seals"]):
         traces[seal.trace_id].seals.append(seal)
@@ -174,10 +174,7 @@ def _unit(packed: bytes) -> units.Unit:
     bodies, parents, seals, layers = open_unit(packed)
     part = Trace(parents=dict(parents), seals=[Seal(**each) for each in seals])
     for body, labels in bodies:
-        if isinstance(body, bytes):
-            part.records.append(decode_record(body))
-        else:
-            part.records.append(layered_record(body) if "record" in body else Record(**body))
+        part.records.append(_record_of(body))
         part.records[-1].context = labels
     return units.Unit(part, Layers(*layers))
 
@@ -269,9 +266,10 @@ def _packed_in(
     return packed
 
 
-def _all_records(handed: "_Traces") -> list[Record]:
-    layered = [*map(layered_record, handed["layered"]), *map(decode_record, handed["encoded"])]
-    return _records(handed["records"]) + layered
+def _record_of(body: Any) -> Record:
+    if isinstance(body, dict):
+        return layered_record(body) if "record" in body else Record(**body)
+    return decode_record(body) if isinstance(body, bytes) else forms.record_of(*body)
 
 
 def layered_record(fields: dict[str, Any]) -> Record:

@@ -73,16 +73,23 @@ def sort_of(record: Record, *more: object) -> bytes:
     return _encode((_OF_A_RECORD.of(record), facts, more))
 
 
+def described_call(rule: ToolRule | None, arguments: Any, result: Any) -> tuple[object, list[str]]:
+    """What a rule adds to the sort of a tool's span, and the hashes that it gives."""
+    if rule is None or rule.kind != "write":
+        return None, []
+    described = tools.described_by(rule, arguments, result)
+    made = described.get(attr.EFFECT_ID)
+    hashes = [*map(described.get, _BY_A_RULE, _NO_HASHES), digest(made) if made else ""]
+    is_hidden = made and attr.is_scrubbed(made)
+    return (list(described), is_hidden, fields_of(rule, arguments, result)), hashes
+
+
 def piece_of(record: Record, services: Services, rules: Mapping[str, ToolRule]) -> tuple[Any, ...]:
     """A request or a layer that Python has read, as `compiled/src/offered.rs` takes it."""
     encoded, facts = _encode(record), record.request
-    rule = None if record.kind else rules.get(record.name)
-    if rule and rule.kind == "write":
-        described = tools.described_by(rule, record)
-        made = described.get(attr.EFFECT_ID)
-        hashes = [*map(described.get, _BY_A_RULE, _NO_HASHES), digest(made) if made else ""]
-        is_hidden = made and attr.is_scrubbed(made)
-        sort = sort_of(record, list(described), is_hidden, fields_of(record, rule))
+    if not record.kind:
+        more, hashes = described_call(rules.get(record.name), *tools.data_of(record))
+        sort = sort_of(record, more)
     else:
         hashes = [record.identity_hash, record.key_hash, record.effect_hash]
         hashes += record.loose_hash, record.exact_hash

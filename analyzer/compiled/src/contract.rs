@@ -4,6 +4,7 @@
 //! unusual type or spelling. A function gives `None` for those.
 
 use pyo3::prelude::*;
+use serde::Serialize;
 use sha2::{Digest as _, Sha256};
 
 use crate::document::{Document, Span, Value};
@@ -166,7 +167,7 @@ fn one_of(text: &str, words: &[&'static str]) -> Option<&'static str> {
 }
 
 /// Where a span comes from, as its resource says.
-#[derive(FromPyObject)]
+#[derive(FromPyObject, IntoPyObjectRef, Serialize)]
 pub struct Origin {
     environment: String,
     process: String,

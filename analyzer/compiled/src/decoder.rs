@@ -17,7 +17,7 @@ use crate::{json, protobuf};
 type Leftovers<'py> = Vec<(Py<PyAny>, Bound<'py, PyBytes>)>;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Encoding {
+pub enum Encoding {
     Json,
     Protobuf,
 }
@@ -127,7 +127,7 @@ impl Decoder {
         input: &[u8],
         encoding: Encoding,
     ) -> PyResult<Option<(usize, Leftovers<'py>)>> {
-        let (document, vocabulary) = (&mut self.document, &self.mapper.vocabulary);
+        let (document, vocabulary) = (&mut self.document, &mut self.mapper.vocabulary);
         document.clear();
         let (decoded, known) = match encoding {
             Encoding::Json => (json::decode(input, vocabulary, document), &mut self.json_resources),
@@ -155,7 +155,7 @@ impl Decoder {
             let resource = resources.get(span.resource);
             let (origin, as_python) =
                 &**resource.ok_or_else(|| PyIndexError::new_err("resource"))?;
-            if !self.mapper.add(py, document, span, part(&span.bytes), origin)? {
+            if !self.mapper.add(py, document, span, (part(&span.bytes), encoding), origin)? {
                 leftovers.push((as_python.clone_ref(py), PyBytes::new(py, part(&span.bytes))));
             }
         }

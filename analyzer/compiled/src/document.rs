@@ -42,6 +42,7 @@ pub struct Span {
     pub attributes: Range<usize>,
     /// Whether it has any at all, kept or not.
     pub has_attributes: bool,
+    pub has_events: bool,
     /// Something in it is not as the specification says.
     pub is_odd: bool,
 }

@@ -7,19 +7,24 @@ use crate::cursor::Cursor;
 use crate::document::{Attribute, Document, MAX_DEPTH, Span, Value};
 use crate::openings::{Kind, Opening};
 use crate::rows::from_hex;
-use crate::vocabulary::Vocabulary;
+use crate::vocabulary::Roles;
 
-pub fn decode(input: &[u8], vocabulary: &Vocabulary, document: &mut Document) -> Option<()> {
+pub fn decode(input: &[u8], roles: &mut dyn Roles, document: &mut Document) -> Option<()> {
     let json = input.starts_with(b"{").then(|| Cursor::new(input))??;
-    let mut parser =
-        Parser { json, vocabulary, document, span: Span::default(), end_of_opening: None };
+    let mut parser = Parser { json, roles, document, span: Span::default(), end_of_opening: None };
     parser.request()?;
     parser.json.peek().is_none().then_some(())
 }
 
+/// One span's own bytes.
+pub fn decode_span(input: &[u8], roles: &mut dyn Roles, document: &mut Document) -> Option<()> {
+    let json = Cursor::new(input)?;
+    Parser { json, roles, document, span: Span::default(), end_of_opening: None }.span()
+}
+
 struct Parser<'a> {
     json: Cursor<'a>,
-    vocabulary: &'a Vocabulary,
+    roles: &'a mut dyn Roles,
     document: &'a mut Document,
     /// The one that is being read.
     span: Span,
@@ -151,7 +156,7 @@ impl Parser<'_> {
         let (start, mut opening) = (self.json.at, None);
         object!(self {
             0 "key" => if self.is_next(b'"')? {
-                role = self.vocabulary.look_up(&self.json.string()?);
+                role = self.roles.look_up(&self.json.string()?);
                 has_key = true;
             },
             1 "value" => {
@@ -217,6 +222,7 @@ impl Parser<'_> {
 
     /// Nothing of an event is kept, but Python reports a span whose events are malformed.
     fn event(&mut self) -> Option<()> {
+        self.span.has_events = true;
         object!(self {
             0 "timeUnixNano" => self.scalar()?,
             1 "name" => self.scalar()?,

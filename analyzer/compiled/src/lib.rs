@@ -9,6 +9,7 @@ mod contract;
 mod cursor;
 mod decoder;
 mod document;
+mod forms;
 mod invocations;
 mod json;
 mod layers;

@@ -7,8 +7,9 @@ use foldhash::{HashMap, HashSet};
 use pyo3::prelude::*;
 
 use crate::contract::{Given, Origin, READ, WRITE};
-use crate::decoder::Answers;
+use crate::decoder::{Answers, Encoding};
 use crate::document::{Document, Span, Value};
+use crate::forms::{Forms, Taken};
 use crate::layers::{Layered, Sorts};
 use crate::rows::{
     Bytes, Labelled, Link, Member, Outbox, PackedByName, PackedRecord, Record, SpanId, TraceId,
@@ -51,6 +52,7 @@ pub struct Mapper {
     writing_requests: Answers<bool>,
     ruled_names: Answers<bool>,
     sorts: Sorts,
+    forms: Option<Forms>,
     buffer: Vec<u8>,
     records: Outbox,
     layered: Outbox,
@@ -77,6 +79,7 @@ impl Mapper {
             writing_requests: Answers::new(),
             ruled_names: Answers::new(),
             sorts: Sorts::new(given.getattr("sort_of")?.unbind()),
+            forms: given.getattr("form_of")?.extract::<Option<_>>()?.map(Forms::new),
             buffer: Vec::new(),
             layered: Outbox::new(settings.partitions),
             records: Outbox::new(settings.partitions),
@@ -100,7 +103,7 @@ impl Mapper {
         py: Python,
         document: &Document,
         span: &Span,
-        bytes: &[u8],
+        (bytes, encoding): (&[u8], Encoding),
         origin: &Origin,
     ) -> PyResult<bool> {
         if span.is_odd || span.trace_id == 0 || span.span_id == 0 {
@@ -108,16 +111,14 @@ impl Mapper {
         }
         let (mut given, mut is_ours, mut is_well_typed) = (Given::default(), false, true);
         // By rank. Of an attribute that is given twice, the later counts.
-        let mut labels = BTreeMap::new();
+        let (mut labels, mut has_a_sign) = (BTreeMap::new(), false);
         for (role, value) in roles_of(&self.vocabulary, document, span) {
             if let Some(field) = role.field {
                 is_ours |= field.marks_ours();
                 is_well_typed &= given.set(field, value, document).is_some();
             }
-            if let Some(harmless) = &role.sign_unless
-                && !is_among(document.text_in(value), harmless)
-            {
-                return Ok(false);
+            if let Some(harmless) = &role.sign_unless {
+                has_a_sign |= !is_among(document.text_in(value), harmless);
             }
             if let Some((rank, called)) = &role.label {
                 let text = match value {
@@ -131,7 +132,22 @@ impl Mapper {
             }
         }
         let name = document.text(&span.name);
-        if !is_ours {
+        let mut has_a_record = is_ours;
+        if has_a_sign {
+            let is_plain = !(is_ours || span.failed || span.has_events);
+            let Some(forms) = self.forms.as_mut().filter(|_| is_plain) else { return Ok(false) };
+            let deciding = roles_of(&self.vocabulary, document, span)
+                .filter(|(role, _)| role.is_name || role.sign_unless.is_some())
+                .map(|(_, value)| document.text_in(value));
+            let taken = match forms.open(bytes, encoding) {
+                true => forms.take(py, origin, deciding, &mut self.offered)?,
+                false => Taken::No,
+            };
+            if taken == Taken::No {
+                return Ok(false);
+            }
+            has_a_record = taken == Taken::WithARecord;
+        } else if !is_ours {
             if self.may_interest_python(py, document, span, bytes)? {
                 return Ok(false);
             }
@@ -154,7 +170,7 @@ impl Mapper {
                 self.add_layered(&layered, &sort)?;
             }
         }
-        if is_ours {
+        if has_a_record {
             self.period.add(span.start);
             self.period.add(span.end);
         }

@@ -6,6 +6,7 @@ use pyo3::prelude::*;
 use pyo3::pybacked::{PyBackedBytes, PyBackedStr};
 use serde::{Deserialize, Serialize};
 
+use crate::document::Span;
 use crate::rows::{Bytes, Digest, Labelled, Link, SpanId, TraceId, from_hex};
 use crate::units::{Body, Part, Piece, Pieces};
 
@@ -44,7 +45,7 @@ pub struct Offered<'a> {
     /// For a client span, the last is that of its address.
     hashes: Vec<Digest>,
     texts: (&'a str, &'a str, &'a str),
-    pub record: Bytes<'a>,
+    pub body: Body<'a>,
 }
 
 // These two give None if an id or a hash would not come back as the same text.
@@ -60,12 +61,9 @@ impl GivenPiece {
             part: Part::numbered(*part)?,
             matters_alone: *matters_alone,
             sort: Bytes(sort),
-            hashes: hashes
-                .iter()
-                .map(|hash| number(hash, 32).map(Digest))
-                .collect::<Option<_>>()?,
+            hashes: digests(hashes)?,
             texts: (&texts.0, &texts.1, &texts.2),
-            record: Bytes(record),
+            body: Body::OfPython(Bytes(record)),
         })
     }
 }
@@ -82,6 +80,25 @@ impl GivenLink {
 }
 
 impl<'a> Offered<'a> {
+    pub fn tool_call(
+        span: &Span,
+        sort: Bytes<'a>,
+        hashes: &[PyBackedStr],
+        call: Bytes<'a>,
+    ) -> Option<Self> {
+        Some(Self {
+            trace_id: TraceId(span.trace_id),
+            ids: (SpanId(span.span_id), SpanId(span.parent_id)),
+            place: (span.start, span.end, 0, false),
+            part: Part::ToolSpan,
+            matters_alone: true,
+            sort,
+            hashes: digests(hashes)?,
+            texts: Default::default(),
+            body: Body::ToolCall(call),
+        })
+    }
+
     pub fn add_to(&self, pieces: &mut Pieces<'a>) {
         let (first_byte, first_hash) = (pieces.sorts.len(), pieces.hashes.len());
         pieces.sorts.extend(self.sort.0);
@@ -99,7 +116,7 @@ impl<'a> Offered<'a> {
             hashes: first_hash..pieces.hashes.len(),
             ledger_id: self.texts.0,
             delivery: (self.texts.1, self.texts.2),
-            body: Body::OfPython(self.record),
+            body: self.body,
         });
     }
 }
@@ -110,6 +127,10 @@ pub fn that_could_matter<'r, 'a>(offered: &[&'r Offered<'a>]) -> Vec<&'r Offered
     let mut of_clients = offered.iter().filter(|each| each.part == Part::ClientSpan);
     let keeps = of_clients.any(|each| each.matters_alone || !addresses.insert(each.hashes.last()));
     offered.iter().filter(|each| keeps || each.part != Part::ClientSpan).copied().collect()
+}
+
+fn digests(hashes: &[PyBackedStr]) -> Option<Vec<Digest>> {
+    hashes.iter().map(|hash| number(hash, 32).map(Digest)).collect()
 }
 
 fn numbers((trace, span, parent): &Ids) -> Option<(TraceId, SpanId, SpanId)> {

@@ -4,20 +4,25 @@
 use std::ops::Range;
 
 use crate::document::{Attribute, Document, MAX_DEPTH, Span, Value};
-use crate::vocabulary::Vocabulary;
+use crate::vocabulary::Roles;
 use Wire::{Bytes, Fixed32, Fixed64, Varint};
 
 const KIND_SERVER: u64 = 2;
 const STATUS_ERROR: u64 = 2;
 
-pub fn decode(input: &[u8], vocabulary: &Vocabulary, document: &mut Document) -> Option<()> {
-    let mut parser = Parser { input, vocabulary, document };
+pub fn decode(input: &[u8], roles: &mut dyn Roles, document: &mut Document) -> Option<()> {
+    let mut parser = Parser { input, roles, document };
     each_field(input, |number, wire| match (number, wire) {
         (1, Bytes(resource)) => parser.resource(resource),
         _ => None,
     })?;
     // Logs and metrics have the same outer fields, and nothing like an id in these places.
     parser.document.spans.first().filter(|span| !span.is_odd).map(drop)
+}
+
+/// One span's own bytes.
+pub fn decode_span(input: &[u8], roles: &mut dyn Roles, document: &mut Document) -> Option<()> {
+    Parser { input, roles, document }.span(input)
 }
 
 enum Wire<'a> {
@@ -72,7 +77,7 @@ fn text(bytes: &[u8]) -> Option<&str> {
 
 struct Parser<'a> {
     input: &'a [u8],
-    vocabulary: &'a Vocabulary,
+    roles: &'a mut dyn Roles,
     document: &'a mut Document,
 }
 
@@ -129,7 +134,7 @@ impl Parser<'_> {
                     span.has_attributes = true;
                     self.attribute(attribute)?;
                 }
-                (11, Bytes(event)) => check_event(event)?,
+                (11, Bytes(event)) => span.has_events = check_event(event).map(|()| true)?,
                 (13, Bytes(link)) => check_link(link)?,
                 (15, Bytes(status)) => read_status(status, &mut span)?,
                 (10 | 12 | 14, Varint(_)) | (16, Fixed32) => {}
@@ -147,7 +152,7 @@ impl Parser<'_> {
 
     fn attribute(&mut self, message: &[u8]) -> Option<()> {
         let (key, given) = pair(message, 0)?;
-        if let Some(role) = self.vocabulary.look_up(key) {
+        if let Some(role) = self.roles.look_up(key) {
             let value = match given {
                 Given::Text(text) => Value::Text(self.document.keep(text)),
                 Given::Plain(value) => value,

@@ -6,22 +6,19 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
 use crate::contract::{LOST, OWN_ERROR, SUITE_DELIVERY_PREFIX, UNKNOWN, WRITE};
-use crate::layers::Layered;
 use crate::offered::{Offered, that_could_matter};
 use crate::rows::{
     Bytes, Labelled, Link, Outbox, PackedByName, PackedRecord, Record, Seal, SpanId, TraceId,
-    WritesOutbox, ascii, from_bytes, unpack,
+    WritesOutbox, ascii, unpack,
 };
 use crate::tree::Tree;
-use crate::units::{Part, Pieces, Router};
+use crate::units::{Body, Part, Pieces, Router};
 
 #[derive(Default, IntoPyObject)]
 struct Sifted<'a, 'py> {
-    // These seven are of the traces that are handed to Python.
-    records: Vec<Record<'a>>,
-    layered: Vec<Layered<'a>>,
-    encoded: Vec<&'a [u8]>,
-    client_spans: Vec<&'a [u8]>,
+    // These five are of the traces that are handed to Python.
+    records: Vec<Body<'a>>,
+    client_spans: Vec<Body<'a>>,
     parents: HashMap<TraceId, HashMap<SpanId, SpanId>>,
     labelled: HashMap<TraceId, Vec<Labelled<'a>>>,
     seals: Vec<Seal<'a>>,
@@ -102,7 +99,7 @@ pub fn sift_traces<'py>(
     for (id, trace) in traces {
         let is_wanted = wanted.as_ref().is_none_or(|ids| ids.contains(ascii(&id.hex())));
         if is_wanted || !sifter.send(id, &trace)? {
-            sifted.hand_over(id, &trace)?;
+            sifted.hand_over(id, &trace);
         }
     }
     let Sifter { router, writes, waiting, examples, .. } = &sifter;
@@ -192,17 +189,12 @@ fn sort_of<'a>(write: &Record<'a>) -> SortOfWrite<'a> {
 }
 
 impl<'a> Sifted<'a, '_> {
-    fn hand_over(&mut self, id: TraceId, trace: &Trace<'a>) -> PyResult<()> {
-        for packed in &trace.records {
-            self.records.push(packed.unpack()?);
-        }
-        for &(_, packed) in &trace.layered {
-            self.layered.push(from_bytes(packed)?);
-        }
+    fn hand_over(&mut self, id: TraceId, trace: &Trace<'a>) {
+        self.records.extend(trace.records.iter().map(|packed| Body::Marked(packed.0)));
+        self.records.extend(trace.layered.iter().map(|&(_, packed)| Body::Layered(packed)));
         for each in &trace.offered {
             let is_a_client = each.part == Part::ClientSpan;
-            (if is_a_client { &mut self.client_spans } else { &mut self.encoded })
-                .push(each.record.0);
+            (if is_a_client { &mut self.client_spans } else { &mut self.records }).push(each.body);
         }
         for link in &trace.links {
             let parent = self.parents.entry(id).or_default().entry(link.span_id).or_default();
@@ -212,7 +204,6 @@ impl<'a> Sifted<'a, '_> {
             }
         }
         self.seals.extend(trace.seals.iter().copied().cloned());
-        Ok(())
     }
 }
 

@@ -8,10 +8,11 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use foldhash::{HashMap, HashSet};
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
 use serde::{Deserialize, Serialize};
 
+use crate::forms::ToolCall;
 use crate::layers::Layered;
 use crate::rows::{
     Bytes, Digest, Labels, Link, Member, Outbox, Record, Seal, SpanId, TraceId, append, ascii,
@@ -29,7 +30,24 @@ pub enum Body<'a> {
     #[serde(borrow)]
     Marked(Bytes<'a>),
     Layered(Bytes<'a>),
+    ToolCall(Bytes<'a>),
     OfPython(Bytes<'a>),
+}
+
+/// `_record_of` in `engine/sifting.py` takes each of these.
+impl<'py> IntoPyObject<'py> for Body<'_> {
+    type Target = PyAny;
+    type Output = Bound<'py, PyAny>;
+    type Error = PyErr;
+
+    fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
+        match self {
+            Self::Marked(packed) => from_bytes::<Record>(packed)?.into_bound_py_any(py),
+            Self::Layered(packed) => from_bytes::<Layered>(packed)?.into_bound_py_any(py),
+            Self::ToolCall(packed) => from_bytes::<ToolCall>(packed)?.into_bound_py_any(py),
+            Self::OfPython(encoded) => encoded.0.into_bound_py_any(py),
+        }
+    }
 }
 
 /// What a record is to folding. Python gives these as numbers.
@@ -146,17 +164,8 @@ struct Unit<'a> {
 #[pyfunction]
 pub fn open_unit<'py>(py: Python<'py>, packed: &[u8]) -> PyResult<Bound<'py, PyAny>> {
     let unit: Unit = from_bytes(Bytes(packed))?;
-    let mut records = Vec::new();
-    for (body, context) in unit.records {
-        let record = match body {
-            Body::Marked(packed) => from_bytes::<Record>(packed)?.into_pyobject(py)?.into_any(),
-            Body::Layered(packed) => from_bytes::<Layered>(packed)?.into_pyobject(py)?.into_any(),
-            Body::OfPython(encoded) => PyBytes::new(py, encoded.0).into_any(),
-        };
-        records.push((record, context));
-    }
     let layers = (unit.has_layers, unit.has_tool_spans);
-    (records, unit.parents, unit.seals, layers).into_pyobject(py).map(Bound::into_any)
+    (unit.records, unit.parents, unit.seals, layers).into_pyobject(py).map(Bound::into_any)
 }
 
 /// `Plan` in `engine/units.py` describes these.

@@ -34,6 +34,19 @@ pub struct Role {
     pub is_name: bool,
 }
 
+/// Which attributes a parser keeps.
+pub trait Roles {
+    /// The number of this attribute's role, if it has one.
+    fn look_up(&mut self, key: &str) -> Option<usize>;
+}
+
+impl Roles for Vocabulary {
+    fn look_up(&mut self, key: &str) -> Option<usize> {
+        let known = self.by_key.get(key).copied();
+        known.or_else(|| self.may_name_a_tool(key).then_some(0))
+    }
+}
+
 pub struct Vocabulary {
     /// The first is for any attribute that is kept only because it may name a tool.
     roles: Vec<Role>,
@@ -77,12 +90,6 @@ impl Vocabulary {
             vocabulary.roles.push(Role { is_name, ..role });
         }
         vocabulary
-    }
-
-    /// The number of this attribute's role, if it has one.
-    pub fn look_up(&self, key: &str) -> Option<usize> {
-        let known = self.by_key.get(key).copied();
-        known.or_else(|| self.may_name_a_tool(key).then_some(0))
     }
 
     pub fn role(&self, number: usize) -> Option<&Role> {
