@@ -1,6 +1,7 @@
 """The compiled module changes how long an analysis takes, and nothing else."""
 
 import os
+import weakref
 from contextlib import contextmanager
 from random import Random
 from unittest.mock import patch
@@ -141,6 +142,20 @@ def test_python_sees_few_of_a_usual_agents_spans(tmp_path, suffix, options):
     assert (parse.call_count, invocation.call_count) == (0, 0)
     assert 0 < len(writes.call_args.kwargs["by_identity"]) < generator.truth.writes / 8
     assert_same(path, **options)
+
+
+@needs_module
+def test_a_task_frees_its_decoder(tmp_path):
+    made, make = [], decoding.decoder_for
+
+    def remembered(*given):
+        made.append(weakref.ref(decoder := make(*given)))
+        return decoder
+
+    WRITERS["jsonl"](generator_for("everything").spans(50), tmp_path / "spans")
+    with patch.object(decoding, "decoder_for", remembered):
+        analyze(tmp_path / "spans", write=["refund:charge"])
+    assert [each() for each in made] == [None]
 
 
 @needs_module

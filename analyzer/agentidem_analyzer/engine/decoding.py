@@ -4,6 +4,7 @@ It takes the spans that follow the contract plainly, and those that mean nothing
 packed rows of them. It leaves all the others for Python.
 """
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -125,7 +126,8 @@ class PackingOutbox(Outbox):
 
     def __init__(self, job: Job, decoder: "Decoder") -> None:
         super().__init__(job.partitions)
-        self._decoder = decoder
+        # It holds the mapper, which holds this. A worker never collects cycles.
+        self._decoder: Decoder = weakref.proxy(decoder)
         self._piece_of = partial(piece_of, services=Services(job.settings), rules=job.tool_rules)
 
     def send_to_trace(self, record: Record) -> None:

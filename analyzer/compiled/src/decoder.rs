@@ -48,7 +48,7 @@ impl<T: Clone> Answers<T> {
 /// None for a resource that Python cannot read.
 type Resource = Option<Arc<(Origin, Py<PyAny>)>>;
 
-#[pyclass]
+#[pyclass(weakref)]
 pub struct Decoder {
     mapper: Mapper,
     document: Document,
