@@ -85,7 +85,7 @@ def described_call(rule: ToolRule | None, arguments: Any, result: Any) -> tuple[
 
 
 def piece_of(record: Record, services: Services, rules: Mapping[str, ToolRule]) -> tuple[Any, ...]:
-    """A request or a layer that Python has read, as `compiled/src/offered.rs` takes it."""
+    """A request or a layer that Python has read, as `compiled/src/layer_rows.rs` takes it."""
     encoded, facts = _encode(record), record.request
     if not record.kind:
         more, hashes = described_call(rules.get(record.name), *tools.data_of(record))

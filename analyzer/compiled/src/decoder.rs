@@ -9,8 +9,8 @@ use pyo3::types::PyBytes;
 
 use crate::contract::Origin;
 use crate::document::Document;
+use crate::layer_rows::{GivenLink, GivenPiece};
 use crate::mapper::{Mapped, Mapper};
-use crate::offered::{GivenLink, GivenPiece};
 use crate::{json, protobuf};
 
 /// The spans that are left for Python, each after the `Origin` that Python made of its resource.
@@ -106,7 +106,7 @@ impl Decoder {
     /// These two are false if Python must keep the row.
     fn offer_piece(&mut self, given: GivenPiece) -> PyResult<bool> {
         let Some(row) = given.row() else { return Ok(false) };
-        self.mapper.offered.put(&row.trace_id.hex(), &row).map(|()| true)
+        self.mapper.layers.put(&row.trace_id.hex(), &row).map(|()| true)
     }
 
     fn offer_link(&mut self, given: GivenLink) -> PyResult<bool> {

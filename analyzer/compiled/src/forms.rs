@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::contract::Origin;
 use crate::decoder::{Answers, Encoding};
 use crate::document::{Document, Span, Value};
-use crate::offered::Offered;
+use crate::layer_rows::Layer;
 use crate::rows::{Bytes, Outbox, SpanId, TraceId, append};
 use crate::vocabulary::Roles;
 use crate::{json, protobuf};
@@ -139,7 +139,7 @@ impl Forms {
         buffer.clear();
         let call = (Bytes(&form.record), ids, (span.start, span.end), arguments, result);
         append(buffer, &call)?;
-        let Some(row) = Offered::tool_call(span, Bytes(&sort), &hashes, Bytes(buffer)) else {
+        let Some(row) = Layer::tool_call(span, Bytes(&sort), &hashes, Bytes(buffer)) else {
             return Ok(Taken::No);
         };
         outbox.put(&row.trace_id.hex(), &row).map(|()| Taken::WithARecord)

@@ -10,6 +10,7 @@ use crate::contract::{Given, Origin, READ, WRITE};
 use crate::decoder::{Answers, Encoding};
 use crate::document::{Document, Span, Value};
 use crate::forms::{Forms, Taken};
+use crate::layer_rows::Layer;
 use crate::layers::{Layered, Sorts};
 use crate::rows::{
     Bytes, Labelled, Link, Member, Outbox, PackedByName, PackedRecord, Record, SpanId, TraceId,
@@ -55,8 +56,7 @@ pub struct Mapper {
     forms: Option<Forms>,
     buffer: Vec<u8>,
     records: Outbox,
-    layered: Outbox,
-    pub offered: Outbox,
+    pub layers: Outbox,
     pub links: Outbox,
     members: Outbox,
     seals: Outbox,
@@ -81,9 +81,8 @@ impl Mapper {
             sorts: Sorts::new(given.getattr("sort_of")?.unbind()),
             forms: given.getattr("form_of")?.extract::<Option<_>>()?.map(Forms::new),
             buffer: Vec::new(),
-            layered: Outbox::new(settings.partitions),
             records: Outbox::new(settings.partitions),
-            offered: Outbox::new(settings.partitions),
+            layers: Outbox::new(settings.partitions),
             links: Outbox::new(settings.partitions),
             members: Outbox::new(settings.partitions),
             seals: Outbox::new(settings.partitions),
@@ -140,7 +139,7 @@ impl Mapper {
                 .filter(|(role, _)| role.is_name || role.sign_unless.is_some())
                 .map(|(_, value)| document.text_in(value));
             let taken = match forms.open(bytes, encoding) {
-                true => forms.take(py, origin, deciding, &mut self.offered)?,
+                true => forms.take(py, origin, deciding, &mut self.layers)?,
                 false => Taken::No,
             };
             if taken == Taken::No {
@@ -239,8 +238,8 @@ impl Mapper {
         if request.as_ref().is_none_or(|request| request.kind != READ || request.in_operation) {
             self.buffer.clear();
             append(&mut self.buffer, layered)?;
-            let row = (record.trace_id, Bytes(sort), Bytes(&self.buffer));
-            self.layered.put(&record.trace_id.hex(), &row)?;
+            let row = Layer::layered(layered, Bytes(sort), Bytes(&self.buffer));
+            self.layers.put(&record.trace_id.hex(), &row)?;
         }
         let Some(request) = request else { return self.count(record) };
         self.note_in_ledger(record);
@@ -350,8 +349,7 @@ impl<'a, 'py> Mapped<'a, 'py> {
         Self {
             traces: [
                 ("records", mapper.records.packed(py)),
-                ("layered", mapper.layered.packed(py)),
-                ("offered", mapper.offered.packed(py)),
+                ("layers", mapper.layers.packed(py)),
                 ("links", mapper.links.packed(py)),
                 ("seals", mapper.seals_of_traces.packed(py)),
             ]

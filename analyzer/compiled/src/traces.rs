@@ -6,9 +6,9 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
 use crate::contract::{LOST, OWN_ERROR, SUITE_DELIVERY_PREFIX, UNKNOWN, WRITE};
-use crate::offered::{Offered, that_could_matter};
+use crate::layer_rows::{Layer, that_could_matter};
 use crate::rows::{
-    Bytes, Labelled, Link, Outbox, PackedByName, PackedRecord, Record, Seal, SpanId, TraceId,
+    Labelled, Link, Outbox, PackedByName, PackedRecord, Record, Seal, SpanId, TraceId,
     WritesOutbox, ascii, unpack,
 };
 use crate::tree::Tree;
@@ -34,11 +34,9 @@ struct Sifted<'a, 'py> {
 #[derive(Default)]
 struct Trace<'a> {
     records: Vec<PackedRecord<'a>>,
-    /// Each after its sort.
-    layered: Vec<(Bytes<'a>, Bytes<'a>)>,
     links: Vec<&'a Link<'a>>,
     seals: Vec<&'a Seal<'a>>,
-    offered: Vec<&'a Offered<'a>>,
+    layers: Vec<&'a Layer<'a>>,
 }
 
 /// Where the traces go that Python need not see.
@@ -55,7 +53,7 @@ struct Sifter<'a, 'py> {
 #[pyfunction]
 #[pyo3(signature = (
     *, wanted, partitions, plan_of = None,
-    records = vec![], layered = vec![], offered = vec![], links = vec![], seals = vec![],
+    records = vec![], layers = vec![], links = vec![], seals = vec![],
 ))]
 #[expect(clippy::too_many_arguments, reason = "Python gives each by its name")]
 pub fn sift_traces<'py>(
@@ -64,19 +62,15 @@ pub fn sift_traces<'py>(
     partitions: usize,
     plan_of: Option<Bound<'py, PyAny>>,
     records: Vec<PyBackedBytes>,
-    layered: Vec<PyBackedBytes>,
-    offered: Vec<PyBackedBytes>,
+    layers: Vec<PyBackedBytes>,
     links: Vec<PyBackedBytes>,
     seals: Vec<PyBackedBytes>,
 ) -> PyResult<Bound<'py, PyAny>> {
     let (links, seals): (Vec<Link>, Vec<Seal>) = (unpack(&links)?, unpack(&seals)?);
-    let offered: Vec<Offered> = unpack(&offered)?;
+    let layers: Vec<Layer> = unpack(&layers)?;
     let mut traces: HashMap<TraceId, Trace> = HashMap::default();
     for (id, record) in unpack(&records)? {
         traces.entry(id).or_default().records.push(record);
-    }
-    for (id, sort, record) in unpack(&layered)? {
-        traces.entry(id).or_default().layered.push((sort, record));
     }
     for run in links.chunk_by(|one, next| one.trace_id == next.trace_id) {
         let Some(first) = run.first() else { continue };
@@ -85,8 +79,8 @@ pub fn sift_traces<'py>(
     for seal in &seals {
         traces.entry(seal.trace_id).or_default().seals.push(seal);
     }
-    for each in &offered {
-        traces.entry(each.trace_id).or_default().offered.push(each);
+    for each in &layers {
+        traces.entry(each.trace_id).or_default().layers.push(each);
     }
     let mut sifter = Sifter {
         router: Router::new(plan_of.unwrap_or_else(|| py.None().into_bound(py)), partitions),
@@ -117,8 +111,8 @@ pub fn sift_traces<'py>(
 impl<'a> Sifter<'a, '_> {
     /// False if Python has to see the trace, and nothing of it has been sent.
     fn send(&mut self, id: TraceId, trace: &Trace<'a>) -> PyResult<bool> {
-        let offered = that_could_matter(&trace.offered);
-        let has_layers = !trace.layered.is_empty() || !offered.is_empty();
+        let layers = that_could_matter(&trace.layers);
+        let has_layers = !layers.is_empty();
         if !has_layers && trace.records.is_empty() {
             return Ok(true);
         }
@@ -138,10 +132,7 @@ impl<'a> Sifter<'a, '_> {
         for (record, packed) in &records {
             pieces.add_marked(record, packed.0)?;
         }
-        for &(sort, packed) in &trace.layered {
-            pieces.add_layered(sort, packed)?;
-        }
-        offered.iter().for_each(|each| each.add_to(&mut pieces));
+        layers.iter().for_each(|each| each.add_to(&mut pieces));
         self.router.send(id, &mut pieces, &links, &trace.seals)
     }
 
@@ -191,8 +182,7 @@ fn sort_of<'a>(write: &Record<'a>) -> SortOfWrite<'a> {
 impl<'a> Sifted<'a, '_> {
     fn hand_over(&mut self, id: TraceId, trace: &Trace<'a>) {
         self.records.extend(trace.records.iter().map(|packed| Body::Marked(packed.0)));
-        self.records.extend(trace.layered.iter().map(|&(_, packed)| Body::Layered(packed)));
-        for each in &trace.offered {
+        for each in &trace.layers {
             let is_a_client = each.part == Part::ClientSpan;
             (if is_a_client { &mut self.client_spans } else { &mut self.records }).push(each.body);
         }

@@ -93,25 +93,10 @@ pub struct Pieces<'a> {
 }
 
 impl<'a> Pieces<'a> {
-    pub fn add_marked(&mut self, record: &Record<'a>, packed: Bytes<'a>) -> PyResult<()> {
-        let start = self.sorts.len();
-        append(&mut self.sorts, &record.sort())?;
-        self.add(record, Part::Marked, start, &[], Body::Marked(packed));
-        Ok(())
-    }
-
-    pub fn add_layered(&mut self, sort: Bytes, packed: Bytes<'a>) -> PyResult<()> {
-        let Layered { record, more, request } = from_bytes(packed)?;
-        let (start, part) = (self.sorts.len(), request.map_or(Part::Hook, |_| Part::Request));
-        self.sorts.extend(sort.0);
-        let hashes = [more.loose_hash, more.exact_hash];
-        self.add(&record, part, start, &hashes, Body::Layered(packed));
-        Ok(())
-    }
-
-    fn add(&mut self, of: &Record<'a>, part: Part, sort: usize, more: &[Digest], body: Body<'a>) {
-        let first_hash = self.hashes.len();
-        self.hashes.extend([of.identity_hash, of.key_hash, of.effect_hash].iter().chain(more));
+    pub fn add_marked(&mut self, of: &Record<'a>, packed: Bytes<'a>) -> PyResult<()> {
+        let (sort, first_hash) = (self.sorts.len(), self.hashes.len());
+        append(&mut self.sorts, &of.sort())?;
+        self.hashes.extend([of.identity_hash, of.key_hash, of.effect_hash]);
         self.all.push(Piece {
             span_id: of.span_id,
             parent_id: of.parent_id,
@@ -119,13 +104,14 @@ impl<'a> Pieces<'a> {
             end: of.end,
             index: of.index.unwrap_or_default(),
             pending: of.pending,
-            part,
+            part: Part::Marked,
             sort: sort..self.sorts.len(),
             hashes: first_hash..self.hashes.len(),
             ledger_id: of.ledger_id,
             delivery: (of.delivery_id, of.invocation_id),
-            body,
+            body: Body::Marked(packed),
         });
+        Ok(())
     }
 
     /// As `in_order` in Python. None if two records with one id are not plainly one span.

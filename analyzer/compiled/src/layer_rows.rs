@@ -1,5 +1,6 @@
-//! The rows that Python makes of the spans left for it, and offers for packing. Its traces can then
-//! be set aside too.
+//! The row of a request or of a layer of a call: what `units` needs of it, and its body.
+//!
+//! Python offers its own records for packing as such rows, so their traces can be set aside too.
 
 use foldhash::HashSet;
 use pyo3::prelude::*;
@@ -7,6 +8,7 @@ use pyo3::pybacked::{PyBackedBytes, PyBackedStr};
 use serde::{Deserialize, Serialize};
 
 use crate::document::Span;
+use crate::layers::Layered;
 use crate::rows::{Bytes, Digest, Labelled, Link, SpanId, TraceId, from_hex};
 use crate::units::{Body, Part, Piece, Pieces};
 
@@ -34,7 +36,7 @@ pub struct GivenPiece(
 pub struct GivenLink(Ids, Option<(u64, u64, Vec<(PyBackedStr, PyBackedStr)>)>);
 
 #[derive(Serialize, Deserialize)]
-pub struct Offered<'a> {
+pub struct Layer<'a> {
     pub trace_id: TraceId,
     ids: (SpanId, SpanId),
     place: (u64, u64, u64, bool),
@@ -51,10 +53,10 @@ pub struct Offered<'a> {
 // These two give None if an id or a hash would not come back as the same text.
 
 impl GivenPiece {
-    pub fn row(&self) -> Option<Offered<'_>> {
+    pub fn row(&self) -> Option<Layer<'_>> {
         let Self(ids, place, (part, matters_alone), sort, hashes, texts, record) = self;
         let (trace_id, span_id, parent_id) = numbers(ids)?;
-        Some(Offered {
+        Some(Layer {
             trace_id,
             ids: (span_id, parent_id),
             place: *place,
@@ -79,7 +81,23 @@ impl GivenLink {
     }
 }
 
-impl<'a> Offered<'a> {
+impl<'a> Layer<'a> {
+    pub fn layered(of: &Layered<'a>, sort: Bytes<'a>, packed: Bytes<'a>) -> Self {
+        let Layered { record, more, request } = of;
+        let hashes = [record.identity_hash, record.key_hash, record.effect_hash];
+        Self {
+            trace_id: record.trace_id,
+            ids: (record.span_id, record.parent_id),
+            place: (record.start, record.end, record.index.unwrap_or_default(), record.pending),
+            part: if request.is_some() { Part::Request } else { Part::Hook },
+            matters_alone: true,
+            sort,
+            hashes: hashes.into_iter().chain([more.loose_hash, more.exact_hash]).collect(),
+            texts: (record.ledger_id, record.delivery_id, record.invocation_id),
+            body: Body::Layered(packed),
+        }
+    }
+
     pub fn tool_call(
         span: &Span,
         sort: Bytes<'a>,
@@ -122,11 +140,11 @@ impl<'a> Offered<'a> {
 }
 
 /// One trace's, without its client spans unless `client_sends.could_matter` would keep those.
-pub fn that_could_matter<'r, 'a>(offered: &[&'r Offered<'a>]) -> Vec<&'r Offered<'a>> {
+pub fn that_could_matter<'r, 'a>(layers: &[&'r Layer<'a>]) -> Vec<&'r Layer<'a>> {
     let mut addresses = HashSet::default();
-    let mut of_clients = offered.iter().filter(|each| each.part == Part::ClientSpan);
+    let mut of_clients = layers.iter().filter(|each| each.part == Part::ClientSpan);
     let keeps = of_clients.any(|each| each.matters_alone || !addresses.insert(each.hashes.last()));
-    offered.iter().filter(|each| keeps || each.part != Part::ClientSpan).copied().collect()
+    layers.iter().filter(|each| keeps || each.part != Part::ClientSpan).copied().collect()
 }
 
 fn digests(hashes: &[PyBackedStr]) -> Option<Vec<Digest>> {
