@@ -31,7 +31,7 @@ def mask(data: Any, depth: int = 0) -> Any:
             key.lower() in ("name", "key", "header") and is_secret_name(value)
             for key, value in data.items()
         )
-        return {
+        fields = {
             mask_text(key): MASKED
             if (is_secret_field(key) and not (key == "pass" and isinstance(value, bool)))
             or (is_secret_by_its_value(key, value))
@@ -39,6 +39,8 @@ def mask(data: Any, depth: int = 0) -> Any:
             else mask(value, depth + 1)
             for key, value in data.items()
         }
+        # A second large tree would take as long again to compare and to free, all in one step.
+        return data if depth and fields == data else fields
     if isinstance(data, list):
         # Two words alone, as in ["token", "amount"], are a pair only if the first is a header.
         if _is_secret_pair(data) and HEADER.search(from_hex(data[0])):

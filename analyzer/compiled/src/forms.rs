@@ -66,12 +66,14 @@ pub enum Taken {
     WithNone,
 }
 
+/// Beside the values that its example had in the `fixed` places.
+type Known = Arc<(Form, Vec<u8>)>;
+
 pub struct Forms {
     ask: Py<PyAny>,
     keys: Keys,
     document: Document,
-    /// Each beside the values that its example had in the `fixed` places.
-    known: Answers<Option<Arc<(Form, Vec<u8>)>>>,
+    known: Answers<Option<Known>>,
     buffer: Vec<u8>,
 }
 

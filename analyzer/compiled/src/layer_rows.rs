@@ -32,8 +32,11 @@ pub struct GivenPiece(
     PyBackedBytes,
 );
 
+/// A start, an end, and the labels.
+type GivenLabels = (u64, u64, Vec<(PyBackedStr, PyBackedStr)>);
+
 #[derive(FromPyObject)]
-pub struct GivenLink(Ids, Option<(u64, u64, Vec<(PyBackedStr, PyBackedStr)>)>);
+pub struct GivenLink(Ids, Option<GivenLabels>);
 
 #[derive(Serialize, Deserialize)]
 pub struct Layer<'a> {
