@@ -17,7 +17,7 @@ WORKERS ?= $(shell expr $(CORES) + 2)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo environments servers bytecode test test-pure test-old-clients test-frameworks test-install
-.PHONY: test-integration gauntlet mutate fuzz bench bench-peer lint lint-rust
+.PHONY: test-integration gauntlet field mutate fuzz bench bench-peer lint lint-rust
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m examples.refund.demo
@@ -71,6 +71,10 @@ gauntlet: $(VENV)/.installed-test $(VENV)/.installed-integration
 	GAUNTLET=whole $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal tests/gauntlet
 	GAUNTLET=whole $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal \
 		tests/integration/test_store_gauntlet.py
+
+# Installs the apps of examples/field, and tests each. For one: make field ARGS=nanobot
+field: $(VENV)/.installed-test
+	$(BIN)/python scripts/field.py $(ARGS)
 
 # Lists the small changes to the checks that no test notices. For less: make mutate ARGS=checks/keys.py
 mutate: $(VENV)/.installed-mutate
