@@ -84,7 +84,7 @@ mutate: $(VENV)/.installed-mutate
 fuzz: $(VENV)/.installed-fuzz
 	$(BIN)/python scripts/fuzz.py $(ARGS)
 
-# Generates about 36 GB in the temporary folder. For less: make bench ARGS='--spans 100000'
+# Generates about 42 GB in the temporary folder. For less: make bench ARGS='--spans 100000'
 bench: $(VENV)/.installed-bench $(FRAMEWORKS)/.ready
 	$(BIN)/python -m benchmarks --frameworks $(FRAMEWORKS)/bin/python $(ARGS)
 
