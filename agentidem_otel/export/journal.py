@@ -140,7 +140,12 @@ class Journal(SpanProcessor):
             self._turned_away.append(None)
         else:
             has_an_error = span.status.description or span.events
-            self._queue.append(_Record(span, None, None, carried_now() if has_an_error else None))
+            pending = None
+            if (awaited := unsaved.get()) is not None:
+                awaited.append(pending := Pending())
+            self._queue.append(
+                _Record(span, None, pending, carried_now() if has_an_error else None)
+            )
             if self._due_in is None or self._due_in is not running_loop():
                 self._call_writer_soon()
 
@@ -249,6 +254,11 @@ class Journal(SpanProcessor):
 
 
 _journals: WeakSet[Journal] = WeakSet()
+
+
+def flush_journals() -> None:
+    for journal in list(_journals):
+        journal.force_flush()
 
 
 def _leave_parent() -> None:

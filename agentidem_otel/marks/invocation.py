@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import partial, wraps
+from functools import wraps
 from typing import Any, TypeVar, cast, overload
 
 from ..contract.arguments import Signature, is_async, require_plain_function
 from ..contract.canonical import canonical_text, encodable
 from ..contract.logs import log
+from ..recording.background import Pending, unsaved
 from ..recording.context import (
     Nesting,
     OpenInvocation,
@@ -101,10 +102,22 @@ class Invocation:
         except BaseException as interruption:
             self._close(interruption if error is None else error)
             raise
+        records: list[Pending] = []
+
+        def close() -> None:
+            token = unsaved.set(records)
+            try:
+                self._close(error)
+            finally:
+                unsaved.reset(token)
+
         if error is not None and self._seals and locate()[0] is None:
-            await with_text_made_aside(error, partial(self._close, error))
+            await with_text_made_aside(error, close)
         else:
-            self._close(error)
+            close()
+        if error is None or isinstance(error, Exception):  # a cancellation is not kept waiting
+            for record in records:  # so that the code after the block finds it all in the journal
+                await record.wait()
 
     def _close(self, error: BaseException | None) -> None:
         outermost, self._outermost = self._outermost, None

@@ -64,8 +64,8 @@ def _set_all(events: list[Any]) -> None:
         event.set()
 
 
-# Set while an async caller starts a write's span. A span processor cannot return anything from
-# `on_start`, so the journal leaves here what the caller must wait for before it writes.
+# Set while an async caller starts a write's span, or seals an invocation. A span processor cannot
+# return anything, so the journal leaves here what the caller must wait for before it goes on.
 unsaved: ContextVar[list[Pending] | None] = ContextVar("agentidem_unsaved", default=None)
 
 

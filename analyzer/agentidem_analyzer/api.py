@@ -1,6 +1,7 @@
 """`analyze`."""
 
 import os
+import sys
 from collections.abc import Iterable
 from inspect import signature
 from pathlib import Path
@@ -69,6 +70,8 @@ def analyze(
         InputError: An input is missing, or nothing in the inputs is readable.
     """
     given = locals()
+    if journal := sys.modules.get("agentidem_otel.export.journal"):  # an input may be one of those
+        journal.flush_journals()
     analysis = Analysis(**{name: given[name] for name in signature(Analysis).parameters})
     if state is None:
         with opened(analysis.inputs, analysis.columns) as files:

@@ -334,3 +334,26 @@ asyncio.run(job(3))
     report = analyze(path := tmp_path / "spans.jsonl")
     assert (report.safety, report.counts.writes, report.findings) == ("safe", 3, [])
     assert len(path.read_text().splitlines()) == 9
+
+
+def test_a_program_finds_its_async_writes_in_its_own_journal(tmp_path):
+    source = """
+import asyncio, pathlib
+from agentidem_analyzer import analyze
+from agentidem_otel import configure, invocation, write
+
+configure(file="journal")
+
+@write
+async def refund(): ...
+
+async def main():
+    async with invocation():
+        await refund()
+    print(pathlib.Path("journal").read_text().count("\\n"))
+    await refund()
+    print(analyze("journal").safety)
+
+asyncio.run(main())
+"""
+    assert python("-c", source, cwd=tmp_path).stdout.split() == ["3", "unsafe"]
