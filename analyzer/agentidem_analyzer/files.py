@@ -30,6 +30,14 @@ def check_writable(paths: Iterable[Path | None], inputs: Iterable[str] = ()) -> 
             raise InputError(f"cannot write {path}: permission denied")
 
 
+def append(path: Path, data: bytes) -> None:
+    try:
+        with path.open("ab") as file:
+            file.write(data)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
 @contextmanager
 def replacing(path: Path, *, is_private: bool = True) -> Iterator[IO[bytes]]:
     """Open a draft that replaces `path` only if the block ends without an error.

@@ -59,6 +59,7 @@ def test_several_suites_are_each_reported_in_every_output(project):
     (ci := project / "ci").mkdir()
     files = "--out r.json --html r.html --junit r.xml --sarif r.sarif --csv r.csv --bundle b"
     words = ["--config", "../agentidem.toml", "--spans-out", "s.jsonl", *files.split()]
+    words += ["--markdown", "r.md"]
     done = command("test", *words, cwd=ci)
 
     assert done.returncode == 1, done.stderr
@@ -96,6 +97,11 @@ def test_several_suites_are_each_reported_in_every_output(project):
         assert f'href="./r.{name}.html"' in index
         assert f"<title>{report['safety'].title()}" in (ci / f"r.{name}.html").read_text()
         assert report["baseline"]["requests"][0]["span_id"] in spans
+    summary = (ci / "r.md").read_text()
+    assert (summary.count("Not run"), summary.count("### ")) == (2, 2)
+    assert summary.index("Unsafe: `naive`") < summary.index("Safe: `careful`")
+    again = command_in_process("report", "r.json", "--markdown", "again.md", cwd=ci)
+    assert (again.returncode, (ci / "again.md").read_text()) == (1, summary)
     assert command_in_process("report", "b/naive", cwd=ci).returncode == 1
     assert command_in_process("report", "b/careful", cwd=ci).returncode == 0
 

@@ -129,6 +129,6 @@ def test_piped_progress_comes_at_a_modest_rate(monkeypatch, capsys):
         progress.show(done, 10, "outage@pay")
     assert capsys.readouterr() == (
         "",
-        "progress: shop: 1 of 10 cases in 2 s; now outage@pay\n"
-        "progress: shop: 6 of 10 cases in 7 s; now outage@pay\n",
+        "progress: shop: 1 of about 10 cases in 2 s; now outage@pay\n"
+        "progress: shop: 6 of about 10 cases in 7 s; now outage@pay\n",
     )

@@ -55,6 +55,15 @@ def test_a_stored_report_opens_whole(model, name):
     assert holds(model.model_validate_json(text).model_dump(mode="json"), json.loads(text))
 
 
+@pytest.mark.parametrize("name", ["suite.json", "bundle/report.json"])
+def test_a_stored_report_is_drawn(name, tmp_path):
+    page, summary = tmp_path / "r.html", tmp_path / "r.md"
+    shown = command("report", V1 / name, "--html", page, "--markdown", summary, "--verbose")
+    assert (shown.returncode, shown.stderr) == (1, "")
+    for text in (shown.stdout, page.read_text(), summary.read_text()):
+        assert "took effect more than once" in text
+
+
 def test_a_stored_bundle_verifies_and_its_accepted_findings_still_match():
     shown = command("report", V1 / "bundle", "--json")
     assert shown.returncode == 1

@@ -11,9 +11,14 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from agentidem_analyzer import SuiteReport, analyze
+from agentidem_analyzer import test_agent as run_suite
 from agentidem_analyzer.outputs.html import render
+from agentidem_analyzer.outputs.text import clock
+from agentidem_otel import write
+from agentidem_otel.export.otlp_json import encode_attributes
 from integration.binaries import require
 from outputs.incident import incident
+from outputs.test_advice import after_the_probe
 from outputs.test_html import (
     HOSTILE,
     SPELLED,
@@ -24,7 +29,7 @@ from outputs.test_html import (
     run,
     suite,
 )
-from support import command, judge, op
+from support import EPOCH, batch, command, judge, lines, op, span
 
 CLIPBOARD = ["clipboard-read", "clipboard-write"]
 QUIET = [
@@ -133,6 +138,19 @@ def press(page, target, **how):
     page.keyboard.press("Enter")
 
 
+def downloaded(page):
+    with page.expect_download() as download:
+        press(page, page.get_by_role("button", name="as CSV"))
+    with download.value.path().open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def follow(page, address):
+    """As a link from elsewhere does: the page is loaded afresh."""
+    page.goto(f"{page.url.partition('#')[0]}#{address}")
+    page.reload()
+
+
 def is_within_the_page(locator):
     edges = "all => all.every(x => x.getBoundingClientRect().right <= innerWidth)"
     return locator.count() > 0 and locator.evaluate_all(edges)
@@ -176,10 +194,7 @@ def test_handle_an_incident(opened, production):
     expect(page.locator(".entry .title")).to_have_text([re.compile(r"refund\(pay_1\)")])
     page.get_by_label("Exact identity or user").fill("user_3")
     expect(status).to_contain_text("of 100 findings")
-    with page.expect_download() as download:
-        press(page, page.get_by_role("button", name="Download as CSV"))
-    with download.value.path().open(encoding="utf-8-sig", newline="") as file:
-        rows = list(csv.DictReader(file))
+    rows = downloaded(page)
     assert {row["user.id"] for row in rows} == {"user_3"}
     assert {row["identity"] for row in rows} == {f"pay_{n}" for n in range(3, 1000, 10)}
 
@@ -187,7 +202,7 @@ def test_handle_an_incident(opened, production):
 def test_see_what_happened(opened, shop):
     page = opened(shop[1])
     press(page, page.get_by_role("link", name="concurrent_delivery at refund: unsafe"))
-    steps = page.locator(".entry[open] .step").filter(has_not_text="· store ·")
+    steps = page.locator(".case[open] .step").filter(has_not_text="· store ·")
     expect(steps).to_have_text(
         [
             re.compile(r"Delivery 1 · read.*returned 0", re.S),
@@ -218,7 +233,7 @@ def test_know_what_the_verdict_means(opened, production, tmp_path):
     page = opened(judge(op("UNKNOWN"), op()))
     why = page.locator("#why li")
     expect(why).to_be_in_viewport()
-    expect(why).to_contain_text(re.compile("may have taken effect.*To settle it: Look at what"))
+    expect(why).to_contain_text(re.compile("may have taken effect.*To settle it: Once no"))
     press(page, why.get_by_role("link"))
     expect(page.locator(".bug")).to_be_focused()
 
@@ -274,17 +289,17 @@ def test_no_cell_of_a_wide_grid_is_off_its_edge(opened):
     assert is_within_the_page(page.locator("#grid a"))
     for _ in range(2):  # the second time, the address is already the case's
         page.get_by_role("link", name="step_39: safe").click()
-        expect(page.locator(".entry[open]")).to_contain_text("step_39")
-        expect(page.locator(".entry[open]")).to_be_in_viewport()
+        expect(page.locator(".case[open]")).to_contain_text("step_39")
+        expect(page.locator(".case[open]")).to_be_in_viewport()
 
 
 def test_filters_narrow_the_findings_together(show):
     unknown = finding("email(a)", code="unknown_outcome", severity="WARNING")
     page = show(analysis(finding("pay(a)"), finding("pay(b)", accepted=True), unknown, accepted=1))
     messages = page.locator(".title")
-    page.get_by_label("Filter by text").fill("(A)")
+    page.get_by_label("Search for any text").fill("(A)")
     expect(messages).to_have_text(["pay(a)", "email(a)"])
-    page.get_by_label("Level").select_option("WARNING")
+    page.get_by_label("Severity").select_option("WARNING")
     expect(messages).to_have_text(["email(a)"])
     page.get_by_label("Kind of finding").select_option("duplicate_write")
     expect(page.get_by_role("status")).to_have_text("No findings match.")
@@ -308,9 +323,9 @@ def test_the_policy_forbids_loading_anything(browser):
 @pytest.mark.parametrize("report", hostile_reports(HOSTILE), ids=["analyze", "test"])
 def test_users_text_stays_text_when_the_script_draws_it(show, report):
     page = show(report)
-    page.get_by_label("Filter by text").fill("absent")
+    page.get_by_label("Search for any text").fill("absent")
     expect(page.locator(".entry")).to_have_count(0)
-    page.get_by_label("Filter by text").fill("</script> \\x1b")
+    page.get_by_label("Search for any text").fill("</script> \\x1b")
     expect(page.locator(".entry")).to_contain_text(SPELLED)
     assert page.locator("img, [onerror]").count() == 0
 
@@ -345,5 +360,170 @@ def test_ten_thousand_findings_are_drawn_by_the_page_and_all_reachable(show):
     page.get_by_role("button", name="Next").click()
     expect(page.get_by_role("status")).to_contain_text("50 of 10,000 findings")
     expect(page.locator(".title")).to_have_text([f"refund(p{n})" for n in range(25, 50)])
-    page.get_by_label("Filter by text").fill("p9999)")
+    page.get_by_label("Search for any text").fill("p9999)")
     expect(page.locator(".title")).to_have_text(["refund(p9999)"])
+
+
+def test_no_filter_is_unseen_and_the_csv_is_what_the_list_holds(show, production):
+    page = show(production)
+    download, matching = page.get_by_role("button", name="as CSV"), page.locator("#matching")
+    page.get_by_label("Over time").get_by_role("link").first.click()
+    expect(matching).to_have_text("The filters leave 42 of 1,000 findings.")
+    expect(download).to_have_text("Download 42 findings as CSV")
+    times = [page.get_by_label(x).input_value().replace("T", " ") for x in ("From (", "Before (")]
+    rows = downloaded(page)
+    assert len(rows) == 42
+    assert all(times[0] <= row["last_time"] < times[1] for row in rows)
+    page.get_by_label("Before (").fill("")
+    expect(download).to_have_text("Download 1,000 findings as CSV")
+
+    # An address may hold what no field can show, or what this report does not have.
+    follow(page, "from=1&to=2")
+    expect(matching).to_have_text("1,000 findings.")
+    follow(page, "accepted=yes&cause=gone")
+    expect(page.get_by_label("New or accepted")).to_be_visible()
+    expect(page.get_by_label("Cause", exact=True)).to_have_value("gone")
+    expect(matching).to_have_text("No findings match, so there is nothing to download.")
+    expect(download).to_be_disabled()
+
+
+def mixed_suite():
+    """Each case has the same two findings."""
+    cases = [
+        run(
+            "late_commit",
+            at=f"step_{n}",
+            findings=[
+                finding("refund twice", operation="refund", cause="race"),
+                finding("email twice", operation="email", cause="redelivery"),
+            ],
+        )
+        for n in range(20)
+    ]
+    return suite(*cases)
+
+
+def test_a_suites_filters_and_csv_are_of_findings(show):
+    page = show(mixed_suite())
+    page.locator(".bug", has_text="email").get_by_role("link", name="See all 20 findings").click()
+    expect(page.get_by_role("status")).to_contain_text("of 20 findings")
+    rows = downloaded(page)
+    assert [(x["operation"], x["case"]) for x in rows] == [
+        ("email", f"late_commit@step_{n}") for n in range(20)
+    ]
+    page.get_by_label("Cause", exact=True).select_option("race")
+    expect(page.get_by_role("status")).to_have_text("No findings match.")
+
+
+def test_a_link_leads_to_its_own_finding_or_says_that_it_is_not_here(show):
+    page = show(mixed_suite())
+    page.get_by_role("link", name="step_17: unsafe").click()
+    page.locator(".case[open]").get_by_role("link", name="email twice").click()
+    page.locator(".entry[open]").get_by_role("link", name="Link to this finding").click()
+    address = page.url.partition("#")[2]
+    follow(page, address)
+    summary = page.locator(".entry[open] summary")
+    expect(summary).to_contain_text(re.compile("email twice.*step_17"))
+    expect(summary).to_be_in_viewport()
+    expect(page.get_by_role("alert")).to_be_hidden()
+
+    fewer = mixed_suite()
+    del fewer.results[17]
+    follow(page := show(fewer), address)
+    expect(page.locator(".entry[open]").get_by_role("alert")).to_be_in_viewport()
+    expect(page.locator(".entry[open]")).to_contain_text("email twice")
+
+    page = show(suite(run("late_commit")))
+    for gone, noun in ((address, "finding"), ("case-00", "case"), ("bug-00", "bug")):
+        follow(page, gone)
+        expect(page.get_by_role("alert")).to_contain_text(f"{noun} is not in this report")
+        expect(page.get_by_role("alert")).to_be_in_viewport()
+
+
+def test_an_unsafe_report_says_how_to_settle_a_question_and_that_settles_it(show, tmp_path):
+    spans = [op("UNKNOWN", "p 1"), op(identity="p 1"), op(name="email"), op(name="email")]
+    advice = show(judge(*spans)).locator("#why li").inner_text().partition("To settle it:")[2]
+    report = after_the_probe(advice, spans, tmp_path, count=1)
+    assert [each.operation for each in report.findings] == ["email"]
+
+
+def test_a_probe_is_no_attempt_and_no_delivery(show):
+    probe = {"operation.name": "refund", "operation.identity": "p1", "probe.count": 0}
+    early = span({f"agentidem.{k}": v for k, v in probe.items()}, at=0, trace=7)
+    probe["probe.count"] = 2
+    late = span({f"agentidem.{k}": v for k, v in probe.items()}, at=86_400, trace=8)
+    page = show(judge(early, op("UNKNOWN", at=3600), op(at=3601, trace=2), late))
+    expect(page.locator(".bug .step p:first-child")).to_have_text(
+        [
+            "probe · -60.0 min",
+            "Delivery 1 · write · +500.0 ms",
+            "Delivery 2 · write · +1.5 s",
+            "probe · +23.0 h",
+        ]
+    )
+    first, last = clock((EPOCH + 3600) * 10**6), clock((EPOCH + 3601) * 10**6 + 500_000)
+    expect(page.locator(".bug")).to_contain_text(f"{first.removesuffix(' UTC')} to {last}")
+    [row] = downloaded(page)
+    assert (row["attempts"], row["first_time"], row["last_time"]) == ("2", first, last)
+
+
+def test_a_suite_leads_with_its_writes_and_has_one_number_of_cases(opened, shop):
+    page, cases = opened(shop[1]), len(shop[1].results)
+    assert set(re.findall(r"(\d+) (?:cases|runs)", page.inner_text("body"))) == {str(cases)}
+    row = page.locator("main > section").first.locator("tbody tr")
+    unsafe = sum(not each.safe for each in shop[1].results)
+    expect(row.locator("th, td")).to_contain_text(
+        ["refund", "refunds", "at least once", f"Repeated in {unsafe} of {cases} cases", "key"]
+    )
+    expect(row).to_be_in_viewport()
+    press(page, row.get_by_role("link"))
+    expect(page.locator(".case[open]")).to_contain_text("took effect again")
+
+
+def test_search_finds_a_service_and_a_delivery_id_and_each_field_has_a_label(show, tmp_path):
+    def repeated(identity, service):
+        made = batch(op(identity=identity, invocation__delivery_id=f"evt_{identity}") for _ in "12")
+        resource = made["resourceSpans"][0]["resource"]
+        resource["attributes"] = encode_attributes({"service.name": service})
+        return made
+
+    (path := tmp_path / "spans").write_bytes(lines(repeated("a", "till"), repeated("b", "desk")))
+    page = show(analyze(path))
+    for words, identity in (("till", "a"), ("evt_b", "b")):
+        page.get_by_label("Search for any text").fill(words)
+        expect(page.locator(".title")).to_contain_text([f"refund({identity})"])
+        expect(page.locator(".title")).to_have_count(1)
+    fields = page.locator("form :is(input, select):visible")
+    assert fields.count() >= 8
+    assert fields.evaluate_all("all => all.every(x => x.labels[0].offsetWidth && !x.placeholder)")
+
+
+def test_what_is_harmless_leads_nothing(show):
+    harmless = [op(name="save", identity=f"n{n // 2}", idempotent=True) for n in range(10)]
+    report = judge(*harmless, op("UNKNOWN"), op())
+    page = show(report.model_copy(update={"evidence": "complete"}))
+    expect(page.get_by_label("By operation").locator("li")).to_have_text(["refund 1"])
+    expect(page.locator("header")).to_contain_text(re.compile(r"Inconclusive\s+1 possible_dup"))
+    expect(page.locator("header")).not_to_contain_text("complete")
+    page.get_by_role("link", name="Show 5 more, for information only").click()
+    expect(page.get_by_label("Severity")).to_have_value("all")
+    assert len(downloaded(page)) == 6
+    follow(page, f"f-{report.findings[-1].fingerprint}")
+    expect(page.locator(".entry[open]")).to_contain_text("save(n4)")
+
+
+def test_the_page_has_none_of_our_own_words(show, world):
+    refund = write(name="refund", identity=lambda: "p1")(lambda: world.make("p1"))
+    save = write(name="save", identity=lambda: "p1", idempotent=True)(lambda: None)
+    claimed = []
+    reports = [
+        run_suite(lambda: (refund(), save()), scenarios=["duplicate_delivery"]),
+        run_suite(
+            lambda: claimed or (claimed.append(1), refund()),
+            reset=claimed.clear,
+            scenarios=["concurrent_delivery"],
+        ),
+    ]
+    words = " ".join(show(each).locator("main").text_content() for each in reports)
+    assert all(each in words for each in ("no substitute", "--hold", "idempotent"))
+    assert re.findall(r"(?i)\b(?:(?:un)?mark|outwait|stray|unsealed|vouch)\w*", words) == []

@@ -22,6 +22,7 @@ from agentidem_analyzer.model.report import (
     Report,
     Source,
     SuiteReport,
+    Write,
 )
 from agentidem_analyzer.outputs.html import render
 from agentidem_otel import read, write
@@ -87,10 +88,10 @@ def hostile_reports(words):
     )
     invariant = InvariantResult(name=words, outcome="failed", message=words, trace_ids=[words])
     case = run("late_commit", at=words, findings=[found], error=words, notes=[words], command=words)
-    return [
-        analysis(found, invariants=[invariant], notes=[words]),
-        suite(case, target=words, operations=[words], left_out_cases=[words]),
-    ]
+    tested = suite(case, target=words, operations=[words], left_out_cases=[words])
+    row = dict.fromkeys(["name", "destination", "evidence", "fix"], words)
+    tested.writes, tested.assumptions = [Write(guarantee="none", **row)], [words]
+    return [analysis(found, invariants=[invariant], notes=[words]), tested]
 
 
 def words_of(page):
@@ -119,11 +120,10 @@ def test_the_verdict_comes_first_and_the_story_follows_in_order():
     assert re.match(story, words_of(render(analysis(found))))
 
 
-def test_a_safe_report_shows_its_invariants_and_notes_and_needs_no_script():
+def test_a_safe_report_shows_its_invariants_and_notes():
     held = InvariantResult(name="one_refund", outcome="passed")
     page = render(analysis(invariants=[held], notes=["Nothing was sampled."]))
     assert re.match("✓ Safe .*passed one_refund .*Nothing was sampled", words_of(page))
-    assert "<script" not in page
 
 
 ONCE, AGAIN, NOTHING_NEW = "took effect", "took effect again", "made no new effect"
@@ -232,5 +232,10 @@ def test_the_grid_leads_to_every_case():
     cells = re.findall('<li><a href="#(case-.*?)"', page)
     assert sorted(cells) == sorted(re.findall(r'id="(case-\w+)"', page))
     assert len(set(cells)) == 4
-    for words in ("safe email", "a 'b c' Copy the command", "depth 2, in 4 runs"):
+    for words in (
+        "safe email",
+        "a 'b c' Copy the command",
+        "up to 2 faults at a time",
+        "3 cases and the baseline",
+    ):
         assert words in words_of(page)

@@ -182,7 +182,9 @@ def test_the_example_is_one_that_the_fix_is_for(report):
 
 
 def test_the_terminal_says_what_would_settle_a_doubt():
-    assert "record_probe(...) with the count" in as_text(judge(op("UNKNOWN"), op()))
+    assert 'record_probe("refund", "p1", count, settled=True)' in as_text(
+        judge(op("UNKNOWN"), op())
+    )
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ def test_only_a_write_that_the_function_covers_is_cleared(items, is_cleared):
     spans = [op("UNKNOWN"), op(), op(name="mail")]
     got = looked_at([op(), op(name="mail")], items, spans, items)
     assert codes(got.result) == ([] if is_cleared else ["possible_duplicate_write"])
-    assert says(got.not_covered, "vouch for refund") is not is_cleared
+    assert says(got.not_covered, "not confirm refund") is not is_cleared
 
 
 def test_ids_that_the_baseline_had_too_do_not_clear_a_run_that_stopped_early():
@@ -288,4 +288,4 @@ def test_the_sandbox_overrules_only_doubt_and_only_with_proof():
 
 def test_what_the_analysis_left_uncovered_stays_beside_what_the_sandbox_did():
     got = looked_at([op()], [], [lost()], [], settings=Settings(window=SECONDS))
-    assert [says(got.not_covered, words) for words in ("--window", "vouch")] == [True, True]
+    assert [says(got.not_covered, words) for words in ("--window", "not confirm")] == [True, True]

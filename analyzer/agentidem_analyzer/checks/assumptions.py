@@ -55,7 +55,7 @@ def of_write(write: LogicalWrite, settings: Settings) -> Iterator[str]:
                 f"To check that, give effect_id= or {_way_to_check(settings)}."
             )
         if effect.rests_on & {BY_IDEMPOTENCE, BY_METHOD}:
-            why = "is idempotent" if facts and not facts.call else "is marked idempotent"
+            why = "is idempotent" if facts and not facts.call else "is declared idempotent"
             yield (
                 f"Repeating {name} does no harm, as it {why}. "
                 f"To check that, use {_way_to_check(settings)}."
@@ -137,13 +137,13 @@ def of_attempt(write: Record) -> Iterator[str]:
         )
     if write.is_a_guess:
         yield (
-            f"Each span named {write.name} is one call of it, though nothing marks it as a tool's. "
-            "Put @write on the function to be sure."
+            f"Each span named {write.name} is one call of it, though nothing says that it is a "
+            "tool's. Put @write on the function to be sure."
         )
     if write.stands_for:
         yield (
             f"The tool {write.stands_for} makes its effect through {write.name}, and no other way. "
-            f'If so, @write(name="{write.stands_for}") says it; if not, mark the real effect too.'
+            f'If so, @write(name="{write.stands_for}") says it; if not, add a second @write.'
         )
 
 
@@ -177,8 +177,8 @@ UNSEALED = (
     "--require-sealed insists on that."
 )
 PARTLY_SEALED = (
-    "No span was lost, though the seals do not cover every call. Export from the start of the "
-    f"process. {_IN_AN_INVOCATION}"
+    "No span was lost, though only some calls were in an invocation that counted them. Export "
+    f"from the start of the process. {_IN_AN_INVOCATION}"
 )
 
 

@@ -30,7 +30,7 @@ from .sends import acting_sends
 Role = Literal["first", "again", "possible", "none"]
 
 BY_KEY = "the service honouring its idempotency key"
-BY_IDEMPOTENCE = "the write being marked idempotent"
+BY_IDEMPOTENCE = "the write being declared idempotent"
 BY_METHOD = "the request being idempotent"
 
 _likeliest_maker_first = attrgetter("replayed", "end")

@@ -14,12 +14,11 @@ from agentidem_otel.contract.capture import mask
 
 from ..dialects.client_spans import LAYER as CLIENT_LAYER
 from ..dialects.requests import LAYER as REQUEST_LAYER
-from ..model.records import PROBE, Record
-from ..model.report import Effects, Finding, OperationRecord, Severity, Source
+from ..model.records import APPROVAL, PROBE, Record, given_delivery_id
+from ..model.report import MAX_ATTEMPTS_LISTED, Effects, Finding, OperationRecord, Severity, Source
 from .advice import for_its_service, with_a_key
 from .effects import Bounds, Effect, Role, attempts_among, is_live, roles_of
 
-MAX_ATTEMPTS_LISTED = 20
 _MAX_TRACES_LISTED = 1000
 _MAX_VALUES_LISTED = 1000
 
@@ -45,7 +44,8 @@ _CODES = {
     "possible_duplicate_write": _Code("WARNING", None),
     "unknown_outcome": _Code(
         "WARNING",
-        "Look at the real resource and call record_probe(...) before anyone repeats this write. "
+        "Before anyone repeats this write, look at the real resource and call "
+        "record_probe(..., settled=True). "
         + with_a_key("Or retry it under the same idempotency key.", otherwise=""),
     ),
     "uncertain_order": _Code(
@@ -81,7 +81,7 @@ _CODES = {
     ),
     "no_writes": _Code(
         "WARNING",
-        "Mark the functions that make effects with @write, and check that their spans reach "
+        "Put @write on the functions that make effects, and check that their spans reach "
         "this input.",
     ),
     "unmatched_rule": _Code(
@@ -134,10 +134,11 @@ def finding(
     """
     usual = _CODES[code]
     fix_for = fix_for or _repeats(records, effects)
+    attempts = without_probes(records)
     given: dict[str, Any] = {
         "severity": usual.severity,
         "fix": (text := fix or usual.fix) and for_its_service(text, fix_for),
-        "attempts": attempts_among(records),
+        "attempts": attempts_among(attempts),
         "links": [],  # or pydantic would deep-copy the default
     }
     if records:
@@ -145,14 +146,14 @@ def finding(
         roles = roles_of(effects) if effects else {}
         if bounds and code != "duplicate_write":  # it has reasons of its own to doubt the repeats
             roles = {span: "possible" if role == "again" else role for span, role in roles.items()}
-        trace_ids = {each.trace_id: None for each in records}
+        trace_ids, own = {each.trace_id: None for each in records}, attempts or records
         given |= {
             "operation": _shared(first.name),
             "operations": [report_record(x, roles.get(x.span_id)) for x in _listed(records, roles)],
             "trace_ids": [*map(_shared, islice(trace_ids, _MAX_TRACES_LISTED))],
             "service": _shared(first.service) or None,
-            "version": next((_shared(x.version) for x in reversed(records) if x.version), None),
-            **_whom(records, first),
+            "version": next((_shared(x.version) for x in reversed(own) if x.version), None),
+            **_whom(own, first),
             "source": _source(file=first.file, line=first.line) if first.file else None,
             "run_id": first.run_id or None,
             "environment": _shared(first.environment) or None,
@@ -168,6 +169,11 @@ def finding(
     if bounds:
         given["effects"] = _effects(least=bounds.least, most=bounds.most)
     return Finding(code=code, message=message, **(given | fields))
+
+
+def without_probes(records: Sequence[Record]) -> list[Record]:
+    """And without approvals. Another service may record either, long before or after."""
+    return [each for each in records if each.kind not in (PROBE, APPROVAL)]
 
 
 def longest_list() -> int:
@@ -272,6 +278,7 @@ def report_record(record: Record, effect: Role | None = None) -> OperationRecord
         layer=record.layer or None,
         wraps_writes=record.wraps_writes,
         effect=effect,
+        delivery_id=_shared(given_delivery_id(record)) or None,
         count=record.count if record.kind == PROBE else None,
         settled=record.settled if record.kind == PROBE else None,
     )

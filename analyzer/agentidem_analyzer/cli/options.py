@@ -40,6 +40,9 @@ class OutputOptions:
     html: Annotated[Path | None, _file("Write the report as one HTML file.")] = None
     junit: Annotated[Path | None, _file("Write the report as JUnit XML.")] = None
     sarif: Annotated[Path | None, _file("Write the report as SARIF 2.1.0.")] = None
+    markdown: Annotated[
+        Path | None, _file("Write a summary as Markdown; $GITHUB_STEP_SUMMARY is appended to.")
+    ] = None
     csv: Annotated[Path | None, _file("Write a row for each ERROR or WARNING finding.")] = None
     verbose: Annotated[
         bool, Option("--verbose", "-v", help="Print each case and finding, and not only the bugs.")

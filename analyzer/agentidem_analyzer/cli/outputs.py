@@ -11,7 +11,7 @@ from typing import NamedTuple, NoReturn, cast
 import typer
 
 from ..errors import InputError
-from ..files import check_writable, replacing
+from ..files import append, check_writable, replacing
 from ..model.records import Span
 from ..model.report import Report, SuiteReport
 from ..outputs import accepted, json
@@ -20,6 +20,8 @@ from .options import OutputOptions, Threshold
 
 _File = tuple[Path, Iterable[bytes]]
 
+# GitHub shows nothing of a step's summary that is larger.
+_MAX_STEP_SUMMARY = 1 << 20
 _COULD_NOT_RUN = 2
 # A duplicate is certain, whatever the suites that could not run would have shown.
 _WORST_FIRST = (1, _COULD_NOT_RUN, 3, 0)
@@ -46,7 +48,7 @@ class Outputs(OutputOptions):
         self, *more: Path | None, inputs: Iterable[str] = (), suites: Sequence[str] = ("",)
     ) -> None:
         """Check that every output, and `more`, can be written without replacing an input."""
-        paths = [self.out, self.html, self.junit, self.sarif, self.csv, *more]
+        paths = [self.out, self.html, self.junit, self.sarif, self.markdown, self.csv, *more]
         are_several = len(suites) > 1
         if self.html and are_several:
             paths += (_page_of(self.html, name) for name in suites)
@@ -161,8 +163,12 @@ class Outputs(OutputOptions):
 
     def _save(self, files: Iterable[_File]) -> None:
         for path, pieces in files:
-            # CI often reads these two as another user.
-            with replacing(path, is_private=path not in (self.junit, self.sarif)) as file:
+            if path == self.markdown and _is_the_step_summary(path):
+                append(path, b"".join(pieces))
+                continue
+            # CI often reads these as another user.
+            is_for_ci = path in (self.junit, self.sarif, self.markdown)
+            with replacing(path, is_private=not is_for_ci) as file:
                 file.writelines(pieces)
 
     def _files(self, report: Report | SuiteReport, suite: str) -> Iterator[_File]:
@@ -206,6 +212,8 @@ class Outputs(OutputOptions):
             from ..outputs import sarif
 
             yield self.sarif, [sarif.render(reports, Path.cwd())]
+        if self.markdown:
+            yield self.markdown, [_summary_for(self.markdown, reports, errors)]
 
     def _print(self, report: Report | SuiteReport) -> None:
         from rich.console import Console
@@ -215,6 +223,27 @@ class Outputs(OutputOptions):
         wide = not sys.stdout.isatty() and "COLUMNS" not in os.environ
         console = Console(highlight=False, width=110 if wide else None)
         sys.stdout.write(as_text(report, console, verbose=self.verbose))
+
+
+def _is_the_step_summary(path: Path) -> bool:
+    """Earlier commands of a GitHub Actions step may have written to it."""
+    named = os.environ.get("GITHUB_STEP_SUMMARY")
+    return bool(named and path.resolve() == Path(named).resolve())
+
+
+def _summary_for(
+    path: Path, reports: Mapping[str, Report | SuiteReport], errors: Mapping[str, str]
+) -> bytes:
+    from ..outputs import markdown
+
+    used = path.stat().st_size if _is_the_step_summary(path) and path.is_file() else 0
+    gap = b"\n\n" * bool(used)
+    room = min(markdown.MAX_BYTES, _MAX_STEP_SUMMARY - used - len(gap))
+    summary = markdown.render(reports, errors, room).encode()
+    if len(summary) <= room:
+        return gap + summary
+    print(f"warning: {path} is at GitHub's limit of 1 MiB, so it is unchanged.", file=sys.stderr)
+    return b""
 
 
 def _stopped_early(report: Report | SuiteReport) -> bool:

@@ -56,7 +56,9 @@ class PrintedProgress(SuiteProgress):
             self.bar.update(done, known, case)
         elif (seconds := time.monotonic() - self._began) >= self._next_line_at:
             self._next_line_at = seconds + _LINE_EVERY
-            self._say("progress", f"{done:,} of {known:,} cases in {seconds:.0f} s; now {case}")
+            self._say(
+                "progress", f"{done:,} of about {known:,} cases in {seconds:.0f} s; now {case}"
+            )
 
     def _say(self, label: str, words: str) -> None:
         line = visible(mask_text(f"{label}: {self._suite}{words}"))

@@ -9,10 +9,9 @@ from typing import Any, Literal, NamedTuple, get_args, overload
 from agentidem_otel.contract.canonical import digest
 from agentidem_otel.contract.errors import describe
 
-from ..checks.findings import MAX_ATTEMPTS_LISTED
 from ..checks.totals import Context
 from ..model.records import Record
-from ..model.report import InvariantResult, Outcome
+from ..model.report import MAX_ATTEMPTS_LISTED, InvariantResult, Outcome
 from .history import History, Inconclusive
 
 Per = Literal["run", "invocation", "identity"]

@@ -19,7 +19,7 @@ from .report import Finding, Held, InvariantResult
 M = TypeVar("M", bound=BaseModel)
 _Mask = Callable[[Any], Any]
 
-_IDS = ("identity", "idempotency_key", "effect_id")
+_IDS = ("identity", "idempotency_key", "effect_id", "delivery_id")
 # As `checks.findings.label` cuts an identity.
 _IN_A_MESSAGE = 119
 
@@ -43,13 +43,14 @@ def without_secrets(model: M) -> M:
     def masks_of(cls: Any) -> list[tuple[str, _Mask]]:
         masks: dict[tuple[str, ...], _Mask] = {
             _IDS: as_id,
-            ("name", "operation", "request", "error"): as_quote,
+            ("name", "operation", "request", "error", "destination"): as_quote,
             ("message", "fix"): as_quote if cls is InvariantResult else as_prose,
             ("notes", "assumptions", "not_covered", "inputs", "options"): _each(as_prose),
             ("arguments", "result"): _as_captured,
             ("baseline", "about"): _each(as_quote) if cls is Held else as_model,
             ("here",): _each(as_quote),
             ("held",): as_model,
+            ("writes",): _each(as_model),
             ("guarantees",): lambda by_name: {as_quote(k): v for k, v in by_name.items()},
             ("findings", "invariants", "operations", "requests", "results"): _each(as_model),
         }

@@ -12,6 +12,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from agentidem_otel.contract.canonical import digest
 
+from .records import APPROVAL, PROBE
 from .volatile import without_volatile
 
 Safety = Literal["safe", "inconclusive", "unsafe"]
@@ -20,8 +21,10 @@ Evidence = Literal["complete", "unsealed", "incomplete"]
 Guarantee = Literal["exactly_once", "at_most_once", "at_least_once", "none", "unknown"]
 Outcome = Literal["passed", "inconclusive", "failed"]
 
+MAX_ATTEMPTS_LISTED = 20
+
 _WORST_FIRST: tuple[Safety, ...] = ("unsafe", "inconclusive", "safe")
-_SEVERITIES: tuple[Severity, ...] = ("ERROR", "WARNING", "INFO")
+SEVERITIES: tuple[Severity, ...] = ("ERROR", "WARNING", "INFO")
 
 
 class _Model(BaseModel):
@@ -97,6 +100,12 @@ class OperationRecord(_Model):
     http_status: int | None = None
     # What an attempt at a write made: the first effect, one more, perhaps one, or nothing new.
     effect: Literal["first", "again", "possible", "none"] | None = None
+    # The id of the message or the event that it was made for, where the agent gave one.
+    delivery_id: str | None = None
+
+    @property
+    def is_an_attempt(self) -> bool:
+        return self.kind not in (PROBE, APPROVAL)
 
 
 class Source(_Model):
@@ -115,7 +124,10 @@ class Held(_Model):
 
 
 class Finding(_Model):
-    """One thing found. `operations` lists at most 20 attempts; `attempts` counts them all."""
+    """One thing found.
+
+    `operations` lists at most 20 attempts, probes and approvals. `attempts` counts every attempt.
+    """
 
     code: str
     severity: Severity
@@ -163,6 +175,21 @@ class Finding(_Model):
         return first | {k: first.get(k, []) + more for k, more in self.other_values.items()}
 
     @property
+    def unlisted_attempts(self) -> int:
+        listed = len(self.operations)
+        if listed >= MAX_ATTEMPTS_LISTED:  # only then can a probe have taken an attempt's place
+            listed = sum(each.is_an_attempt for each in self.operations)
+        return max(0, self.attempts - listed)
+
+    @property
+    def attempted_us(self) -> tuple[int, int] | tuple[None, None]:
+        """When it happened. A probe may come days later, so it counts only if it is alone."""
+        timed = [each for each in self.operations if each.is_an_attempt] or self.operations
+        if not timed:
+            return None, None
+        return min(each.start_us for each in timed), max(each.end_us for each in timed)
+
+    @property
     def first_us(self) -> int | None:
         return min((each.start_us for each in self.operations), default=None)
 
@@ -207,6 +234,7 @@ class Group(_Model):
     accepted: int
     # How many have each cause, the commonest first.
     causes: dict[str, int]
+    # Of all that its findings list, probes and approvals included.
     first_us: int | None
     last_us: int | None
     source: Source | None
@@ -373,6 +401,20 @@ class Coverage(_Model):
     planned_cases: list[str] = []
 
 
+class Write(_Model):
+    """What a whole suite shows of one write, or of one table, key or file."""
+
+    name: str
+    # Its service or store, if it was seen to reach one.
+    destination: str | None = None
+    guarantee: Guarantee
+    evidence: str
+    # These three are of the worst finding about it, in the simplest case that has that.
+    severity: Severity | None = None
+    fix: str | None = None
+    case: str | None = None
+
+
 class SuiteReport(_Verdict, _WholeReport):
     """The result of `test_agent`."""
 
@@ -382,6 +424,8 @@ class SuiteReport(_Verdict, _WholeReport):
     coverage: Coverage
     # For each write, and each table, key or file.
     guarantees: dict[str, Guarantee] = {}
+    # The same with their evidence, the worst first. A place that is all of one write is in its row.
+    writes: list[Write] = []
     # The services that the stand-in answered for: by name, or else by variable or host.
     stood_in: list[str] = []
     # Why the suite as a whole is inconclusive.
@@ -394,8 +438,7 @@ class SuiteReport(_Verdict, _WholeReport):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def groups(self) -> list[Group]:
-        simplest_first = sorted(self.runs, key=lambda x: (len(x.case.faults), bool(x.case.error)))
-        return _groups((finding, run) for run in simplest_first for finding in run.findings)
+        return _groups((x, run) for run in simplest_first(self.runs) for x in run.findings)
 
     def _judge(self, *, count_accepted: bool) -> Safety:
         found = worst(run._judge(count_accepted=count_accepted) for run in self.runs)
@@ -415,6 +458,10 @@ def runs_of(report: Report | SuiteReport) -> Sequence[Report | CaseResult]:
     return report.runs if isinstance(report, SuiteReport) else [report]
 
 
+def simplest_first(runs: Iterable[CaseResult]) -> list[CaseResult]:
+    return sorted(runs, key=lambda run: (len(run.case.faults), bool(run.case.error)))
+
+
 def group_key(finding: Finding) -> tuple[str, str | None, str | None]:
     return finding.code, finding.operation, finding.service
 
@@ -425,7 +472,7 @@ def _groups(found: Iterable[tuple[Finding, CaseResult | None]]) -> list[Group]:
     for finding, run in found:
         members[group_key(finding)].append((finding, run))
     groups = [_group(each) for each in members.values()]
-    return sorted(groups, key=lambda group: (_SEVERITIES.index(group.severity), -group.count))
+    return sorted(groups, key=lambda group: (SEVERITIES.index(group.severity), -group.count))
 
 
 def _group(members: list[tuple[Finding, CaseResult | None]]) -> Group:
@@ -437,7 +484,7 @@ def _group(members: list[tuple[Finding, CaseResult | None]]) -> Group:
     operations = [attempt for each in findings for attempt in each.operations]
     return Group(
         code=example.code,
-        severity=min((each.severity for each in findings), key=_SEVERITIES.index),
+        severity=min((each.severity for each in findings), key=SEVERITIES.index),
         operation=example.operation,
         service=example.service,
         count=len(findings),

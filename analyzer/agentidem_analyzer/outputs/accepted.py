@@ -196,7 +196,7 @@ def _attempts_of(item: Acceptable) -> dict[str, str | None]:
         return dict.fromkeys([place] if place else item.all_trace_ids)
     listed = {f"{each.trace_id}/{each.span_id}": each for each in item.operations}
     found = {k: x.effect_id for k, x in listed.items() if not item.effects or _may_have_acted(x)}
-    if (unlisted := item.attempts - len(item.operations)) > 0:
+    if unlisted := item.unlisted_attempts:
         found[f"{unlisted} more from {item.first_us} to {item.last_us}"] = None
     return found
 

@@ -130,16 +130,12 @@ def read_bundle(folder: Path) -> Report | SuiteReport:
             raise InputError(f"{path} is missing from the bundle")
         if path.stat().st_size != entry.size or _measure(path) != entry:
             raise InputError(f"{path} has been changed: its size or SHA-256 is not the manifest's")
-    data = (folder / REPORT).read_bytes()
-    try:
-        keys = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
-        if "baseline" in keys:
-            return SuiteReport.model_validate_json(data)
-        about = About.model_validate(manifest.about) if manifest.about else None
-        return Report.model_validate_json(data).model_copy(update={"about": about})
-    except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"]))
-        raise InputError(f"{folder / REPORT} is not a report: {place}: {first['msg']}") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{folder / REPORT} is not a report: {error}") from None
+    report = report_json.read(folder / REPORT)
+    if isinstance(report, report_json.Suites):
+        raise InputError(f"{folder / REPORT} is not a report: it holds several")
+    if isinstance(report, Report) and manifest.about:
+        try:
+            report.about = About.model_validate(manifest.about)
+        except ValidationError:
+            raise InputError(f"{folder / MANIFEST} has been changed: its about is wrong") from None
+    return report

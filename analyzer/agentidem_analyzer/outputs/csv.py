@@ -31,13 +31,17 @@ class Table:
         names = ["fingerprint", "severity", "code", "operation", "identity", *self._attributes]
         names += ["cause", "effects_least", "effects_most", "attempts", "effect_ids", "service"]
         names += ["version", "environment", "first_time", "last_time", "trace_ids", "source"]
-        return _BYTE_ORDER_MARK + _line([*names, *self._where, "accepted", "message"])
+        return _BYTE_ORDER_MARK + _line(
+            [*names, *self._where, "accepted", "message", "delivery_ids"]
+        )
 
     def rows(
         self, findings: Iterable[Finding], run: CaseResult | None = None, suite: str = ""
     ) -> str:
-        where = [*filter(None, [suite]), run.case.spec] if run else []
-        return "".join(_line(self._cells(x, where)) for x in findings if x.severity != "INFO")
+        return "".join(self.row(x, run, suite) for x in findings if x.severity != "INFO")
+
+    def row(self, finding: Finding, run: CaseResult | None = None, suite: str = "") -> str:
+        return _line(self._cells(finding, [*filter(None, [suite]), run.case.spec] if run else []))
 
     def _cells(self, it: Finding, where: list[str]) -> Iterator[str | int | None]:
         yield from (it.fingerprint, it.severity, it.code, it.operation, it.identity)
@@ -49,10 +53,11 @@ class Table:
         yield " ".join(dict.fromkeys(x.effect_id for x in it.operations if x.effect_id))
         services = [it.service, *it.other_values.get("service.name", ())]
         yield from ("; ".join(filter(None, services)), it.version, it.environment)
-        yield from (None if time is None else clock(time) for time in (it.first_us, it.last_us))
+        yield from (None if time is None else clock(time) for time in it.attempted_us)
         yield from (" ".join(it.all_trace_ids), source_of(it))
         yield from where
         yield from ("yes" if it.accepted else "no", it.message)
+        yield " ".join(dict.fromkeys(x.delivery_id for x in it.operations if x.delivery_id))
 
 
 def render(report: Report | SuiteReport) -> Iterator[bytes]:

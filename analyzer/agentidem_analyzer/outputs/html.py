@@ -1,8 +1,8 @@
 """A report as one HTML file that loads nothing.
 
-The bugs and the first entries are plain markup. Every entry is also packed into the page, already
-escaped, for the script to unpack a page at a time: so one template draws them all, and the file
-stays small.
+The bugs and the first entries are plain markup. Every finding and case is also packed into the
+page, already escaped, for the script to unpack as it is needed: so one template draws them all, and
+the file stays small.
 """
 
 import base64
@@ -14,51 +14,52 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.resources import files
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from ..checks.findings import plural
-from ..model.report import CaseResult, Finding, Report, SuiteReport, fingerprint_of
+from ..model.report import (
+    SEVERITIES,
+    CaseResult,
+    Finding,
+    Report,
+    SuiteReport,
+    fingerprint_of,
+    simplest_first,
+)
 from . import text, timeline, triage
 from .csv import Table
 
 _ENTRIES_ON_A_PAGE = 25
 _ENTRIES_IN_A_PACK = 200
-_WORST_FIRST = ("ERROR", "unsafe", "WARNING", "inconclusive", "INFO", "safe")
+_WORST_FIRST = ("unsafe", "inconclusive", "safe")
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Entry:
-    """A line of the page's list: a finding of an analysis, or a case of a suite."""
+    """A line of the page's list: a finding, and under `test` the run that it is of."""
 
     # The same in every report that has it, so that a link to it lasts.
     id: str
-    findings: list[Finding]
-    run: CaseResult | None = None
-
-    @property
-    def level(self) -> str:
-        return self.run.safety if self.run else self.findings[0].severity
-
-    @property
-    def is_accepted(self) -> bool:
-        if self.run:
-            return self.run.new_safety == "safe" and not self.run.safe
-        return self.findings[0].accepted
+    finding: Finding
+    run: CaseResult | None
 
 
 def render(report: Report | SuiteReport) -> str:
-    environment = _environment()
-    parts: Any = environment.get_template("parts.html").module
     entries, table, bugs = _entries(report), Table(report), triage.bugs_of(report)
-
-    def packs(of: Any) -> list[Markup]:
-        starts = range(0, len(entries), _ENTRIES_IN_A_PACK)
-        return [_pack([of(x) for x in entries[at : at + _ENTRIES_IN_A_PACK]]) for at in starts]
-
+    runs = report.runs if isinstance(report, SuiteReport) else []
+    ids = {id(each.finding): each.id for each in entries}
+    environment = _environment()
+    environment.globals["finding_id"] = lambda finding: ids[id(finding)]
+    parts: Any = environment.get_template("parts.html").module
+    # Each one's markup, and a finding's row of CSV. The cases follow the findings.
+    packed = chain(
+        ([parts.entry(each), table.row(each.finding, each.run)] for each in entries),
+        ([parts.case(run), ""] for run in runs),
+    )
     index = list(map(_index_row, entries))
     style, script = _asset("report.css"), _asset("report.js")
     return environment.get_template("report.html").render(
@@ -67,14 +68,15 @@ def render(report: Report | SuiteReport) -> str:
         bugs=bugs,
         breaches=triage.breaches_of(report),
         doubts=list(triage.doubts_of(report, bugs)),
-        untested=list(triage.untested(report)),
         grid=_grid(report) if isinstance(report, SuiteReport) else None,
+        by_spec={run.case.spec: run for run in runs},
         total=len(entries),
         first=[parts.entry(each) for each in entries[:_ENTRIES_ON_A_PAGE]],
+        first_cases=[parts.case(run) for run in _worst_first(runs)[:_ENTRIES_ON_A_PAGE]],
         page=_ENTRIES_ON_A_PAGE,
         pack_size=_ENTRIES_IN_A_PACK,
-        packs=packs(lambda each: [parts.entry(each), table.rows(each.findings, each.run)]),
-        index=_pack({"entries": index, "header": table.header}),
+        packs=list(map(_pack, iter(lambda: list(islice(packed, _ENTRIES_IN_A_PACK)), []))),
+        index=_pack({"entries": index, "cases": list(map(case_id, runs)), "header": table.header}),
         choices={
             name: _choices(index, name)
             for name in ("level", "code", "operation", "cause", "service")
@@ -91,54 +93,62 @@ def case_id(run: CaseResult) -> str:
 
 
 def _entries(report: Report | SuiteReport) -> list[_Entry]:
-    if isinstance(report, SuiteReport):
-        entries = [_Entry(id=case_id(x), findings=x.findings, run=x) for x in report.runs]
-    else:
-        # One write has several findings where `--window` or its scope divides it.
-        times: Counter[str] = Counter()
-        entries = []
-        for finding in report.findings:
-            times[name := f"f-{finding.fingerprint}"] += 1
-            entries.append(
-                _Entry(id=name + f"-{times[name]}" * (times[name] > 1), findings=[finding])
-            )
-    return sorted(entries, key=lambda each: (each.is_accepted, _WORST_FIRST.index(each.level)))
+    entries = []
+    # One write has several findings where `--window` or its scope divides it.
+    times: Counter[str] = Counter()
+    for each in simplest_first(report.runs) if isinstance(report, SuiteReport) else [report]:
+        run = each if isinstance(each, CaseResult) else None
+        for finding in each.findings:
+            name = f"f-{finding.fingerprint}" + (f"-{case_id(run)}" if run else "")
+            times[name] += 1
+            name += f"-{times[name]}" * (times[name] > 1)
+            entries.append(_Entry(id=name, finding=finding, run=run))
+
+    def rank(entry: _Entry) -> tuple[bool, bool, int]:
+        found = entry.finding
+        return found.severity == "INFO", found.accepted, SEVERITIES.index(found.severity)
+
+    return sorted(entries, key=rank)
 
 
 def _index_row(entry: _Entry) -> dict[str, Any]:
     """What the page's filters know of an entry. Each list is named after its filter."""
-    findings, run = entry.findings, entry.run
-    words: list[str | None] = []
+    it, run = entry.finding, entry.run
+    # A test has one service, and whatever name the SDK gave it.
+    service = None if run else it.service
+    words = [it.code, it.message, it.cause, it.fingerprint, it.operation, it.identity]
+    words += [it.service, it.version, it.environment, it.invocation_id, text.source_of(it)]
+    words += [*text.attributes_of(it).values(), *text.held_in(it).values(), *it.all_trace_ids]
+    for each in it.operations:
+        words += [each.name, each.invocation_id, text.details_of(each)]
     if run:
-        words += [text.title_of(run.case), run.case.spec, run.error, *run.notes]
-        words += [f"{each.name} {each.message}" for each in run.invariants]
-    for each in findings:
-        words += [each.code, each.message, each.cause, each.fingerprint, each.environment]
-        words += [text.source_of(each), *text.attributes_of(each).values(), *each.all_trace_ids]
-        words += map(text.details_of, each.operations)
+        words += [text.title_of(run.case), run.case.spec, run.error]
+    _, ended = it.attempted_us
 
-    def listed(values: Any) -> list[str]:
+    def listed(*values: str | None) -> list[str]:
         return sorted({text.visible(each) for each in values if each})
 
     return {
         "id": entry.id,
-        "inside": [f"f-{each.fingerprint}" for each in findings] if run else [],
-        "level": [entry.level],
-        "accepted": ["yes" if entry.is_accepted else "no"],
-        "code": listed(each.code for each in findings),
-        "operation": listed(each.operation for each in findings),
-        "cause": listed(each.cause for each in findings),
-        "service": [] if run else listed(each.service for each in findings),
-        "identity": listed(
-            x for each in findings for x in chain([each.identity], *each.all_attributes.values())
-        ),
-        "time": None if run or findings[0].last_us is None else findings[0].last_us // 1000,
+        "level": [it.severity],
+        "accepted": ["yes" if it.accepted else "no"],
+        "code": listed(it.code),
+        "operation": listed(it.operation),
+        "cause": listed(it.cause),
+        "service": listed(service),
+        "identity": listed(it.identity, *chain(*it.all_attributes.values())),
+        "time": None if run or ended is None else ended // 1000,
         "words": text.visible(" ".join(dict.fromkeys(filter(None, words)))).lower(),
     }
 
 
-def _choices(index: list[dict[str, Any]], name: str) -> dict[str, int]:
-    return dict(Counter(value for row in index for value in row[name]).most_common())
+def _choices(index: list[dict[str, Any]], name: str) -> list[str]:
+    """In the order of the entries, so the worst first."""
+    return list(dict.fromkeys(value for row in index for value in row[name]))
+
+
+def _worst_first(runs: list[CaseResult]) -> list[CaseResult]:
+    return sorted(runs, key=lambda run: (_WORST_FIRST.index(run.safety), len(run.case.faults)))
 
 
 def _grid(report: SuiteReport) -> dict[str, list[CaseResult]]:
@@ -146,15 +156,13 @@ def _grid(report: SuiteReport) -> dict[str, list[CaseResult]]:
     rows = defaultdict(list)
     for run in report.runs:
         rows[run.case.scenario].append(run)
-    for runs in rows.values():
-        runs.sort(key=lambda run: (_WORST_FIRST.index(run.safety), len(run.case.faults)))
-    return rows
+    return {scenario: _worst_first(runs) for scenario, runs in rows.items()}
 
 
 def render_index(pages: Mapping[str, tuple[str, SuiteReport]], errors: Mapping[str, str]) -> str:
     """For several suites. By name, each one's own file beside its report; or why it has none."""
     template = _environment().get_template("suites.html")
-    return template.render(pages=pages, errors=errors, summary_of=text.summary_of)
+    return template.render(pages=pages, errors=errors)
 
 
 def _environment() -> Environment:
@@ -197,7 +205,8 @@ def _pack(data: object) -> Markup:
 
 
 def _duration(microseconds: int) -> str:
+    """With its sign."""
     for unit, size in (("d", 86_400e6), ("h", 3_600e6), ("min", 60e6), ("s", 1e6)):
-        if microseconds >= size:
-            return f"{microseconds / size:,.1f} {unit}"
-    return f"{microseconds / 1e3:.1f} ms"
+        if abs(microseconds) >= size:
+            return f"{microseconds / size:+,.1f} {unit}"
+    return f"{microseconds / 1e3:+.1f} ms"

@@ -3,14 +3,45 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Literal
 
 import msgspec
+from pydantic import BaseModel, ConfigDict, ValidationError
 
+from ..errors import InputError
 from ..model.report import CaseResult, Finding, Report, SuiteReport, worst
 
 # JSON allows these raw, but a terminal may act on them.
 _UNSAFE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _encode = msgspec.json.Encoder(enc_hook=vars).encode
+
+
+class Suites(BaseModel):
+    """What `pieces_of_suites` writes."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    schema_version: Literal[1]
+    suites: dict[str, SuiteReport]
+    errors: dict[str, str]
+
+
+def read(path: Path) -> Report | SuiteReport | Suites:
+    data = path.read_bytes()
+    try:
+        keys = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
+        if "suites" in keys:
+            return Suites.model_validate_json(data)
+        if "baseline" in keys:
+            return SuiteReport.model_validate_json(data)
+        return Report.model_validate_json(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise InputError(f"{path} is not a report: {place}: {first['msg']}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not a report: {error}") from None
 
 
 def _escaped(text: str) -> bytes:

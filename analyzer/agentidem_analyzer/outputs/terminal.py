@@ -1,5 +1,6 @@
 """Reports for a terminal. Everything is `Text`, so nothing is ever read as markup."""
 
+import itertools
 import shlex
 from collections.abc import Iterator
 
@@ -11,7 +12,7 @@ from rich.text import Text
 from agentidem_otel.attributes import MASKED
 
 from ..checks.findings import plural
-from ..model.report import CaseResult, Finding, InvariantResult, Report, SuiteReport
+from ..model.report import CaseResult, Finding, InvariantResult, Report, SuiteReport, Write
 from .text import (
     about_of,
     causes_of,
@@ -19,10 +20,11 @@ from .text import (
     count_of,
     coverage_of,
     deliveries_of,
+    destination_of,
     details_of,
     facts_of,
+    guarantee_of,
     held_in,
-    period,
     source_of,
     summary_of,
     title_of,
@@ -34,6 +36,7 @@ MAX_FINDINGS_SHOWN = 200
 _MAX_BUGS_IN_FULL = 3
 _MAX_BUGS_IN_A_LINE = 6
 _MAX_LIMITS_SHOWN = 3
+_MAX_WRITES_SHOWN = 6
 _MAX_TEXT = 2000
 # In characters, without its case. A longer command is printed only once.
 _MAX_RERUN_REPEATED = 60
@@ -74,22 +77,50 @@ def as_text(
 def _summary(
     report: Report | SuiteReport, rerun: "_Reruns", *, verbose: bool
 ) -> Iterator[RenderableType]:
-    """The first few bugs in full, and a line for each of some more."""
+    """A suite's writes, the first few bugs in full, and a line for each of some more."""
+    if isinstance(report, SuiteReport) and report.writes:
+        yield _writes(report.writes, None if verbose else _MAX_WRITES_SHOWN)
     items: list[Bug | Breach] = [x for x in bugs_of(report) if _is_worth_showing(x)]
     items += breaches_of(report)
     items.sort(key=_rank)
     in_full = len(items) if verbose else _MAX_BUGS_IN_FULL
     for item in items[:in_full]:
         yield _in_full(item, rerun)
-    lines: list[RenderableType] = list(map(_heading, items[in_full:][:_MAX_BUGS_IN_A_LINE]))
+    lines: list[RenderableType] = []
+    for item in items[in_full:][:_MAX_BUGS_IN_A_LINE]:
+        lines.append(_heading(item))
+        if _level(item) == "WARNING":
+            lines += _how_to_settle(item.settled_by or _fix_of(item))
     if hidden := len(items[in_full + _MAX_BUGS_IN_A_LINE :]):
         lines.append(_text(f"… and {hidden:,} more; --verbose has them all.", "dim"))
-    doubts = [_text(doubt.why) for doubt in untested(report)]
-    lines += doubts if verbose else doubts[:_MAX_LIMITS_SHOWN]
+    for doubt in list(untested(report))[: None if verbose else _MAX_LIMITS_SHOWN]:
+        lines += [_text(doubt.why), *_how_to_settle(doubt.settled_by)]
     for each in report.retractions if isinstance(report, Report) else ():
         lines.append(_text(f"Taken back, {each.retracted_code}: {each.message}"))
     if lines:
         yield Group(*lines)
+
+
+def _writes(writes: list[Write], most: int | None) -> RenderableType:
+    """Their fixes follow, with the bugs."""
+    table = _table("write", "service or store", "guarantee", "evidence")
+    for each in writes[:most]:
+        style = _STYLES[each.severity or ("WARNING" if each.guarantee == "unknown" else "safe")]
+        guarantee = _text(guarantee_of(each), style)
+        table.add_row(
+            *map(_text, (each.name, destination_of(each))), guarantee, _text(each.evidence)
+        )
+    if hidden := len(writes) - table.row_count:
+        return Group(table, _text(f"… and {hidden:,} more; --verbose has them all.", "dim"))
+    return table
+
+
+def _fix_of(item: Bug | Breach) -> str | None:
+    return item.group.fix if isinstance(item, Bug) else None
+
+
+def _how_to_settle(advice: str | None) -> list[Text]:
+    return [Text.assemble("  ", ("settle", "bold"), "  ", _text(advice))] if advice else []
 
 
 def _is_worth_showing(bug: Bug) -> bool:
@@ -129,7 +160,7 @@ def _in_full(item: Bug | Breach, rerun: "_Reruns") -> RenderableType:
     if isinstance(item, Bug):
         group, example = item.group, item.example
         facts |= {"cause": causes_of(group), "at": source_of(group), "fix": group.fix}
-        facts |= {"check": item.settled_by, "when": None if run else period(group)}
+        facts |= {"when": item.when}
         message, trace = example.message, example.link or " ".join(example.all_trace_ids[:2])
     else:
         message, trace = item.result.message, " ".join(item.result.trace_ids[:2])
@@ -141,7 +172,7 @@ def _in_full(item: Bug | Breach, rerun: "_Reruns") -> RenderableType:
         if value:
             table.add_row(Text(f"{name:5}", style="bold"), _text(value))
     body = Padding(Group(_text(message), table), (0, 0, 0, 2), expand=False)
-    return Group(_heading(item), body, *rerun.of(run))
+    return Group(_heading(item), body, *_how_to_settle(item.settled_by), *rerun.of(run))
 
 
 class _Reruns:
@@ -235,18 +266,17 @@ def _attempts(finding: Finding) -> Table:
     in_test = finding.run_id is not None
     table = _table("#", "delivery" if in_test else "time and trace", "status", "observation", "")
     deliveries = deliveries_of(finding.operations)
-    for number, (attempt, delivery) in enumerate(
-        zip(finding.operations, deliveries, strict=True), 1
-    ):
-        where = str(delivery) if in_test else f"{clock(attempt.start_us)}\n{attempt.trace_id}"
+    numbers = itertools.count(1)
+    for attempt, delivery in zip(finding.operations, deliveries, strict=True):
+        where = str(delivery or "") if in_test else f"{clock(attempt.start_us)}\n{attempt.trace_id}"
         table.add_row(
-            str(number),
+            str(next(numbers)) if attempt.is_an_attempt else "",
             Text("\n").join(map(_text, where.split("\n"))),
             _word(attempt.status or attempt.kind),
             _word(attempt.observation),
             _text(details_of(attempt), "dim"),
         )
-    if more := finding.attempts - len(finding.operations):
+    if more := finding.unlisted_attempts:
         table.add_row("", f"… and {more:,} more")
     return table
 
@@ -282,9 +312,9 @@ def _case_table(runs: list[CaseResult]) -> Table:
         if run.second_delivery:
             remarks.append(f"second delivery {run.second_delivery}")
         if run.strayed:
-            remarks.append("strayed from the baseline")
+            remarks.append("differed from the baseline before its fault")
         if run.case.faults and not run.fired:
-            remarks.append("never fired")
+            remarks.append("its fault never happened")
         remark = Text(", ".join(remarks), style="dim")
         table.add_row(_text(title_of(run.case)), Text(run.execution), _word(run.safety), remark)
     if folded := len(runs) - len(rows):
@@ -302,7 +332,7 @@ def _closing_remarks(report: SuiteReport) -> list[str]:
     ]
     if held:
         remarks.append(f"Invariants that held in every run: {', '.join(held)}.")
-    if report.guarantees:
+    if report.guarantees and not report.writes:  # a stored report may be older than those
         each_one = (f"{name} {guarantee}" for name, guarantee in report.guarantees.items())
         remarks.append(f"Guarantees: {', '.join(each_one)}.")
     for bug in bugs_of(report):

@@ -16,6 +16,7 @@ from ..checks.findings import plural
 from ..model.report import (
     About,
     Case,
+    CaseResult,
     Coverage,
     Fault,
     Finding,
@@ -23,9 +24,11 @@ from ..model.report import (
     OperationRecord,
     Report,
     SuiteReport,
+    Write,
 )
 
 _MAX_INPUTS_SHOWN = 5
+_SPANS_ARE_MISSING = " Some spans are missing."
 _BEYOND_PLAIN = re.compile(r"[^ -~]")
 _INVISIBLE = ("Cc", "Cf", "Cs", "Cn", "Zl", "Zp")
 
@@ -80,7 +83,7 @@ def title_of(case: Case) -> str:
 
 def details_of(attempt: OperationRecord) -> str:
     if attempt.count is not None:
-        return f"found {attempt.count}, {'settled' if attempt.settled else 'not settled'}"
+        return f"found {attempt.count}, {'with' if attempt.settled else 'without'} settled=True"
     arguments = None
     if attempt.arguments and attempt.identity is None:  # else the identity says which write it is
         arguments = json.dumps(attempt.arguments, ensure_ascii=False)[:200]
@@ -88,16 +91,22 @@ def details_of(attempt: OperationRecord) -> str:
         "with": arguments,
         "key": attempt.idempotency_key,
         "made": attempt.effect_id,
+        "delivery id": attempt.delivery_id,
         "injected": attempt.fault,
         "error": None if attempt.fault else attempt.error,
     }
     return ", ".join(f"{name} {value}" for name, value in parts.items() if value)
 
 
-def deliveries_of(attempts: list[OperationRecord]) -> list[int]:
-    """For each attempt, the number of its delivery, from 1."""
+def deliveries_of(records: list[OperationRecord]) -> list[int | None]:
+    """For each attempt, the number of its delivery, from 1. A probe or an approval has none."""
     numbers: dict[str, int] = {}
-    return [numbers.setdefault(a.invocation_id or a.trace_id, len(numbers) + 1) for a in attempts]
+    return [
+        numbers.setdefault(x.invocation_id or x.trace_id, len(numbers) + 1)
+        if x.is_an_attempt
+        else None
+        for x in records
+    ]
 
 
 def place_of(case: Case) -> str:
@@ -107,10 +116,10 @@ def place_of(case: Case) -> str:
     )
 
 
-def period(of: Group | About) -> str:
-    if of.first_us is None or of.last_us is None:
+def period(first_us: int | None, last_us: int | None) -> str:
+    if first_us is None or last_us is None:
         return ""
-    began, ended = clock(of.first_us), clock(of.last_us)
+    began, ended = clock(first_us), clock(last_us)
     return began if began == ended else f"{began.removesuffix(' UTC')} to {ended}"
 
 
@@ -132,7 +141,7 @@ def about_of(about: About) -> str:
     names = about.inputs[:_MAX_INPUTS_SHOWN]
     more = about.input_count - len(names)
     inputs = ", ".join(names) + (f" and {plural(more, 'more file')}" if more > 0 else "")
-    when = f", from {times}" if (times := period(about)) else ""
+    when = f", from {times}" if (times := period(about.first_us, about.last_us)) else ""
     options = f", with {' '.join(about.options)}" if about.options else ""
     return f"Read {inputs or 'spans in memory'}{when}{options}."
 
@@ -187,7 +196,8 @@ def facts_of(finding: Finding) -> dict[str, str]:
 
 def lines_of(finding: Finding) -> list[str]:
     """For a log."""
-    facts = {"when": clock(finding.last_us) if finding.last_us else "", **facts_of(finding)}
+    _, ended = finding.attempted_us
+    facts = {"when": clock(ended) if ended else "", **facts_of(finding)}
     facts["trace"] = finding.link or " ".join(finding.all_trace_ids[:2])
     first = f"{finding.severity} {finding.code}: {finding.message}"
     return [first, *(f"  {name}: {value}" for name, value in facts.items() if value)]
@@ -197,15 +207,19 @@ def coverage_of(report: SuiteReport) -> str:
     coverage = report.coverage
     scenarios = {fault.scenario for result in report.results for fault in result.case.faults}
     at = f" at {', '.join(coverage.operations)}" if coverage.operations else ""
-    ran = f"{plural(len(scenarios), 'scenario')}{at}, to depth {coverage.depth}"
+    depth = "one fault" if coverage.depth == 1 else f"up to {coverage.depth} faults"
     extras = {
-        "skipped as equivalent": coverage.equivalent,
-        "skipped as alike": coverage.alike,
-        "reduced to a smaller case": coverage.reduced,
-        "left out by the cap": coverage.left_out,
+        "the same as another": coverage.equivalent,
+        "much like another": coverage.alike,
+        "shown by a simpler one": coverage.reduced,
+        "over --max-runs": coverage.left_out,
     }
-    rest = "".join(f"; {number:,} {words}" for words, number in extras.items() if number)
-    return f"Covered {ran}, in {plural(coverage.runs, 'run')}{rest}.{_model_calls(coverage)}"
+    rest = ", ".join(f"{number:,} {words}" for words, number in extras.items() if number)
+    return (
+        f"Covered {plural(len(scenarios), 'scenario')}{at}, with {depth} at a time."
+        + f" Further cases, not counted: {rest}." * bool(rest)
+        + _model_calls(coverage)
+    )
 
 
 def _model_calls(coverage: Coverage) -> str:
@@ -216,13 +230,29 @@ def _model_calls(coverage: Coverage) -> str:
     return f" {plural(coverage.model_calls, 'model call')}{more}."
 
 
+def guarantee_of(write: Write) -> str:
+    return "no guarantee" if write.guarantee == "none" else write.guarantee.replace("_", " ")
+
+
+def destination_of(write: Write) -> str:
+    return write.destination or "not seen"
+
+
+def fix_of(write: Write) -> str:
+    return write.fix or ("none needed" if write.guarantee == "exactly_once" else "none known")
+
+
+def ending_of(run: CaseResult) -> str:
+    return f"The agent {run.execution}." + _SPANS_ARE_MISSING * (run.evidence == "incomplete")
+
+
 def plan_of(report: SuiteReport) -> list[str]:
     """The lines that a dry run prints."""
     coverage = report.coverage
     cases, calls = len(coverage.planned_cases), coverage.model_calls
     summary = (
-        f"{plural(cases, 'case')}. Each runs at least once, or is skipped as equivalent; a case "
-        "runs again for each other error that could make a difference."
+        f"{plural(cases, 'case')}. The report may count fewer or more: a case is skipped if it "
+        "proves the same as another, and one is added for each other error that could matter."
     )
     if coverage.alike:
         summary += f" {coverage.alike:,} more are like these, and run only with --exhaustive."
@@ -261,11 +291,18 @@ def _tally(report: Report | SuiteReport) -> str:
         loss = f" {', '.join(list(lost)[:_MAX_INPUTS_SHOWN])} can be lost." if lost else ""
         cases = f"{plural(len(report.results), 'case')}: {', '.join(parts) or 'none'}"
         return f"{cases}.{baseline}{loss}{_if_partial(report.coverage)}"
-    codes = Counter(finding.code for finding in report.findings)
-    found = ", ".join(f"{number:,} {code}" for code, number in codes.items()) or "No findings"
-    counts = report.counts
-    calls = f" {plural(report.model_calls, 'model call')}." if report.model_calls else ""
+    codes = Counter((finding.severity, finding.code) for finding in report.findings)
+
+    def listed(*severities: str) -> str:
+        pairs = ((n, code) for x in severities for (its, code), n in codes.items() if its == x)
+        return ", ".join(f"{number:,} {code}" for number, code in pairs)
+
+    found = listed("ERROR", "WARNING") or ("No errors or warnings" if codes else "No findings")
+    counts, remarks = report.counts, listed("INFO")
     return (
         f"{found} in {plural(counts.writes, 'write')}, {plural(counts.operations, 'operation')} "
-        f"and {plural(counts.spans, 'span')}. Evidence: {report.evidence}.{calls}"
+        f"and {plural(counts.spans, 'span')}."
+        + _SPANS_ARE_MISSING * (report.evidence == "incomplete")
+        + f" For information: {remarks}." * bool(remarks)
+        + f" {plural(report.model_calls, 'model call')}." * bool(report.model_calls)
     )

@@ -4,7 +4,7 @@ Whether a step made an effect is not worked out here. The checks say that, in `e
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -29,14 +29,15 @@ _EFFECTS = {
 @dataclass(frozen=True, kw_only=True)
 class Step:
     operation: OperationRecord
-    delivery: int
+    # None for a probe or an approval.
+    delivery: int | None
     verb: str
     outcome: str
     tone: str
     # What its caller saw, where that was not the plain result.
     reply: str
     details: str
-    # Microseconds from the first step's start to this one's end.
+    # Microseconds from the first attempt's start to this one's end.
     after: int
 
     @property
@@ -56,6 +57,11 @@ def of_case(run: CaseResult) -> list[Step]:
     operations = {each.span_id: each for each in [*run.requests, *run.operations]}
     effects = ((x, said.get(x.span_id, x.effect)) for x in operations.values())
     return _steps([x.model_copy(update={"effect": effect}) for x, effect in effects])
+
+
+def start_of(operations: Iterable[OperationRecord]) -> int:
+    """That of the first attempt, if there is one."""
+    return min(operations, key=lambda each: (not each.is_an_attempt, each.start_us)).start_us
 
 
 def stretches(steps: list[Step]) -> Iterator[tuple[bool, list[Step]]]:
@@ -87,7 +93,7 @@ def _steps(operations: list[OperationRecord]) -> list[Step]:
     """By when each ended: a write that a race holds, or that lands late, began long before."""
     by_start = sorted(operations, key=lambda each: each.start_us)
     numbered = zip(by_start, deliveries_of(by_start), strict=True)
-    steps = []
+    steps, began = [], start_of(operations)
     for each, delivery in sorted(numbered, key=lambda pair: (pair[0].end_us, -pair[0].start_us)):
         outcome, tone = _outcome_of(each)
         steps.append(
@@ -99,7 +105,7 @@ def _steps(operations: list[OperationRecord]) -> list[Step]:
                 tone=tone,
                 reply=_reply_of(each),
                 details=_details_of(each),
-                after=max(0, each.end_us - by_start[0].start_us),
+                after=each.end_us - began,
             )
         )
     return steps
@@ -138,7 +144,7 @@ def _reply_of(step: OperationRecord) -> str:
 
 
 def _details_of(step: OperationRecord) -> str:
-    parts = [details_of(step)]
+    parts = [details_of(step).removeprefix(f"found {step.count}, ")]
     if step.kind == attr.READ and step.status == attr.SUCCESS:
         result = json.dumps(step.result, ensure_ascii=False)
         parts.append(

@@ -1,8 +1,11 @@
 """What a reader sees first, in every output: each bug as a sentence, and each doubt."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+
+from agentidem_otel.contract.canonical import digest
 
 from ..checks.findings import plural
 from ..model.report import (
@@ -16,7 +19,7 @@ from ..model.report import (
     group_key,
     runs_of,
 )
-from .text import title_of
+from .text import period, title_of
 
 # By code. `{}` is the operation.
 _HEADINGS = {
@@ -44,7 +47,14 @@ _OF_A_PLACE = {
     "lost_write": "A fault left a change to {} undone",
 }
 _SETTLE_AN_INVARIANT = "Give the invariant the evidence that it lacks, or make it check less."
-_SETTLE_A_CASE = "Remove what kept the fault from firing, or leave its scenario out."
+_SETTLE_A_CASE = "Remove what kept the fault from happening, or leave it out with --scenario."
+_LIST_THE_EFFECTS = (
+    "Give --effects a function, or --effects-command a command, that lists what the service "
+    "holds, with one item for each effect."
+)
+_MAX_IDENTITY_QUOTED = 120
+# A count of one write's effects says nothing of these, and their fix says what would.
+_BEYOND_A_COUNT = ("identity_changed", "respelled", "key_unproven")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,14 +92,38 @@ class Bug:
         return f"{size}, {count - accepted:,} new" if 0 < accepted < count else size
 
     @property
+    def when(self) -> str:
+        """From its first attempt to its last. Under `test` that means nothing."""
+        times = [time for each in self.findings for time in each.attempted_us if time is not None]
+        return period(min(times), max(times)) if times and not self.case else ""
+
+    @property
     def settled_by(self) -> str | None:
-        """What would show whether a possible duplicate is one. Other doubts have their fix."""
-        if self.group.code != "possible_duplicate_write" or self.example.held:
+        """How to count a write's effects, where that is the doubt. Other doubts have their fix."""
+        found = self.example
+        if found.code not in ("possible_duplicate_write", "unknown_outcome") or found.held:
             return None
-        if self.example.cause == "identity_changed" and not self.case:
-            return None  # a probe counts the effects of one identity
-        how = "give --effects" if self.case else "call record_probe(...) with the count"
-        return f"Look at what the service really holds, and {how}."
+        if self.case:
+            return None if found.cause == "key_unproven" else _LIST_THE_EFFECTS
+        if found.cause in _BEYOND_A_COUNT or any(x.kind == "REQUEST" for x in found.operations):
+            return None
+        if found.identity is None:
+            return (
+                "These attempts have no identity that a probe could name, so look in the service "
+                "yourself. From now on, give the write an identity, and after an unclear error "
+                "call record_probe(name, identity, count, settled=True)."
+            )
+        name, identity = (
+            json.dumps(each, ensure_ascii=False) for each in (found.operation, found.identity)
+        )
+        is_as_given = digest(found.identity) == found.identity_hash  # and not masked
+        if not is_as_given or len(identity) > _MAX_IDENTITY_QUOTED:
+            identity = "identity"
+        return (
+            "Once no attempt can still land, count its effects in the service, call "
+            f"record_probe({name}, {identity}, count, settled=True), and analyze that span with "
+            "these." + " Do so for each identity." * (self.group.count > 1)
+        )
 
     @property
     def fixes(self) -> dict[str, str]:
@@ -129,6 +163,10 @@ class Breach:
     def heading(self) -> str:
         what = "was broken" if self.result.outcome == "failed" else "could not be decided"
         return f"The invariant {self.result.name} {what}"
+
+    @property
+    def settled_by(self) -> str | None:
+        return None if self.result.outcome == "failed" else _SETTLE_AN_INVARIANT
 
 
 def breaches_of(report: Report | SuiteReport) -> list[Breach]:
@@ -174,9 +212,9 @@ def doubts_of(report: Report | SuiteReport, bugs: list[Bug]) -> Iterator[Doubt]:
     """All that keeps a report from being safe, short of making it unsafe."""
     for bug in bugs:
         if bug.group.severity == "WARNING":
-            settled_by = " ".join(filter(None, (bug.settled_by, bug.group.fix))) or None
+            settled_by = bug.settled_by or bug.group.fix
             yield Doubt(f"{bug.heading}. {bug.example.message}", settled_by, bug.id)
     for breach in breaches_of(report):
         if breach.result.outcome == "inconclusive":
-            yield Doubt(f"{breach.heading}: {breach.result.message}", _SETTLE_AN_INVARIANT)
+            yield Doubt(f"{breach.heading}: {breach.result.message}", breach.settled_by)
     yield from untested(report)

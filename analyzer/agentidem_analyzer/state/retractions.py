@@ -31,7 +31,7 @@ def reason_for(finding: Finding, records: Iterable[Record]) -> str:
 
 
 def _news_in(records: Iterable[Record], finding: Finding) -> Iterator[str]:
-    if not finding.operations or finding.attempts > len(finding.operations):
+    if not finding.operations or finding.unlisted_attempts:
         return
     known = {(each.span_id, each.status) for each in finding.operations}
     for each in records:

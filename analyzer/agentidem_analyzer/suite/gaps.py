@@ -58,7 +58,7 @@ class Gaps:
 
     def note_whole_batch(self, request: str) -> None:
         self._sentences.append(
-            f"{request} holds several items, and partial_batch cannot strike it. If its service "
+            f"{request} holds several items, and partial_batch was not tried. If its service "
             "can fail only some of them, what the agent does then was not tried."
         )
 

@@ -1,8 +1,26 @@
 """What a whole suite shows of each write: whether a fault can repeat it, and whether lose it."""
 
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 
-from ..model.report import Guarantee, SuiteReport
+from agentidem_otel.channels.stores import FILES, GIT, POSTGRESQL, REDIS, SQLITE
+
+from ..checks.effects import BY_IDEMPOTENCE, BY_KEY, BY_METHOD
+from ..checks.findings import plural
+from ..dialects.requests import facts_of, writes
+from ..model.records import Record
+from ..model.report import (
+    SEVERITIES,
+    CaseResult,
+    Finding,
+    Guarantee,
+    SuiteReport,
+    Write,
+    simplest_first,
+)
+from .verdict.stores import Run
+
+_Found = list[tuple[Finding, CaseResult]]
 
 # By whether it can be repeated, and whether it can be lost.
 _GUARANTEES: dict[tuple[bool, bool], Guarantee] = {
@@ -11,35 +29,127 @@ _GUARANTEES: dict[tuple[bool, bool], Guarantee] = {
     (True, False): "at_least_once",
     (True, True): "none",
 }
+_STORES = {POSTGRESQL: "PostgreSQL", REDIS: "Redis", SQLITE: "SQLite", FILES: "Files", GIT: "Git"}
+# By code. Any other warning leaves it "In doubt".
+_HAPPENED = {
+    "duplicate_write": "Repeated",
+    "possible_duplicate_write": "Perhaps repeated",
+    "lost_write": "Lost",
+    "key_reused": "Skipped for a reused key",
+    "denied_write_executed": "Made although denied",
+}
 
 
-def guarantees_of(
-    writes: Iterable[str],
-    owners: Mapping[str, str],
+def destinations_in(run: Run) -> dict[str, str]:
+    """By each write and each place that the run changed, its service or its store."""
+    found: defaultdict[str, dict[str, None]] = defaultdict(dict)
+    for record in run.folded:
+        for send in filter(writes, record.sends or [record]):
+            found[record.name][_service_of(send)] = None
+    for store in run.world.seen:
+        title = f"{_STORES.get(store.kind, store.kind)} ({store.name})"
+        for name in {x for each in store.changes for x in (each.place, each.family) if x}:
+            found[name][title] = None
+    return {name: ", ".join(filter(None, titles)) for name, titles in found.items()}
+
+
+def _service_of(send: Record) -> str:
+    facts = facts_of(send)
+    host, _, port = facts.server.rpartition(":")
+    address = host if port in ("", "80", "443") else facts.server
+    return facts.remedy.title if facts.remedy and facts.remedy.title else address
+
+
+def with_guarantees(
     report: SuiteReport,
+    names: Iterable[str],
+    owners: Mapping[str, str],
+    destinations: Mapping[str, str],
     *,
     ran_every_scenario: bool,
-) -> dict[str, Guarantee]:
+) -> SuiteReport:
     """`owners` pairs a place with its write. A finding about either is about both."""
-    findings = report.findings
-    repeated = {each.operation for each in findings if each.code == "duplicate_write"}
-    lost = {each.operation for each in findings if each.code in ("lost_write", "key_reused")}
-    # A finding about no one write leaves all of them in doubt.
-    doubted = {
-        name
-        for each in findings
-        if each.severity == "WARNING"
-        or (each.operation is None and (each.severity == "ERROR" or each.code == "lost_write"))
-        for name in (each.operation, *(attempt.name for attempt in each.operations))
-    }
-    for names in (repeated, lost, doubted):
-        names.update(*(pair for pair in owners.items() if not names.isdisjoint(pair)))
     is_whole = ran_every_scenario and not report.notes and all(x.fired for x in report.results)
-    found: dict[str, Guarantee] = {}
-    for name in sorted({*writes, *filter(None, repeated | lost)}):
-        is_in_doubt = None in doubted or (name in doubted and name not in repeated)
-        guarantee = _GUARANTEES[name in repeated, name in lost]
-        found[name] = (
-            guarantee if guarantee == "none" or (is_whole and not is_in_doubt) else "unknown"
-        )
-    return found
+    about: defaultdict[str | None, _Found] = defaultdict(list)
+    for run in simplest_first(report.runs):
+        for finding in run.findings:
+            for name in _subjects_of(finding, owners):
+                about[name].append((finding, run))
+    certain = ("duplicate_write", "lost_write", "key_reused")
+    named = {each.operation for each in report.findings if each.code in certain}
+    guarantees = {
+        name: _guarantee(about[name], is_sure=is_whole and not about[None])
+        for name in sorted({*names, *filter(None, named | _paired_with(named, owners))})
+    }
+    rows = []
+    for name, guarantee in guarantees.items():
+        if owners.get(name) in guarantees.keys() - {name}:
+            continue
+        places = (place for place, write in owners.items() if write == name)
+        where = next(filter(None, map(destinations.get, (name, *places))), None)
+        row = _row(name, where, guarantee, about[name], len(report.results))
+        if guarantee == "unknown" and not is_whole:
+            row.evidence += " Not everything was tested."
+        elif guarantee == "unknown" and about[None]:
+            row.evidence += " A finding about the whole run leaves it in doubt."
+            row.fix = row.fix or about[None][0][0].fix
+        rows.append(row)
+    rows.sort(key=lambda row: ((*SEVERITIES, None).index(row.severity), row.guarantee != "unknown"))
+    return report.model_copy(update={"guarantees": guarantees, "writes": rows})
+
+
+def _subjects_of(finding: Finding, owners: Mapping[str, str]) -> set[str | None]:
+    """With None, it is about no one write, and leaves all of them in doubt."""
+    names = {finding.operation}
+    if finding.operation is None and finding.severity == "INFO" and finding.code != "lost_write":
+        return set()
+    if finding.severity == "WARNING" or finding.operation is None:
+        names.update(attempt.name for attempt in finding.operations)
+    return names | _paired_with(names, owners)
+
+
+def _paired_with(names: set[str | None], owners: Mapping[str, str]) -> set[str | None]:
+    return {name for pair in owners.items() if not names.isdisjoint(pair) for name in pair}
+
+
+def _guarantee(found: _Found, *, is_sure: bool) -> Guarantee:
+    codes = {each.code for each, _ in found if each.operation}
+    is_repeated = "duplicate_write" in codes
+    guarantee = _GUARANTEES[is_repeated, not codes.isdisjoint(("lost_write", "key_reused"))]
+    is_doubted = not is_repeated and any(each.severity == "WARNING" for each, _ in found)
+    return guarantee if guarantee == "none" or (is_sure and not is_doubted) else "unknown"
+
+
+def _row(name: str, where: str | None, guarantee: Guarantee, found: _Found, cases: int) -> Write:
+    harms = [(x, run) for x, run in found if x.severity != "INFO" or x.code == "lost_write"]
+    harms.sort(key=lambda pair: (SEVERITIES.index(pair[0].severity), not pair[0].cause))
+    sentences = _harms(harms, cases) if harms else _no_harm(found, cases)
+    row = Write(name=name, destination=where, guarantee=guarantee, evidence=" ".join(sentences))
+    if harms:
+        worst, run = harms[0]
+        row.severity, row.fix, row.case = worst.severity, worst.fix, run.case.spec
+    return row
+
+
+def _harms(found: _Found, cases: int) -> Iterator[str]:
+    # For each thing that happened, the runs that show it, and whether each has a fault.
+    runs: defaultdict[str, dict[int, bool]] = defaultdict(dict)
+    for finding, run in found:
+        runs[_HAPPENED.get(finding.code, "In doubt")][id(run)] = bool(run.case.faults)
+    for what, its in runs.items():
+        count = sum(its.values())
+        when = ["with no fault"] * (count < len(its))
+        when += [f"in {count:,} of {plural(cases, 'case')}"] * bool(count)
+        yield f"{what} {', and '.join(when)}."
+
+
+def _no_harm(found: _Found, cases: int) -> Iterator[str]:
+    yield f"No repeat or loss in {plural(cases, 'case')}."
+    absorbed = [(x, run) for x, run in found if x.code == "deduplicated_write"]
+    grounds = [
+        ground
+        for ground in (BY_KEY, BY_IDEMPOTENCE, BY_METHOD)
+        if any(ground in each.message for each, _ in absorbed)
+    ]
+    if grounds and (count := len({id(run) for _, run in absorbed if run.case.faults})):
+        yield f"It was tried again in {count:,}, so that rests on {' and '.join(grounds)}."

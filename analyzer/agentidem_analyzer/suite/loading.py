@@ -106,7 +106,7 @@ def load_invariants(names: list[str]) -> tuple[Invariant, ...]:
         in_module = {id(value): value for value in flat if isinstance(value, Invariant)}
         if not in_module:
             raise InputError(
-                f"{name} has no invariants. Mark functions with @invariant, and assign what a "
+                f"{name} has no invariants. Put @invariant on functions, and assign what a "
                 'builder returns to a name: one_refund = at_most_once("refund")'
             )
         found |= in_module

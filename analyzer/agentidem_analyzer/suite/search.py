@@ -28,7 +28,7 @@ from .cases import (
     spec_of,
     with_errors,
 )
-from .guarantees import guarantees_of
+from .guarantees import destinations_in, with_guarantees
 from .order import as_listed, likely_bugs_first
 from .progress import WHY_STOPPED, StoppedEarly, SuiteProgress
 from .rerun import Rerun
@@ -81,6 +81,7 @@ class Search:
         self._aimed_at: set[tuple[str, str | None]] = set()
         self._writes: list[str] = []
         self._owners: dict[str, str] = {}
+        self._destinations: dict[str, str] = {}
         self._has_left_out_a_scenario = False
         self._assumptions: list[str] = []
         self._stood_in: set[str] = set()
@@ -298,6 +299,7 @@ class Search:
             self._trials.kept.append(run.result)
             self._assumptions += run.verdict.assumptions
             self._not_covered += run.verdict.not_covered
+            self._destinations = destinations_in(run.verdict.run) | self._destinations
             self._stood_in.update(name for name, _ in run.record.world.stood_in.services)
 
     def _report(self, target: str, *, why_no_case: str) -> SuiteReport:
@@ -339,8 +341,8 @@ class Search:
             not_covered=list(dict.fromkeys([*self._trials.gaps.sentences(), *self._not_covered])),
         )
         ran_all = not (self._chosen or self._options.dry_run or self._has_left_out_a_scenario)
-        report.guarantees = guarantees_of(
-            self._writes, self._owners, report, ran_every_scenario=ran_all
+        report = with_guarantees(
+            report, self._writes, self._owners, self._destinations, ran_every_scenario=ran_all
         )
         return without_secrets(report)
 

@@ -31,9 +31,9 @@ EXPLANATIONS = {
     "redelivery": Explanation(
         "The work was delivered again, and the write ran again.",
         with_a_key(
-            f"Send {_STABLE_KEY}. A mark is no substitute: one set after the write is lost in a "
-            "crash, and one set before it loses the write if that fails, or repeats it if a lease "
-            "runs out."
+            f"Send {_STABLE_KEY}. A 'done' flag is no substitute: one set after the write is lost "
+            "in a crash, and one set before it loses the write if that fails, or repeats it if the "
+            "flag expires."
         ),
     ),
     "race": Explanation(

@@ -23,7 +23,7 @@ from ..effects import (
     turn_of,
     unproven_repeat,
 )
-from ..findings import finding, label, plural
+from ..findings import finding, label, plural, without_probes
 from ..grouping import LogicalWrite, group_by, logical_writes, scope_of
 from ..tool_calls import ANOTHER_EVENT, GUESSED, SENT_NO_WRITE
 from .causes import DECLARE_IT, EXPLANATIONS, KEY_EXPIRED, cause_of, unproven_key
@@ -33,7 +33,7 @@ GIVE_AN_IDENTITY = "Give the write an identity= that a retry cannot change. " + 
     "Send a key made from it."
 )
 _UNREAD = (attr.UNCLASSIFIED, attr.OWN_ERROR)
-_IF_HARMLESS = "If its repeats mean nothing, mark it harmless=True, or name it with --harmless."
+_IF_HARMLESS = "If its repeats mean nothing, give it harmless=True, or name it with --harmless."
 _NOT_IDEMPOTENT = "It was taken to be idempotent, but its replies have different ids."
 # By `Effect.doubt`: why a call that returned proves nothing, and what would settle that.
 _DOUBTS = {
@@ -229,10 +229,10 @@ def _duplicate(
         story = "A probe of the real resource shows it."
     if refuted := next(filter(refutes_its_mark, write.records), None):
         story += (
-            f" It is marked idempotent, but {facts_of(refuted).name} makes something each time."
+            f" It is declared idempotent, but {facts_of(refuted).name} makes something each time."
         )
         fix += f" {_IF_HARMLESS}"
-    if cause == "key_changed" and (delivery_id := _delivered_again(write.records)):
+    if cause == "key_changed" and (delivery_id := _delivered_again(without_probes(write.records))):
         story = f"{delivery_id!r} was delivered again. {story}"
     message = f"{message} {story} {caveat}".rstrip()
     return finding(

@@ -9,10 +9,10 @@ from ...dialects.tool_span import POSITIONAL
 from ...dialects.tools import setting_for
 from ...model.merging import Mergeable
 from ...model.records import Record, Settings
-from ...model.report import Finding
+from ...model.report import MAX_ATTEMPTS_LISTED, Finding
 from ...model.resends import in_order
 from ..effects import bounds_of, count_effects, is_live, with_own_errors_in_doubt
-from ..findings import MAX_ATTEMPTS_LISTED, finding
+from ..findings import finding
 from ..grouping import LogicalWrite
 from ..sends import with_sends
 from ..tool_calls import was_seen_writing

@@ -24,7 +24,7 @@ def why_unproven(records: list[Record]) -> str | None:
     if doubted.request.only_idempotent:
         return (
             f"It was seen to send only {doubted.request.name}, which does no harm when repeated. "
-            "If it does nothing else, mark it idempotent=True, or harmless=True if it only reports."
+            "If it does nothing else, give it idempotent=True, or harmless=True if it only reports."
         )
     name = shlex.quote(doubted.request.name)
     return (

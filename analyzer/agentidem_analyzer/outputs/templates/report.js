@@ -1,16 +1,18 @@
-// Filters and pages the entries. They arrive as markup that the template has already escaped.
+// Filters and pages the findings, and shows a case. They arrive as markup that is already escaped.
 // The address holds all the state, so Back, a reload and a shared link show the same thing.
 const byId = (id) => document.getElementById(id);
 const [list, form, previous, next] = ["list", "filters", "previous", "next"].map(byId);
 const pageSize = Number(list.dataset.page);
 const packSize = Number(list.dataset.pack);
 const fields = [...form.elements].filter((field) => field.name);
-const EXACT = ["identity", "level", "code", "operation", "cause", "service", "accepted"];
+const EXACT = ["identity", "code", "operation", "cause", "service", "accepted"];
 const BARS = 24;
 const MOST_NAMED = 8;
 const unpacked = new Map();
 const number = (n) => n.toLocaleString("en");
-const clock = (ms) => new Date(ms).toISOString().slice(0, 19).replace("T", " ");
+const findings = (n) => `${number(n)} finding${n === 1 ? "" : "s"}`;
+const timeOf = (ms) => new Date(ms).toISOString().slice(0, 19);
+const clock = (ms) => timeOf(ms).replace("T", " ");
 
 function unpack(id) {
   if (!unpacked.has(id)) {
@@ -21,12 +23,12 @@ function unpack(id) {
   return unpacked.get(id);
 }
 
-// An entry's markup, and its rows of CSV.
+// A finding's markup and its row of CSV, or a case's markup.
 async function packed({ place }) {
   return (await unpack(`pack-${Math.floor(place / packSize)}`))[place % packSize];
 }
 
-const { entries, header } = await unpack("index");
+const { entries, cases, header } = await unpack("index");
 entries.forEach((entry, place) => (entry.place = place));
 let state = {};
 let matches = entries;
@@ -39,8 +41,27 @@ function isWanted(entry, wanted) {
   return (
     EXACT.every((name) => !wanted[name] || isIn(name)) &&
     (wanted.words ?? "").toLowerCase().split(/\s+/).every((word) => entry.words.includes(word)) &&
-    (!wanted.from || (entry.time >= Number(wanted.from) && entry.time < Number(wanted.to)))
+    (!wanted.from || (entry.time !== null && entry.time >= Date.parse(`${wanted.from}Z`))) &&
+    (!wanted.to || (entry.time !== null && entry.time < Date.parse(`${wanted.to}Z`)))
   );
+}
+
+function hasLevel({ level: [level] }, wanted) {
+  if (wanted) return wanted === "all" || wanted === level;
+  return level !== "INFO" || !("hidesInfo" in list.dataset);
+}
+
+// Only what a field shows may filter, so that nothing is left out unseen.
+function showFilters(asked) {
+  for (const field of fields) {
+    const isUsable = field.type !== "datetime-local" || /^\d+-\d\d-\d\dT/.test(asked[field.name]);
+    const value = (isUsable && asked[field.name]) || "";
+    if (field.options && ![...field.options].some((each) => each.value === value)) field.add(new Option(value));
+    if (field.value !== value) field.value = value;
+    if (value) field.parentElement.hidden = false;
+    field.classList.toggle("set", Boolean(field.value));
+  }
+  return Object.fromEntries(fields.map((field) => [field.name, field.value]));
 }
 
 function addressOf(changes) {
@@ -70,50 +91,88 @@ function drawTally(holder) {
   holder.parentElement.hidden = !rows.length;
 }
 
+// A bar may reach past the end of the times that are already chosen.
+function within(from, to) {
+  const end = state.to ? Math.min(to, Date.parse(`${state.to}Z`)) : to;
+  return { from: timeOf(from), to: timeOf(end) };
+}
+
 function drawHistogram() {
-  const isATime = (ms) => ms !== null && ms < 8e15;
+  const isATime = (ms) => ms !== null && ms < 2e14;
   const times = matches.map((entry) => entry.time).filter(isATime).sort((a, b) => a - b);
   byId("histogram").parentElement.hidden = !times.length;
   if (!times.length) return;
-  const width = Math.max(1000, Math.ceil((times.at(-1) - times[0] + 1) / BARS));
+  // In whole seconds, as the fields that a bar fills in are.
+  const start = Math.floor(times[0] / 1000) * 1000;
+  const width = Math.ceil((times.at(-1) - start + 1) / BARS / 1000) * 1000;
   const counts = Array(BARS).fill(0);
-  for (const time of times) counts[Math.floor((time - times[0]) / width)] += 1;
+  for (const time of times) counts[Math.floor((time - start) / width)] += 1;
   const bars = counts.map((count, n) => {
-    const [from, to] = [times[0] + n * width, times[0] + (n + 1) * width];
+    const [from, to] = [start + n * width, start + (n + 1) * width];
     const title = `${number(count)} from ${clock(from)} UTC`;
     const bar = element("li", {});
-    if (count) bar.append(element("a", { href: addressOf({ from: `${from}`, to: `${to}` }), title, ariaLabel: title }));
+    if (count) bar.append(element("a", { href: addressOf(within(from, to)), title, ariaLabel: title }));
     bar.style.setProperty("--share", count / Math.max(...counts));
     return bar;
   });
   byId("histogram").replaceChildren(...bars);
-  const ends = [times[0], times[0] + BARS * width].map((time) => element("span", {}, `${clock(time)} UTC`));
+  const ends = [start, start + BARS * width].map((time) => element("span", {}, `${clock(time)} UTC`));
   byId("period").replaceChildren(...ends);
 }
 
 function showPosition(first) {
   const total = matches.length;
   const last = Math.min(first + pageSize, total);
-  const noun = list.dataset.noun + (total === 1 ? "" : "s");
-  const position = `${number(first + 1)}–${number(last)} of ${number(total)} ${noun}`;
-  byId("count").textContent = total ? position : `No ${noun} match.`;
+  const position = `${number(first + 1)}–${number(last)} of ${findings(total)}`;
+  byId("count").textContent = total ? position : "No findings match.";
   previous.hidden = next.hidden = total <= pageSize;
   previous.disabled = first === 0;
   next.disabled = last === total;
 }
 
-// A finding that a suite has in several cases is shown in the first.
-const entryNamed = (id) => entries.find((x) => x.id === id) ?? entries.find((x) => x.inside.includes(id));
+function showMatching(ofAnyLevel) {
+  const count = matches.length;
+  const isAll = count === entries.length;
+  const words = isAll ? `${findings(count)}.` : `The filters leave ${number(count)} of ${findings(entries.length)}.`;
+  byId("matching").replaceChildren(count ? words : "No findings match, so there is nothing to download.");
+  if (!state.level && ofAnyLevel > count) {
+    const more = `Show ${number(ofAnyLevel - count)} more, for information only`;
+    byId("matching").append(" ", element("a", { href: addressOf({ level: "all" }) }, more));
+  }
+  byId("download").disabled = !count;
+  byId("download").textContent = count ? `Download ${findings(count)} as CSV` : "Download as CSV";
+}
+
+// A finding's id is its fingerprint and then its case. Another report may have it in another case.
+function entryNamed(id) {
+  const fingerprint = id.match(/^f-\w+/)?.[0];
+  return entries.find((x) => x.id === id) ?? (fingerprint && entries.find((x) => x.id.startsWith(fingerprint)));
+}
+
+// Says so where a link leads to nothing, or not to the very thing that it names.
+function showMissing(id, target) {
+  const noun = { f: "finding", case: "case", bug: "bug" }[id.split("-")[0]];
+  const isElsewhere = target && !target.id.startsWith(id);
+  const notice = byId("missing");
+  notice.hidden = !noun || (Boolean(target) && !isElsewhere);
+  notice.textContent = isElsewhere
+    ? "This report does not have the linked finding at the same place. This one has the same fingerprint."
+    : `The linked ${noun} is not in this report. It may have been fixed, or be from another run.`;
+  if (isElsewhere) target.prepend(notice);
+  return notice.hidden || isElsewhere ? target : notice;
+}
 
 async function draw() {
   const thisDraw = ++latestDraw;
   const hash = location.hash.slice(1);
-  state = hash.includes("=") ? Object.fromEntries(new URLSearchParams(hash)) : { show: hash };
-  for (const field of fields) {
-    if (field.value !== (state[field.name] ?? "")) field.value = state[field.name] ?? "";
-  }
-  matches = entries.filter((entry) => isWanted(entry, state));
-  const named = entryNamed(state.show);
+  const given = hash.includes("=") ? Object.fromEntries(new URLSearchParams(hash)) : { show: hash };
+  const { show = "", page } = given;
+  const named = entryNamed(show);
+  if (named && !hasLevel(named, given.level)) given.level = "all";
+  state = { ...showFilters(given), page };
+  document.querySelector("main").prepend(byId("missing"));
+  const ofAnyLevel = entries.filter((entry) => isWanted(entry, state));
+  matches = ofAnyLevel.filter((entry) => hasLevel(entry, state.level));
   const lastPage = Math.max(0, Math.ceil(matches.length / pageSize) - 1);
   const asked = matches.includes(named) ? Math.floor(matches.indexOf(named) / pageSize) : state.page - 1 || 0;
   const first = Math.min(Math.max(0, Math.floor(asked)), lastPage) * pageSize;
@@ -125,6 +184,12 @@ async function draw() {
     byId("entries").innerHTML = markup.map(([html]) => html).join("");
     drawn = wanted;
   }
+  // The case that was last asked for stays, so that the page does not jump as a filter changes.
+  if (cases.includes(show) && !byId(show)) {
+    const [html] = await packed({ place: entries.length + cases.indexOf(show) });
+    if (thisDraw !== latestDraw) return;
+    byId("cases").innerHTML = html;
+  }
   for (const button of document.querySelectorAll(".copy")) button.hidden = false;
   if (byId("overview")) {
     const hadFocus = byId("overview").contains(document.activeElement);
@@ -134,13 +199,14 @@ async function draw() {
     if (hadFocus) list.focus({ preventScroll: true });
   }
   showPosition(first);
-  reveal(byId(named?.id ?? state.show ?? ""));
+  showMatching(ofAnyLevel.length);
+  reveal(showMissing(show, byId(named?.id ?? show)));
 }
 
 function reveal(target) {
   if (!target) return;
   target.open = true;
-  (target.matches(".entry") ? target.firstElementChild : target).focus({ preventScroll: true });
+  (target.matches("details") ? target.firstElementChild : target).focus({ preventScroll: true });
   target.scrollIntoView();
 }
 
@@ -175,7 +241,7 @@ form.addEventListener("input", ({ target }) => {
 });
 form.addEventListener("focusout", () => (typingIn = null));
 form.addEventListener("submit", (event) => event.preventDefault());
-byId("clear").addEventListener("click", () => go("#"));
+byId("clear").addEventListener("click", () => go("#list"));
 byId("download").addEventListener("click", download);
 previous.addEventListener("click", () => go(addressOf({ page: state.page - 1, show: "list" })));
 next.addEventListener("click", () => go(addressOf({ page: state.page + 1, show: "list" })));
@@ -190,4 +256,5 @@ addEventListener("click", ({ target }) => {
 });
 
 form.hidden = false;
+byId("cases")?.replaceChildren();
 draw();

@@ -167,7 +167,7 @@ def judge(
     assumptions = limits.assumptions(analysis, run, folded, findings, settings, truth)
     assumptions += [*of_bookkeeping, *stood_in.assumptions(world.stood_in)]
     assumptions += (
-        f"The agent changes nothing at {each.name} but by its marked writes. --store checks that."
+        f"The agent changes nothing at {each.name} outside a @write. --store checks that."
         for each in world.unseen
         if each.is_marked
     )

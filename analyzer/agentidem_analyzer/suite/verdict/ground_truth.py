@@ -25,8 +25,8 @@ from .item_owners import attempts_that_made, operation_behind, writes_behind
 _DOUBTS = ("possible_duplicate_write", "unknown_outcome")
 _MAX_ITEM_SHOWN = 120
 _FIND_THE_REPEAT = (
-    "Look for a retry inside a write's body, a key that the service ignores, or a write that is "
-    "not marked. If the effects are different ones, have --effects return items that differ."
+    "Look for a retry inside a write's body, a key that the service ignores, or a write that has "
+    "no @write. If the effects are different ones, have --effects return items that differ."
 )
 READ_AN_EMPTY_SANDBOX = (
     "Have --effects return no items, and not fail, while its file or table does not exist."
@@ -129,7 +129,7 @@ class GroundTruth:
     def _settles(self, doubt: Finding, findings: list[Finding]) -> bool:
         if doubt.code not in _DOUBTS or doubt.operation not in self.checked:
             return False
-        if doubt.effects is None or doubt.attempts > len(doubt.operations):
+        if doubt.effects is None or doubt.unlisted_attempts:
             return False
         # Where a finding says that several identities may be one write, they need not be several.
         involved = [doubt, *(each for each in findings if _spans_identities(each))]

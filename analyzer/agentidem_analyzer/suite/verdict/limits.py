@@ -21,11 +21,11 @@ _REPEAT_IN_BASELINE = (
 )
 _ONLY_WITNESSED = (
     "No span shows the effects that --effects lists, so they were tried with a second delivery, "
-    "but not with a lost reply, a crash or a race. Those strike a request or a @write."
+    "but not with a lost reply, a crash or a race. Those need a request or a @write."
 )
 _LEASE = (
-    "The second of two concurrent deliveries made no write, but no lease or visibility timeout "
-    "was outwaited. Give --hold a duration longer than yours."
+    "The second of two concurrent deliveries made no write, but the first was never held up "
+    "until its lock, lease or visibility timeout ran out. Give --hold a duration longer than yours."
 )
 
 
@@ -91,7 +91,7 @@ def not_covered(
         about_writes = list(sentences.of_unseen_retries(names, settings))
         found = [each for each in found if each not in about_writes]
         found += [
-            f"--effects could not vouch for {name}. Have it return one item for each effect of "
+            f"--effects could not confirm {name}. Have it return one item for each effect of "
             "every write, and empty the sandbox with --reset."
             for name in sorted(names - truth.checked)
         ]

@@ -31,7 +31,7 @@ def straying(
     for position, (here, there) in enumerate(zip_longest(did, expected)):
         if here != there:
             return (
-                f"This run strayed from the baseline before its fault: operation {position} was "
+                f"This run differed from the baseline before its fault: operation {position} was "
                 f"{here or 'nothing'}, not {there or 'nothing'}. "
                 "Faults are aimed by name and occurrence."
             )
