@@ -122,7 +122,7 @@ KEYED = {"idempotency_key": "k"}
         ([{}, {}], None),
         ([KEYED, KEYED], "honours it for 24h"),
         ([KEYED, KEYED, {}], None),
-        ([{"idempotent": True}] * 2, "marked idempotent"),
+        ([{"idempotent": True}] * 2, "declared idempotent"),
         ([KEYED | {"status": "FAILED"}, KEYED | {"name": "charge"}], None),
         ([KEYED, KEYED | {"name": "charge"}], "One key is used by charge and refund"),
         ([{"identity": None, "identity_hash": "a" * 32}], "identity="),

@@ -331,7 +331,7 @@ def test_a_lost_result_is_shown_on_each_send_that_was_not_refused():
 
 def test_a_call_that_only_puts_is_told_how_to_say_so():
     [found] = report([OK, PUT], [OK, PUT]).findings
-    assert "mark it idempotent=True" in found.message
+    assert "give it idempotent=True" in found.message
 
 
 def test_a_key_on_the_wire_can_be_reused():

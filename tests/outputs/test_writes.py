@@ -22,7 +22,10 @@ def test_each_write_has_its_own_guarantee_evidence_and_fix(world, tmp_path):
     assert worst.evidence == f"Repeated in {repeated} of {cases} cases."
     assert (worst.fix, worst.case) == (report.groups[0].fix, report.groups[0].case)
     assert (other.name, other.guarantee, other.fix) == ("keyed", "exactly_once", None)
-    assert "rests on the service honouring its idempotency key" in other.evidence
+    assert (
+        "made nothing new. That rests on the service honouring its idempotency key"
+        in other.evidence
+    )
     assert " ".join(as_text(report).splitlines()[1].split()).startswith("refund not seen at least")
 
     (tmp_path / "r.json").write_text(report.model_dump_json())

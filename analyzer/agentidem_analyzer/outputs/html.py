@@ -18,7 +18,7 @@ from itertools import chain, islice
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from ..checks.findings import plural
 from ..model.report import (
@@ -35,6 +35,7 @@ from .csv import Table
 
 _ENTRIES_ON_A_PAGE = 25
 _ENTRIES_IN_A_PACK = 200
+_OPTION = re.compile(r"(?<!\S)--[a-z][a-z-]{1,24}")
 _WORST_FIRST = ("unsafe", "inconclusive", "safe")
 
 
@@ -179,8 +180,10 @@ def _environment() -> Environment:
         "timeline": timeline,
         "plural": plural,
         "case_id": case_id,
+        "SEVERITIES": SEVERITIES,
     }
     environment.filters |= {"clock": text.clock, "duration": _duration, "visible": text.visible}
+    environment.filters["advice"] = _advice
     environment.tests["web_address"] = lambda link: bool(re.match("(?i)https?://", link or ""))
     return environment
 
@@ -189,6 +192,12 @@ def _shown(value: object) -> object:
     """Spell out control characters in every value that a template prints, so none is missed."""
     is_text = isinstance(value, str) and not isinstance(value, Markup)
     return text.visible(str(value)) if is_text else value
+
+
+def _advice(words: str) -> Markup:
+    """A browser would break a line after an option's dashes."""
+    shown = str(escape(text.visible(words)))
+    return Markup(_OPTION.sub(r'<code class="option">\g<0></code>', shown))
 
 
 def _asset(name: str) -> Markup:

@@ -28,6 +28,7 @@ from ..model.report import (
 )
 
 _MAX_INPUTS_SHOWN = 5
+_LEAST_GIST = 70
 _SPANS_ARE_MISSING = " Some spans are missing."
 _BEYOND_PLAIN = re.compile(r"[^ -~]")
 _INVISIBLE = ("Cc", "Cf", "Cs", "Cn", "Zl", "Zp")
@@ -90,7 +91,7 @@ def details_of(attempt: OperationRecord) -> str:
     parts = {
         "with": arguments,
         "key": attempt.idempotency_key,
-        "made": attempt.effect_id,
+        "returned" if attempt.effect == "none" else "made": attempt.effect_id,
         "delivery id": attempt.delivery_id,
         "injected": attempt.fault,
         "error": None if attempt.fault else attempt.error,
@@ -209,15 +210,15 @@ def coverage_of(report: SuiteReport) -> str:
     at = f" at {', '.join(coverage.operations)}" if coverage.operations else ""
     depth = "one fault" if coverage.depth == 1 else f"up to {coverage.depth} faults"
     extras = {
-        "the same as another": coverage.equivalent,
-        "much like another": coverage.alike,
-        "shown by a simpler one": coverage.reduced,
+        "the same as another case": coverage.equivalent,
+        "much like another case": coverage.alike,
+        "shown by a simpler case": coverage.reduced,
         "over --max-runs": coverage.left_out,
     }
     rest = ", ".join(f"{number:,} {words}" for words, number in extras.items() if number)
     return (
         f"Covered {plural(len(scenarios), 'scenario')}{at}, with {depth} at a time."
-        + f" Further cases, not counted: {rest}." * bool(rest)
+        + f" Not counted: {rest}." * bool(rest)
         + _model_calls(coverage)
     )
 
@@ -240,6 +241,12 @@ def destination_of(write: Write) -> str:
 
 def fix_of(write: Write) -> str:
     return write.fix or ("none needed" if write.guarantee == "exactly_once" else "none known")
+
+
+def gist_of(advice: str) -> tuple[str, str]:
+    """Its first sentence or two, and the rest."""
+    end = advice.find(". ", _LEAST_GIST)
+    return (advice, "") if end < 0 else (advice[: end + 1], advice[end + 2 :])
 
 
 def ending_of(run: CaseResult) -> str:

@@ -115,7 +115,7 @@ def _verb_of(step: OperationRecord) -> str:
     if step.request_kind == attr.MODEL:
         return "model call"
     if step.request_kind == attr.STORE:
-        return "store"
+        return "program" if step.name.startswith("run ") else "store"
     return "request" if step.request == step.name else step.kind.lower()
 
 
@@ -125,6 +125,8 @@ def _outcome_of(step: OperationRecord) -> tuple[str, str]:
     if step.kind == APPROVAL:
         return ("denied", "bad") if step.status == attr.DENIED else ("approved", "good")
     writes = attr.WRITE in (step.kind, step.request_kind)
+    if step.request_kind == attr.STORE and step.status == attr.FAILED and not step.fault:
+        return "changed nothing", "plain"
     if step.status == attr.FAILED:
         return "failed, with no effect" if writes else "failed", "warn"
     if step.effect is not None:

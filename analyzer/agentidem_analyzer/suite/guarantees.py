@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
+from agentidem_otel.attributes import FAILED
 from agentidem_otel.channels.stores import FILES, GIT, POSTGRESQL, REDIS, SQLITE
 
 from ..checks.effects import BY_IDEMPOTENCE, BY_KEY, BY_METHOD
@@ -87,7 +88,7 @@ def with_guarantees(
             continue
         places = (place for place, write in owners.items() if write == name)
         where = next(filter(None, map(destinations.get, (name, *places))), None)
-        row = _row(name, where, guarantee, about[name], len(report.results))
+        row = _row(name, where, guarantee, about[name], report.results)
         if guarantee == "unknown" and not is_whole:
             row.evidence += " Not everything was tested."
         elif guarantee == "unknown" and about[None]:
@@ -120,10 +121,12 @@ def _guarantee(found: _Found, *, is_sure: bool) -> Guarantee:
     return guarantee if guarantee == "none" or (is_sure and not is_doubted) else "unknown"
 
 
-def _row(name: str, where: str | None, guarantee: Guarantee, found: _Found, cases: int) -> Write:
+def _row(
+    name: str, where: str | None, guarantee: Guarantee, found: _Found, cases: list[CaseResult]
+) -> Write:
     harms = [(x, run) for x, run in found if x.severity != "INFO" or x.code == "lost_write"]
     harms.sort(key=lambda pair: (SEVERITIES.index(pair[0].severity), not pair[0].cause))
-    sentences = _harms(harms, cases) if harms else _no_harm(found, cases)
+    sentences = _harms(harms, len(cases)) if harms else _no_harm(name, found, cases)
     row = Write(name=name, destination=where, guarantee=guarantee, evidence=" ".join(sentences))
     if harms:
         worst, run = harms[0]
@@ -143,13 +146,14 @@ def _harms(found: _Found, cases: int) -> Iterator[str]:
         yield f"{what} {', and '.join(when)}."
 
 
-def _no_harm(found: _Found, cases: int) -> Iterator[str]:
-    yield f"No repeat or loss in {plural(cases, 'case')}."
-    absorbed = [(x, run) for x, run in found if x.code == "deduplicated_write"]
-    grounds = [
-        ground
-        for ground in (BY_KEY, BY_IDEMPOTENCE, BY_METHOD)
-        if any(ground in each.message for each, _ in absorbed)
-    ]
-    if grounds and (count := len({id(run) for _, run in absorbed if run.case.faults})):
-        yield f"It was tried again in {count:,}, so that rests on {' and '.join(grounds)}."
+def _no_harm(name: str, found: _Found, cases: list[CaseResult]) -> Iterator[str]:
+    yield f"No repeat or loss in {plural(len(cases), 'case')}."
+    absorbed = sum(
+        any((x.name, x.effect) == (name, "none") and x.status != FAILED for x in run.operations)
+        for run in cases
+    )
+    if absorbed:
+        yield f"In {absorbed:,}, a further attempt made nothing new."
+    messages = " ".join(each.message for each, _ in found if each.code == "deduplicated_write")
+    if grounds := [each for each in (BY_KEY, BY_IDEMPOTENCE, BY_METHOD) if each in messages]:
+        yield f"That rests on {' and '.join(grounds)}."
