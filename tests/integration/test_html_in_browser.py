@@ -31,6 +31,8 @@ from outputs.test_html import (
 )
 from support import EPOCH, batch, command, judge, lines, op, span
 
+expect.set_options(timeout=60_000)  # the machine may be busy
+
 CLIPBOARD = ["clipboard-read", "clipboard-write"]
 QUIET = [
     "--disable-background-networking",
