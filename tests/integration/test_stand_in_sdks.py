@@ -122,7 +122,9 @@ def telegram_messages():
     from telebot import TeleBot
 
     api = TeleBot(f"1:{SECRET}", threaded=False)
+    assert api.delete_webhook() is api.set_webhook("https://bot.example.com/hook") is True
     made = api.send_message(42, "Hello")
+    assert api.set_message_reaction(42, made.message_id) is True
     edited = api.edit_message_text("Bye", 42, made.message_id)
     assert (edited.message_id, edited.text, edited.chat.id) == (made.message_id, "Bye", 42)
 
