@@ -161,6 +161,14 @@ def test_a_named_service_is_stood_in_even_with_a_key_for_tests():
         test_agent(lambda: None, reset=agent, stand_in="A=stripe")
 
 
+def test_a_service_that_is_named_alone_has_its_reads_answered_and_needs_no_variable():
+    script = "import urllib.request as r; assert b'ok' in r.urlopen('%s').read()"
+    read = script % "https://slack.com/api/team.info"
+    report = test_command([sys.executable, "-S", "-c", read], stand_in="slack", dry_run=True)
+    assert report.stood_in == ["slack"]
+    assert not any("nothing was sent" in each for each in report.not_covered)
+
+
 CHILD = """
 import os, smtplib, urllib.request
 assert os.environ["SLACK"].endswith("/api/")

@@ -88,6 +88,7 @@ class Setup:
             self.stand_ins = [
                 Variable(name=x.variable, url=x.url, upstream=upstream_at(x.url), port=x.port)
                 for x in self.addresses
+                if x.variable
             ]
             stand_for = [f"{x.host}={x.service}" for x in self.addresses if x.service]
             catalogue = load_catalogue(

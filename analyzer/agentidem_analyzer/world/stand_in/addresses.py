@@ -19,6 +19,7 @@ _BASE_PATHS = {"openai": "/v1", "openai-compatible": "/v1"}
 
 @dataclass(frozen=True, kw_only=True)
 class Address:
+    # Empty for a service that was only named, and is met at its real address.
     variable: str
     port: int
     scheme: str = "http"
@@ -43,10 +44,12 @@ def reserve(
     addresses: dict[str, Address] = {}
     for spec in dict.fromkeys(specs):
         name, _, service = spec.partition("=")
-        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+        if spec in lookup.heads():
+            name, service = "", spec
+        elif not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             raise InputError(
                 "--stand-in takes the name of the variable in which the agent looks for the "
-                "address, as PAYMENTS_URL or STRIPE_URL=stripe"
+                "address, as PAYMENTS_URL or STRIPE_URL=stripe, or a service's name alone"
             )
         if name in addresses:
             raise InputError(f"--stand-in {name} is given more than once")
@@ -54,7 +57,8 @@ def reserve(
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
         holder.bind((_LOOPBACK, 0))
         port = holder.getsockname()[1]
-        addresses[name] = _address(name, service.strip().lower(), port, has_a_model=has_a_model)
+        called = service.strip().lower()
+        addresses[name or spec] = _address(name, called, port, has_a_model=has_a_model)
     return tuple(addresses.values())
 
 
@@ -68,7 +72,7 @@ def _address(name: str, called: str, port: int, *, has_a_model: bool) -> Address
         )
     if not has_a_model and any(call.kind == "model" for call in service.calls):
         raise InputError(
-            f"--stand-in {name}={called}: a model needs something to say. "
+            f"--stand-in {name and f'{name}='}{called}: a model needs something to say. "
             "Give --model-script FILE or --tape FILE."
         )
     _, slash, start = next(iter(service.hosts), "").partition("/")
