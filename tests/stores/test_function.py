@@ -535,3 +535,15 @@ def test_the_file_that_a_test_runner_prints_to_is_not_the_agents():
     )
     with Path("output").open("w") as output:
         subprocess.run([sys.executable, "-c", runner, IN_A_WORKER], stdout=output, check=True)
+
+
+def test_a_row_in_a_named_folder_gets_a_databases_fix():
+    def agent():
+        with closing(sqlite3.connect(Path(os.environ["DATA"], "shop.db"))) as db, db:
+            db.execute("create table if not exists credits(charge)")
+            db.execute(INSERT)
+
+    Path("data").mkdir()
+    report = test_agent(agent, store={"DATA": "data"}, cases=["duplicate_delivery"])
+    (found,) = report.results[0].findings
+    assert found.fix.startswith("Put a unique constraint")

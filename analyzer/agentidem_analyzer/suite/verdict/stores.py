@@ -347,7 +347,9 @@ class StoreChanges:
     ) -> Finding:
         last, cause = (usual.effect if usual and not made else made[-1]).subject, self._cause
         name = name or (_name_of(usual) if usual else "")
-        fix = _FIXES[last.store.kind][bool(at) or last.verb != "added"]
+        # A folder may hold a database or a repository.
+        kind = {"row": SQLITE, "commit": GIT}.get(last.change.noun, last.store.kind)
+        fix = _FIXES[kind][bool(at) or last.verb != "added"]
         if is_certain and not last.store.is_named:
             fix += f" To be sure of it: {NAME_THE_STORE}"
         is_certain &= last.store.is_named
