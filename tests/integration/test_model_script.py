@@ -145,6 +145,19 @@ def test_each_delivery_follows_the_script_and_a_failed_call_comes_again(
     assert set(said) == {"Refunded."}
 
 
+@pytest.mark.parametrize("tries", [1, 2])
+def test_a_finding_says_whether_the_model_made_the_repeat(scripted, refund, tries):
+    def tool(call_id, charge):
+        for _ in range(tries):
+            with suppress(TimeoutError):
+                return refund(charge, None)
+        return "It went wrong."
+
+    report = scripted(lambda: chat(tool, stream=False), cases=["lost_acknowledgement@refund"])
+    (found,) = (x for x in report.results[0].findings if x.code == "duplicate_write")
+    assert ("model repeated a tool call" in found.message) == (tries == 1)
+
+
 def test_a_call_that_is_flagged_as_failed_is_repeated_only_once(scripted, refund):
     ids = []
 

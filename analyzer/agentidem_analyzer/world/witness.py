@@ -123,6 +123,8 @@ class StoodIn:
     guesses: tuple[int, ...] = ()
     # The writes of several items that it cannot make fail in part.
     whole_batches: tuple[str, ...] = ()
+    # Its model made a tool call again, since that had failed.
+    repeated_a_call: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -163,6 +163,7 @@ def judge(
 
     findings += list(outlived_keys(run, folded, settings, findings))
     findings = [with_its_cause(x, run) for x in stood_in.with_doubts(findings, world.stood_in)]
+    findings = [stood_in.with_the_models_part(x, world.stood_in) for x in findings]
 
     assumptions = limits.assumptions(analysis, run, folded, findings, settings, truth)
     assumptions += [*of_bookkeeping, *stood_in.assumptions(world.stood_in)]

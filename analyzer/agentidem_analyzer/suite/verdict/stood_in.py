@@ -20,6 +20,7 @@ _AFTER_A_GUESS = (
     "That is not certain: the stand-in could only guess at an answer that came before the repeat. "
     "A sandbox would settle it."
 )
+_BY_THE_MODEL = "In this run the stand-in's model repeated a tool call that had failed."
 
 
 def assumptions(stood_in: StoodIn) -> Iterator[str]:
@@ -33,6 +34,13 @@ def assumptions(stood_in: StoodIn) -> Iterator[str]:
             "The agent would act on its service's answers as it did on the stand-in's, some of "
             "which were guesses. To check that, give --sandbox."
         )
+
+
+def with_the_models_part(found: Finding, stood_in: StoodIn) -> Finding:
+    """Or else the reader would look for a retry in the agent's code, which may have none."""
+    if stood_in.repeated_a_call and found.code in ("duplicate_write", "possible_duplicate_write"):
+        return found.model_copy(update={"message": f"{found.message} {_BY_THE_MODEL}"})
+    return found
 
 
 def with_doubts(findings: list[Finding], stood_in: StoodIn) -> list[Finding]:

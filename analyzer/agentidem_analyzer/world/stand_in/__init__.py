@@ -141,6 +141,7 @@ class StandIn:
                 services=tuple(self._answered),
                 guesses=tuple(self._guesses),
                 whole_batches=tuple(self._whole_batches),
+                repeated_a_call=self.stubborn.has_repeated,
             )
 
 

@@ -50,6 +50,10 @@ class Stubborn(SpanProcessor):
         for call in turn.calls:
             self._given_at[call.id] = self._given_at[invocation, call.name] = len(self._ended)
 
+    @property
+    def has_repeated(self) -> bool:
+        return bool(self._repeats)
+
     def is_a_repeat(self, turn: Turn) -> bool:
         return bool(turn.calls) and all(x.id in self._repeats for x in turn.calls)
 
