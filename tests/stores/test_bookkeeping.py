@@ -168,7 +168,9 @@ def test_paths(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", "/var/a")
     listed = ["/p/__pycache__/a.cpython-311.pyc.1403", "/home/a/.cache/uv/x", "/var/a/x"]
     listed += ["/p/.coverage.host.1.x", "/p/node_modules/.cache/x"]
+    listed += ["/p/io.datasette.llm/logs.db-wal", "/p/.nanobot/run/gateway.json"]
     others = ["/p/cache/a", "/p/a.log", "/p/a.lock", "/var/ab", "/p/__pycache__/refunds.csv"]
+    others += ["/p/logs.db", "/p/.nanobot/workspace/run/notes.md"]
     assert list(filter(is_bookkeeping_path, listed + others)) == listed
     # The project itself may be in the cache folder.
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
