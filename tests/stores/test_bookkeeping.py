@@ -49,6 +49,14 @@ def test_no_listed_name_makes_a_users_table_bookkeeping(store):
     assert (len(rest), titles) == (len(names), [])
 
 
+def test_a_database_is_known_by_its_path_inside_a_named_folder(store):
+    for folder in ("io.datasette.llm", "shop"):
+        with closing(sqlite3.connect(at(store, f"{folder}/logs.db"))) as database, database:
+            database.execute("CREATE TABLE turns (folder)")
+            database.execute("INSERT INTO turns VALUES (?)", [folder])
+    assert [each.after["folder"] for each in left_in(store)[0]] == ["shop"]
+
+
 def test_a_users_counter_in_a_table_of_settings(store):
     with closing(sqlite3.connect(at(store, "cache.db"))) as database, database:
         database.execute("CREATE TABLE Settings (key, value)")

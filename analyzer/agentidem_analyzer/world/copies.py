@@ -13,6 +13,7 @@ from pathlib import Path
 from ..errors import InputError
 from ..running.programs import temporary_folder
 from . import sqlite_file
+from .bookkeeping import is_bookkeeping_path
 from .contents import at_most, changed_content, content_of, family_at
 from .git import Commits, repository_of, tree_of
 from .sqlite_file import MAX_BYTES, SIDE_FILES, database_of, has_header, is_open_here, snapshot
@@ -289,6 +290,8 @@ class _OnDisk:
 
     def _changes_of(self, path: Path, saved: Path | None, place: str) -> list[Change]:
         if any(each and not each.is_symlink() and has_header(each) for each in (saved, path)):
+            if is_bookkeeping_path(path):  # its rows would not say which file they are from
+                return []
             if saved is None or not has_header(saved):
                 (saved := self._folder / "empty").touch()
             return rows_since(saved, path, self._folder)
