@@ -1,10 +1,10 @@
 """Tiny services on 127.0.0.1, with which a duplicate is confirmed without agentidem-otel.
 
-    with Server() as fake:
-        fake.routes["POST /v1/chat/completions"] = model({"tool": "send", "arguments": {}})
-        fake.routes["POST /messages"] = reply_lost(lambda request: {"ok": True})
-        subprocess.run(["app"], env={**os.environ, "APP_URL": fake.url})
-    confirm(len(fake.got("POST /messages")), "messages")
+with Server() as fake:
+    fake.routes["POST /v1/chat/completions"] = model({"tool": "send", "arguments": {}})
+    fake.routes["POST /messages"] = reply_lost(lambda request: {"ok": True})
+    subprocess.run(["app"], env={**os.environ, "APP_URL": fake.url})
+confirm(len(fake.got("POST /messages")), "messages")
 """
 
 import itertools
