@@ -6,16 +6,19 @@ import subprocess
 import sys
 import time
 from datetime import datetime
+from urllib.parse import urlsplit
 
 import pytest
 import redis
 
 from agentidem_analyzer.errors import InputError
 from agentidem_analyzer.world import redis as witness
+from agentidem_analyzer.world.stores import private_copies
 from agentidem_otel.channels.guard import Guard
 from agentidem_otel.channels.redis import CLAIM, database_in, family_of
 from agentidem_otel.channels.rules import RequestRules
 from integration import redis_server
+from integration.binaries import require
 from integration.redis_server import PASSWORD
 from integration.servers import free_addresses, wait_until
 
@@ -263,3 +266,26 @@ def test_another_machine_is_refused_before_its_name_is_resolved(monkeypatch):
 )
 def test_a_family_leaves_out_ids(key, family):
     assert family_of(key) == family
+
+
+def test_an_empty_server_is_started_for_the_variables_that_ask_and_then_stopped():
+    require("redis-server")
+    named = dict.fromkeys(("BROKER", "RESULTS"), "redis:empty")
+    with private_copies(named, Guard((), RequestRules(None))) as stores:
+        [url] = {each.value for each in stores.copies}
+        with redis.Redis.from_url(url) as client:
+            client.rpush("jobs", "a")
+            assert [x.place for each in stores.seen() for x in each.changes] == ["jobs"]
+            stores.reset()
+            assert not client.exists("jobs")
+    with socket.socket() as probe:
+        assert probe.connect_ex(("127.0.0.1", urlsplit(url).port))
+
+
+def test_an_empty_server_needs_its_program(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with (
+        pytest.raises(InputError, match="--store BROKER=redis:empty: redis-server or"),
+        private_copies({"BROKER": "redis:empty"}, Guard((), RequestRules(None))),
+    ):
+        pass

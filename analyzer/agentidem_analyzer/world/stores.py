@@ -23,6 +23,8 @@ _KINDS = {
     **dict.fromkeys(("redis", "rediss"), REDIS),
     **dict.fromkeys(("sqlite", "sqlite3"), SQLITE),
 }
+# In place of a URL, for a server that the suite is to start.
+_EMPTY_REDIS = "redis:empty"
 _VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _SCHEME = re.compile(r"([a-z][a-z\d]+)(?:\+\w+)?:(//)?", re.IGNORECASE)
 
@@ -97,9 +99,14 @@ class Stores:
 @contextmanager
 def private_copies(named: Mapping[str, str], guard: Guard) -> Iterator[Stores]:
     """Variables that share an original, however they spell it, share a copy."""
-    kinds = {variable: kind_of(variable, value) for variable, value in named.items()}
-    spellings = {x: module_for(kinds[x]).spelling_of(x, value) for x, value in named.items()}
     with ExitStack() as cleanup:
+        if serverless := [variable for variable, value in named.items() if value == _EMPTY_REDIS]:
+            from .redis_server import empty_redis
+
+            url = cleanup.enter_context(empty_redis(f"--store {serverless[0]}={_EMPTY_REDIS}"))
+            named = {**named, **dict.fromkeys(serverless, url)}
+        kinds = {variable: kind_of(variable, value) for variable, value in named.items()}
+        spellings = {x: module_for(kinds[x]).spelling_of(x, value) for x, value in named.items()}
         made: dict[tuple[str, ...], Store] = {}
         shares = []
         # A folder comes before what is in it.
