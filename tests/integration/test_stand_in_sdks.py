@@ -57,6 +57,19 @@ def slack_messages():
 
 
 @agent
+def slack_streams():
+    from slack_sdk import WebClient
+
+    api = WebClient(SECRET)
+    stream = api.chat_stream(channel="C1", thread_ts="1.5", buffer_size=1)
+    first = stream.append(markdown_text="Hel")["ts"]
+    assert stream.append(markdown_text="lo")["ts"] == stream.stop()["ts"] == first
+    assert api.conversations_info(channel="C1")["channel"]["id"] == "C1"
+    # Only echoed, and the client raises unless the reply says "ok".
+    api.pins_add(channel="C1", timestamp=first)
+
+
+@agent
 def github_issues():
     from github import Auth, Github
 

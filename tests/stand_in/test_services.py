@@ -38,6 +38,17 @@ def test_each_file_belongs_to_an_entry_and_its_templates_can_be_filled(path):
                 assert not test or "v" in re.compile(expression).groupindex
 
 
+def test_a_look_up_in_slacks_directory_is_a_guess_only_after_a_write_that_was_missed(call):
+    def is_a_guess(look_up):
+        return call("GET", f"slack.com/api/{look_up}").is_a_guess
+
+    for method in ("assistant.threads.setStatus", "chat.startStream"):
+        assert data(call("POST", f"slack.com/api/{method}", {"channel": "C1"}))["ok"]
+    assert not is_a_guess("users.info?user=U1") and not is_a_guess("conversations.info?channel=C1")
+    assert call("POST", "slack.com/api/conversations.setTopic", {"channel": "C1"}) is None
+    assert is_a_guess("conversations.info?channel=C1")
+
+
 def test_a_key_is_honoured_once_among_many_threads(call):
     def refund(_):
         return data(call("POST", REFUNDS, {"charge": "ch_1"}, {"idempotency-key": "k"}))["id"]

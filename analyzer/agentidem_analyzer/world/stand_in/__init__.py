@@ -19,7 +19,7 @@ from . import aws, echo
 from .addresses import Address
 from .model import Model
 from .script import Script
-from .services import Services
+from .services import Services, envelope_of
 from .stubborn import Stubborn
 
 
@@ -83,10 +83,12 @@ class StandIn:
             return ("moto", partial(self._aws.answer, request, exchange)) if is_played else None
         if exchange.protocol in (graphql.PROTOCOL, json_rpc.PROTOCOL):
             return None  # their replies have a form that only the service knows
+        envelope = envelope_of(service or "")
         if exchange.writes:
-            return "echo", partial(self._echo.write, request, exchange)
+            write = partial(self._echo.write, request, exchange)
+            return "echo", partial(echo.wrapped, envelope, write)
         if is_named or self._echo.was_sent(request):
-            return "echo", partial(self._echo.read, request)
+            return "echo", partial(echo.wrapped, envelope, partial(self._echo.read, request))
         return None
 
     def _answer(

@@ -3,6 +3,7 @@
 import json
 import secrets
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 from agentidem_otel import attributes as attr
@@ -11,7 +12,7 @@ from agentidem_otel.channels.channel import Exchange
 from agentidem_otel.channels.http import Request
 from agentidem_otel.channels.messages import Reply
 from agentidem_otel.channels.paths import read_path
-from agentidem_otel.channels.substitute import Given
+from agentidem_otel.channels.substitute import Answerer, Given
 
 _Item = dict[str, Any]
 
@@ -20,6 +21,17 @@ def json_reply(data: object, status: int = 200, headers: dict[str, str] | None =
     body = json.dumps(data).encode()
     usual = {"content-type": "application/json", "content-length": str(len(body))}
     return Reply(status=status, headers=usual | (headers or {}), body=body)
+
+
+def wrapped(envelope: Mapping[str, Any], answerer: Answerer, scenario: str | None) -> Given:
+    """With the fields that the service has in each success. A list has no place beside them."""
+    given = answerer(scenario)
+    if not envelope or given.reply.status != 200:
+        return given
+    data = json.loads(given.reply.body or b"{}")
+    return given._replace(
+        reply=json_reply({**(data if isinstance(data, dict) else {}), **envelope})
+    )
 
 
 def new_id() -> str:
