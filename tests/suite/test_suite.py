@@ -129,6 +129,15 @@ def test_naming_no_scenario_runs_the_usual_ones(refund, none):
     assert test_agent(refund, args=("p1",), scenarios=none).safety == "unsafe"
 
 
+def test_a_case_at_a_name_that_nothing_has_is_told_the_nearest(refund):
+    report = test_agent(refund, args=("p1",), cases=["lost_acknowledgement@refunds"])
+    [note] = report.notes
+    assert (
+        note.startswith("Nothing was named 'refunds'")
+        and report.baseline.operations[0].name in note
+    )
+
+
 def test_a_scenario_that_applies_to_nothing_is_named_as_the_reason():
     report = test_agent(read(lambda: 1), scenarios=["late_commit"])
     assert report.notes == ["No chosen scenario applies to what the baseline did."]

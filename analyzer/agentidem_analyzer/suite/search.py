@@ -323,6 +323,11 @@ class Search:
             if rule.from_command_line and rule.kind == "write" and name not in self._trials.names:
                 near = nearest(name, self._trials.names)
                 notes.append(f"No request matched --write {name!r}; the nearest are: {near}.")
+        aimed_at = (x for plan in self._chosen for x in plan.faults if scenario_of(x).targets)
+        for name in dict.fromkeys(each.operation_name for each in aimed_at):
+            if name and name not in self._trials.names and not self._options.dry_run:
+                near = nearest(name, self._trials.names)
+                notes.append(f"Nothing was named {name!r}, as in --case; the nearest are: {near}.")
         if coverage.left_out:
             self._trials.gaps.note_cap(left_out=coverage.left_out)
             notes.append(
