@@ -49,6 +49,8 @@ class Conversation:
     results: dict[str, bool] = field(default_factory=dict)
     # The reply that it follows, where the service keeps the earlier turns.
     previous: str = ""
+    # What the last tool gave, in the API's own form.
+    last_result: Any = None
 
 
 def new_id(prefix: str) -> str:
@@ -159,10 +161,12 @@ class _Chat(_Api):
 
     def conversation(self, asked: Json) -> Conversation:
         tools, messages = asked.get("tools") or (), asked["messages"]
+        results = [x for x in messages if x["role"] == "tool"]
         return Conversation(
             [x["function"]["name"] for x in tools if "function" in x],
             [self._turn(x) for x in messages if x["role"] == "assistant"],
-            {x.get("tool_call_id", ""): False for x in messages if x["role"] == "tool"},
+            {x.get("tool_call_id", ""): False for x in results},
+            last_result=results[-1].get("content") if results else None,
         )
 
     def _turn(self, message: Json) -> Turn:
@@ -236,6 +240,7 @@ class _Responses(_Api):
                 runs.append([])
             if item.get("type") == "function_call_output":
                 found.results[item["call_id"]] = False
+                found.last_result = item.get("output")
         found.turns = [self.read({"output": run}) for run in runs if run]
         return found
 
@@ -313,10 +318,12 @@ class _Messages(_Api):
     def conversation(self, asked: Json) -> Conversation:
         messages = asked["messages"]
         blocks = (x for m in messages if isinstance(m["content"], list) for x in m["content"])
+        results = [x for x in blocks if "tool_use_id" in x]
         return Conversation(
             [x["name"] for x in asked.get("tools") or () if "name" in x],
             [self.read(x) for x in messages if x["role"] == "assistant"],
-            {x["tool_use_id"]: bool(x.get("is_error")) for x in blocks if "tool_use_id" in x},
+            {x["tool_use_id"]: bool(x.get("is_error")) for x in results},
+            last_result=results[-1].get("content") if results else None,
         )
 
     def read(self, whole: Json) -> Turn:
@@ -392,6 +399,7 @@ class _Gemini(_Api):
                 if result := _either(part, "functionResponse"):
                     is_error = bool((result.get("response") or {}).get("error"))
                     found.results[result.get("id") or result["name"]] = is_error
+                    found.last_result = result.get("response")
         return found
 
     def _turn(self, content: Json) -> Turn:

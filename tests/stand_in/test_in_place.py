@@ -169,6 +169,18 @@ def test_a_service_that_is_named_alone_has_its_reads_answered_and_needs_no_varia
     assert not any("nothing was sent" in each for each in report.not_covered)
 
 
+def test_a_baseline_with_no_write_shows_what_the_tool_told_the_model(tmp_path):
+    (script := tmp_path / "model.json").write_text('[{"text": "Sorry."}]')
+    secret = "sk-ant-api03-" + "Zq7Lm2Xv9Rt4" * 4
+    told = {"role": "tool", "tool_call_id": "1", "content": f"No consent for {secret}"}
+
+    def agent():
+        requests.post("https://api.openai.com/v1/chat/completions", json={"messages": [told]})
+
+    [found] = test_agent(agent, model_script=script, dry_run=True).baseline.findings
+    assert "last tool call gave: No consent for" in found.message and secret not in found.message
+
+
 CHILD = """
 import os, smtplib, urllib.request
 assert os.environ["SLACK"].endswith("/api/")

@@ -125,6 +125,8 @@ class StoodIn:
     whole_batches: tuple[str, ...] = ()
     # Its model made a tool call again, since that had failed.
     repeated_a_call: bool = False
+    # As the scripted model was told it, with any secret still in it.
+    last_tool_result: str = field(default="", repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from agentidem_otel.contract.masking import mask_error
+
 from ...checks.effects import is_live
 from ...checks.findings import finding, plural
 from ...model.records import Record
@@ -19,6 +21,8 @@ _END_THE_JOBS = (
 _SHOW_THE_WRITES = (
     "Name the requests that write with --write, or print each effect with --effects-command."
 )
+_MARK_THE_WRITES = "Otherwise mark the functions that make effects with @write."
+_MAX_RESULT_SHOWN = 300
 _END_THE_PROCESSES = "Have the command wait for the processes that it starts, or raise --settle."
 
 
@@ -38,7 +42,12 @@ def findings(
     has_written = any(map(is_live, records)) or run.has_witnessed_effects
     if not plan.faults and "no_writes" not in known_codes and not has_written:
         message = "The baseline made no write, so nothing was tested."
-        found.append(finding("no_writes", message, fix=_SHOW_THE_WRITES if run.relay else None))
+        fix = _SHOW_THE_WRITES if run.relay else None
+        if result := run.world.stood_in.last_tool_result:
+            shown = " ".join(mask_error(result).split())[:_MAX_RESULT_SHOWN]
+            message += f" The model's last tool call gave: {shown}"
+            fix = "If that is an error or a refusal, mend its cause. " + (fix or _MARK_THE_WRITES)
+        found.append(finding("no_writes", message, fix=fix))
     left = most_jobs_left(run)
     usual = plan.baseline.permanent_jobs if plan.faults else left
     unsettled = any(pending_jobs(delivery.jobs_left, usual) for delivery in run.deliveries)

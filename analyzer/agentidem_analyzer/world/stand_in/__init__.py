@@ -144,6 +144,7 @@ class StandIn:
                 guesses=tuple(self._guesses),
                 whole_batches=tuple(self._whole_batches),
                 repeated_a_call=self.stubborn.has_repeated,
+                last_tool_result=self._model.last_result if self._model else "",
             )
 
 

@@ -4,6 +4,7 @@ Its place in the script follows from the conversation that it is sent, so a rese
 and a race each get the right step.
 """
 
+import json
 from functools import partial
 
 from agentidem_otel.channels.channel import Exchange
@@ -23,6 +24,8 @@ class Model:
         self._after: dict[str, int] = {}
         # Why the script did not fit a request.
         self.misfit: str | None = None
+        # What it was last told that a tool gave.
+        self.last_result = ""
 
     def answerer_for(self, request: Request, exchange: Exchange) -> Answerer | None:
         asked = HTTP.turn_request(request)
@@ -31,6 +34,8 @@ class Model:
     def _answer(self, asked: TurnRequest, exchange: Exchange, _scenario: str | None) -> Given:
         if (conversation := asked.conversation()) is None:
             return self._refuse(f"no conversation could be read in {exchange.name}")
+        if result := conversation.last_result:
+            self.last_result = result if isinstance(result, str) else json.dumps(result)
         place = self._place_in(conversation)
         if again := self._stubborn.repeat(conversation, exchange):
             turn = Turn(calls=again)
