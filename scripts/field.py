@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import tomllib
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -62,7 +63,11 @@ def prepared(name: str, folder: Path) -> dict[str, str]:
     if (modules := home / "node_modules").exists() and not (folder / modules.name).exists():
         (folder / modules.name).symlink_to(modules)
     paths = [str(home / "bin"), str(modules / ".bin"), os.environ["PATH"]]
-    return {**os.environ, "PATH": os.pathsep.join(paths)}
+    env = {**os.environ, "PATH": os.pathsep.join(paths)}
+    if "function" in tomllib.loads((folder / "agentidem.toml").read_text())["test"][name]:
+        # It runs in the suite's own Python, as if both were installed together.
+        env["PYTHONPATH"] = str(next(home.glob("lib/*/site-packages")))
+    return env
 
 
 def tested(name: str, folder: Path, options: Sequence[str] = ()) -> tuple[dict[str, Any], float]:
