@@ -231,6 +231,16 @@ def test_a_log_and_a_scratch_file_are_not_shared_and_a_stall_is_learned_once(els
     assert len(elsewhere) > 1
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_pools_semaphore_and_the_folder_that_it_leaves_are_not_shared(elsewhere, tmp_path):
+    argv = agent(
+        "import multiprocessing; multiprocessing.get_context('fork').Lock()\n"
+        f"import tempfile; tempfile.mkdtemp(prefix='pymp-', dir='{tmp_path}')\n{REFUND}"
+    )
+    assert suite(argv, jobs=2, scenarios=[*FEW, "late_commit", "cut_reply"])["safety"] == "unsafe"
+    assert elsewhere
+
+
 @pytest.mark.parametrize("replay_model", [False, True])
 def test_every_model_call_is_counted(replay_model, sandbox, elsewhere):
     sandbox.routes["/v1/chat/completions"] = lambda _: Answer(body={"choices": []})

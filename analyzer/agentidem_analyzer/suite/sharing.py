@@ -18,6 +18,8 @@ from ..world.witness import Seen
 from .setup import Setup
 from .verdict.comparison import Effect, compare, expected_from, flat
 
+# A pool of processes makes its semaphores there.
+_SHARED_MEMORY = "/dev/shm"
 _OWN_WORLD = "Give each run its own with --store and --stand-in."
 
 
@@ -60,7 +62,7 @@ class Sharing:
             return "one of them hung or died, which another beside it might cause."
         in_place = [x for x in world.seen if _is_in_place(x) and not self._is_no_state(x)]
         touched = [
-            *(f"uses {each.name}" for each in in_place),
+            *(f"uses {each.path if '*' in each.name else each.name}" for each in in_place),
             *(each.what for each in world.unseen),
             *sorted(record.shared),
         ]
@@ -73,7 +75,7 @@ class Sharing:
         return None
 
     def _is_no_state(self, seen: Seen) -> bool:
-        """A log, or a temporary file that is gone and whose name no other run has used."""
+        """A log, or a temporary place that holds nothing and whose name no other run has used."""
         if seen.kind != FILES:
             return False
         if seen.changes:
@@ -85,8 +87,17 @@ class Sharing:
             return True
         is_new = seen.path not in self._scratch
         self._scratch.add(seen.path)
-        is_temporary = Path(seen.path).is_relative_to(os.path.realpath(tempfile.gettempdir()))
-        return is_new and is_temporary and not os.path.lexists(seen.path)
+        folders = (os.path.realpath(tempfile.gettempdir()), _SHARED_MEMORY)
+        is_temporary = any(map(Path(seen.path).is_relative_to, folders))
+        return is_new and is_temporary and _holds_nothing(seen.path)
+
+
+def _holds_nothing(path: str) -> bool:
+    """It is gone, or is an empty folder such as a killed program leaves."""
+    try:
+        return not any(Path(path).iterdir())
+    except OSError:
+        return not os.path.lexists(path)
 
 
 def _is_in_place(seen: Seen) -> bool:
