@@ -15,6 +15,7 @@ from agentidem_otel.channels.guard import is_this_machine
 from agentidem_otel.contract.errors import SimulatedCrash, describe
 
 from ..world.witness import Copy
+from . import node
 from .certificates import Authority, verifying_context
 from .connections import Connections, why_unreachable
 from .http import HttpSession, Route, is_http, not_named
@@ -87,7 +88,8 @@ class Relay:
         url = f"http://{LOOPBACK}:{_port(self.proxy)}"
         proxies = {"http_proxy": url, "https_proxy": url, "no_proxy": ""}
         changed |= proxies | {name.upper(): value for name, value in proxies.items()}
-        return {**changed, **self.authority.environment, "NODE_USE_ENV_PROXY": "1"}
+        changed |= node.variables(self.folder, _port(self.proxy), self.ports)
+        return {**changed, **self.authority.environment}
 
     @contextmanager
     def serving(self, traffic: Traffic) -> Iterator[None]:
@@ -150,7 +152,7 @@ class _Run:
         try:
             if listener is not self._relay.proxy:
                 self._serve_route(client, self._route_of(listener))
-            elif server := self._http(client, None).serve():
+            elif server := node.server_named_by(client) or self._http(client, None).serve():
                 self._serve_tunnel(client, server)
         except (Hangup, SimulatedCrash):  # a refusal, or a write by a delivery that has crashed
             by_reset = True

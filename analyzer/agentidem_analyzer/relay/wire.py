@@ -88,6 +88,11 @@ class Wire:
             return self._unread or self._socket.recv(_PIECE, socket.MSG_PEEK)
         return b""
 
+    def skip(self, size: int) -> None:
+        """Take that much of what `peek` has shown, and no more. It needs no answer."""
+        self._socket.recv(size)
+        self._answered += size
+
     def write(self, data: bytes | None) -> None:
         if data:
             received = self.received()

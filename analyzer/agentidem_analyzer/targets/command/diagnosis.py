@@ -63,8 +63,8 @@ def _why_nothing_came(command: Command, traffic: Traffic) -> list[str]:
         )
     if command.hosts and not traffic.unjudged:
         causes.append(
-            "Its client may ignore HTTPS_PROXY, as aiohttp does without trust_env=True, and Node "
-            "before 22.21. Give it the address with --upstream instead."
+            "Its client may ignore HTTPS_PROXY, as aiohttp does without trust_env=True. "
+            "Give it the address with --upstream instead."
         )
     if not command.variables and not command.hosts:
         causes.append(
