@@ -30,3 +30,12 @@ def test_an_address_that_is_fixed_in_code(client, origin, tmp_path, monkeypatch,
     report = test_command(argv, cases=["lost_acknowledgement@POST%20/refunds+error=reset"])
     assert (report.baseline.safety, report.safety, looked_up) == ("safe", "unsafe", [])
     assert [each.partition(":")[0] for each in report.stood_in] == ["pay.test"]
+
+
+def test_a_child_that_is_given_no_variables(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    child = f"{NO_LOOK_UPS}{CLIENTS['fetch']} send('https://pay.test/refunds');"
+    (tmp_path / "child.cjs").write_text(child)
+    start = "child_process.spawn(process.execPath, ['child.cjs'], {env: {}})"
+    report = test_command(["node", "-e", start], cases=["duplicate_delivery"])
+    assert (report.safety, report.stood_in) == ("unsafe", ["pay.test"])

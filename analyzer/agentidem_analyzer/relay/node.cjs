@@ -1,6 +1,7 @@
 // Sends a Node program's HTTP connections to the relay, since most of Node's clients ignore
 // HTTPS_PROXY. It works below TLS, so a client still sees its own host, and checks the certificate.
-// node.py puts `relay` in front of this: its host, its proxy's port, and all of its ports.
+// node.py puts `relay` in front of this, with its ports and what leads to them.
+const { ChildProcess } = require("node:child_process");
 const { writeSync } = require("node:fs");
 const { Socket } = require("node:net");
 
@@ -33,4 +34,17 @@ Socket.prototype.connect = function (...given) {
   });
   const there = { host: relay.host, port: relay.proxy, family: 4, localAddress: undefined };
   return connect.call(this, { ...options, ...there }, ...rest);
+};
+
+// A child that is given few variables, as an MCP server is, must find the relay too.
+const spawn = ChildProcess.prototype.spawn;
+ChildProcess.prototype.spawn = function (options) {
+  const pairs = options.envPairs || [];
+  const placeOf = (name) => pairs.findIndex((pair) => pair.startsWith(`${name}=`));
+  for (const [name, value] of Object.entries({ ...relay.routing, NODE_OPTIONS: "" })) {
+    if (placeOf(name) < 0) pairs.push(`${name}=${value}`);
+  }
+  const place = placeOf("NODE_OPTIONS");
+  if (!pairs[place].includes(relay.option)) pairs[place] += ` ${relay.option}`;
+  return spawn.call(this, options);
 };

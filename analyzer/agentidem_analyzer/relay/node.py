@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from .upstreams import LOOPBACK, Upstream, upstream_at
@@ -13,12 +13,15 @@ from .wire import Wire
 _GREETING = re.compile(rb"\0([!-~]+)\n")
 
 
-def variables(folder: Path, proxy: int, ports: Sequence[int]) -> dict[str, str]:
-    """Puts the script in that folder."""
-    relay = json.dumps({"host": LOOPBACK, "proxy": proxy, "ports": ports})
+def variables(
+    folder: Path, proxy: int, ports: Sequence[int], routing: Mapping[str, str]
+) -> dict[str, str]:
+    """Puts the script in that folder. `routing` has the variables that lead other clients here."""
     script = folder.absolute() / f"relay-{proxy}.cjs"
-    script.write_text(f"const relay = {relay};\n{Path(__file__).with_suffix('.cjs').read_text()}")
     ours = f"--require {json.dumps(str(script), ensure_ascii=False)}"
+    relay = {"host": LOOPBACK, "proxy": proxy, "ports": ports, "option": ours, "routing": routing}
+    source = Path(__file__).with_suffix(".cjs").read_text()
+    script.write_text(f"const relay = {json.dumps(relay)};\n{source}")
     options = f"{os.getenv('NODE_OPTIONS', '')} {ours}".lstrip()
     return {"NODE_OPTIONS": options, "NODE_USE_ENV_PROXY": "1"}
 

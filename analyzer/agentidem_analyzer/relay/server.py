@@ -87,9 +87,10 @@ class Relay:
         changed = {each.name: each.through(_port(at)) for at, each in self.variables.items()}
         url = f"http://{LOOPBACK}:{_port(self.proxy)}"
         proxies = {"http_proxy": url, "https_proxy": url, "no_proxy": ""}
-        changed |= proxies | {name.upper(): value for name, value in proxies.items()}
-        changed |= node.variables(self.folder, _port(self.proxy), self.ports)
-        return {**changed, **self.authority.environment}
+        routing = proxies | {name.upper(): value for name, value in proxies.items()}
+        routing |= self.authority.environment
+        for_node = node.variables(self.folder, _port(self.proxy), self.ports, routing)
+        return changed | routing | for_node
 
     @contextmanager
     def serving(self, traffic: Traffic) -> Iterator[None]:
