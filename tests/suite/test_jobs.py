@@ -16,8 +16,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from agentidem_analyzer import InputError, test_command
+from agentidem_analyzer import InputError, test_agent, test_command
 from agentidem_analyzer.suite.lanes import Lanes
+from agentidem_analyzer.targets.function.touches import children
+from agentidem_analyzer.world.discovery import Discovery
 from agentidem_otel.contract.masking import mask_text
 from loopback import Answer, Service
 from support import command
@@ -321,3 +323,11 @@ def is_alive(process):
 def test_a_bad_number_of_jobs_is_refused():
     with pytest.raises(InputError, match="--jobs is a whole number"):
         test_command(["true"], jobs=-1)
+
+
+def test_the_tracers_socket_is_not_the_agents(monkeypatch):
+    heard = []
+    monkeypatch.setattr(Discovery, "note_listening", lambda _self, address: heard.append(address))
+    children._tracer.cache_clear()
+    test_agent(lambda: subprocess.run(["true"]), scenarios=["duplicate_delivery"])
+    assert (children._tracer.cache_info().currsize, heard) == (1, [])

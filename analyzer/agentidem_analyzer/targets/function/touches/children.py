@@ -92,7 +92,11 @@ def _tracer(_process: int) -> Tracer:
     def hears_telling() -> bool:
         return bool((scene := Scene.current) and scene.stage.faults.kills_a_child)
 
-    return Context().run(Tracer, _on_call, note_blind_spot, hears_telling)
+    def make() -> Tracer:
+        with as_the_suite():  # or its socket would pass for one that the agent listens on
+            return Tracer(_on_call, note_blind_spot, hears_telling)
+
+    return Context().run(make)
 
 
 def _child_with(process: int) -> _Child | None:
