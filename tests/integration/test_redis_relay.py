@@ -327,6 +327,32 @@ asyncio.run(main())
 """
 
 
+RENEWING = """
+import os, socket
+from urllib.parse import urlsplit
+url = urlsplit(os.environ["REDIS_URL"])
+def send(*words):
+    with socket.create_connection((url.hostname, url.port)) as line, line.makefile() as replies:
+        for each in (("AUTH", url.password), words):
+            parts = "".join(f"${len(x)}\\r\\n{x}\\r\\n" for x in each)
+            line.sendall(f"*{len(each)}\\r\\n{parts}".encode())
+            if not replies.readline():
+                raise OSError
+try:
+    send("SET", "done", "1")
+except OSError:
+    for _ in range(4):
+        send("SET", "lock", "mine")
+"""
+
+
+def test_a_renewal_that_only_a_fault_brings_is_struck_once(server):
+    options = {"store": [f"REDIS_URL={server.url()}"], "scenarios": ["lost_acknowledgement"]}
+    report = test_command([sys.executable, "-S", "-c", RENEWING], harmless=["lock"], **options)
+    assert [len(each.case.faults) for each in report.results] == [1, 2]
+    assert report.coverage.alike == 3
+
+
 def test_redis_py_resends_after_a_lost_reply(suite):
     scenarios = ["lost_acknowledgement", "before_operation_failure"]
     assert suite([sys.executable, "-c", RETRYING], scenarios=scenarios) == {

@@ -2,7 +2,7 @@
 
 Attempts from the same place with the same shape are one kind. Faults strike its first and its last,
 a middle one in each of the surroundings that it is met in, and any that has an odd value. Whatever
-is seen to differ only ever adds to those.
+is seen to differ only ever adds to those. After a fault, a renewal in Redis is struck only once.
 """
 
 import json
@@ -12,9 +12,10 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 from agentidem_otel import attributes as attr
+from agentidem_otel.channels.stores import REDIS
 from agentidem_otel.contract.shapes import leaves, shape_of
 
-from ..dialects.requests import is_at_a_store
+from ..dialects.requests import facts_of, is_at_a_store
 from ..model.records import Record
 from ..model.volatile import without_volatile
 from .cases import begun_at_last_fault
@@ -42,7 +43,10 @@ def left_out_of(run: Trial) -> set[Aim]:
     aims = dict(_aims(run))
     start = begun_at_last_fault(run.plan, run.verdict.attempts)
     kinds = _grouped((attempts.kinds[at], at) for at in aims if at >= start)
-    return {aims[at] for members in kinds for at in set(members) - attempts.sample_of(members)}
+    left_out = {at for members in kinds for at in set(members) - attempts.sample_of(members)}
+    if run.plan.faults:
+        left_out.update(at for at in aims if at > start and attempts.is_a_renewal(at))
+    return {aims[at] for at in left_out}
 
 
 def _aims(run: Trial) -> Iterator[tuple[int, Aim]]:
@@ -93,6 +97,14 @@ class _Attempts:
             if sample.isdisjoint(group):
                 sample.add(group[len(group) // 2])
         return sample
+
+    def is_a_renewal(self, at: int) -> bool:
+        """A Redis command that follows itself, as a lock's renewal does while a fault delays the
+        work. Only there does the name tell the command and its key.
+        """
+        record = self._records[at]
+        is_at_redis = is_at_a_store(record) and facts_of(record).service == REDIS
+        return is_at_redis and self.kinds[at] == self.kinds[at - 1]
 
     def _neighbours(self, at: int) -> tuple[int | None, int | None]:
         kinds = self.kinds
