@@ -3,6 +3,7 @@
 import json
 import shlex
 import signal
+import subprocess
 import sys
 import time
 from contextlib import closing
@@ -361,3 +362,21 @@ def test_no_time_is_skipped_between_the_parts_of_an_answer(suite, script, servic
         """)
         [result] = suite(argv, cases=[f"lost_acknowledgement@{REFUND}+error=502"]).results
     assert result.execution == "succeeded"
+
+
+def test_a_crash_comes_right_after_a_commit_by_a_git_library(script, service):
+    git = ["git", "-C", "state", "-c", "user.name=a", "-c", "user.email=a@example.com"]
+    argv = script("""
+        from pathlib import Path
+        heads = Path(os.environ["REPO"], ".git/refs/heads")
+        with open(heads / "work.lock", "x") as lock:
+            lock.write((heads / "main").read_text())
+        os.rename(heads / "work.lock", heads / "work")
+        send()
+    """)
+    for words in ("init -q -b main", "commit -q --allow-empty -m first"):
+        subprocess.run([*git, *words.split()], check=True)
+    options = {"upstream": {"API": service.url}, "store": ["REPO=state"], "reset": service.reset}
+    (result,) = test_command(argv, cases=["crash_after_write@commit%20REPO"], **options).results
+    # The first delivery did not get as far as its request.
+    assert (result.fired, result.safety, len(service.effects)) == (True, "safe", 1)

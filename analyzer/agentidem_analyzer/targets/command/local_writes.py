@@ -65,8 +65,7 @@ class _FileWrite:
     call: Call
     stamp: _Stamp
     end: EndOfWrite
-    # A commit of git's is over only when git is, which leaves no lock behind.
-    lasts_until_exit: bool
+    is_a_commit: bool
 
     def is_over(self, now: Call | None, open_in: Callable[[int], set[str]]) -> bool:
         def is_open() -> bool:
@@ -74,8 +73,9 @@ class _FileWrite:
 
         if isinstance(now, Exits) and now.process == self.call.process:
             return True
-        if self.lasts_until_exit:
-            return False
+        if self.is_a_commit:
+            # Git itself has further locks until it ends. A program with a library for it goes on.
+            return self.stamp.has_changed() and not _may_be_git(self.call.process)
         if not self.stamp.has_changed():  # only its own thread shows that the call has been made
             return now is not None and now.thread == self.call.thread and not is_open()
         is_a_claim = isinstance(self.call, Opens) and self.call.flags & os.O_EXCL
@@ -201,8 +201,7 @@ class LocalWrites:
         else:
             return
         end = self._begin(StoreAsk(kind=touched.kind, host=touched.name, verb=verb), call.process)
-        is_git = touched.kind == GIT
-        write = _FileWrite(call=call, stamp=_Stamp(path), end=end, lasts_until_exit=is_git)
+        write = _FileWrite(call=call, stamp=_Stamp(path), end=end, is_a_commit=touched.kind == GIT)
         with self._lock:
             self._files.append(write)
 
@@ -261,6 +260,13 @@ class LocalWrites:
             connection.idle_checks = 0 if has_changed else connection.idle_checks + has_read
         if end:
             end(has_changed)
+
+
+def _may_be_git(process: int) -> bool:
+    try:
+        return Path(f"/proc/{process}/comm").read_text().strip().partition("-")[0] == "git"
+    except OSError:
+        return True
 
 
 def _locks_a_branch(path: Path) -> bool:
