@@ -45,6 +45,8 @@ class StoreAsk(Ask):
     kind: str
     # Such as "commit", "EXEC", "write" or "run". It holds none of the data.
     verb: str
+    # The only scenario that can strike it, if there is such.
+    open_to: str = ""
     port: int | None = None
     body: Body = field(default_factory=lambda: Body(b""))
 
@@ -61,6 +63,8 @@ class Stores(Channel[StoreAsk]):
             attr.SERVICE: ask.kind,
             attr.SERVER_ADDRESS: encodable(mask_text(ask.host)),
         }
+        if ask.open_to:
+            attributes[attr.OPEN_TO] = ask.open_to
         return Exchange(name=name, kind=attr.STORE, attributes=attributes)
 
     def outcome_of(self, status: int) -> Outcome:

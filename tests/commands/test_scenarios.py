@@ -380,3 +380,19 @@ def test_a_crash_comes_right_after_a_commit_by_a_git_library(script, service):
     (result,) = test_command(argv, cases=["crash_after_write@commit%20REPO"], **options).results
     # The first delivery did not get as far as its request.
     assert (result.fired, result.safety, len(service.effects)) == (True, "safe", 1)
+
+
+def test_a_race_strikes_before_a_commit_has_read_its_parent(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    git = "git -c user.name=a -c user.email=a@example.com"
+    start = f"git init -q repo; cd repo; {git} commit -q --allow-empty -m first; touch a; git add a"
+    subprocess.run(start, shell=True, check=True)
+    # As a library does it, with no lock from the look to the commit.
+    line = f"""cd "$REPO"; git diff --cached --quiet && exit
+        cp .git/index .git/index$$; tree=$(GIT_INDEX_FILE=.git/index$$ git write-tree)
+        git update-ref HEAD $({git} commit-tree $tree -p HEAD -m work)"""
+    options = {"store": ["REPO=repo"], "scenarios": ["concurrent_delivery", "crash_after_write"]}
+    report = test_command(["sh", "-c", line], **options)
+    assert report.safety != "safe"
+    doubted = [each.case.spec for each in report.results if each.safety != "safe"]
+    assert doubted == ["concurrent_delivery@stage%20REPO"]

@@ -20,6 +20,8 @@ from ...running.calls import Alters, Call, Exits, Locks, Opens, open_files
 from ...world.bookkeeping import is_bookkeeping_path
 from ...world.discovery import Touched
 
+_RACE = "concurrent_delivery"
+
 _READ_LOCK, _WRITE_LOCK, _UNLOCK = 0, 1, 2
 # The bytes that SQLite locks: in a database, and in the -shm file of one that is in WAL mode.
 # See sqlite.org/lockingv3.html and sqlite.org/walformat.html.
@@ -198,6 +200,12 @@ class LocalWrites:
             verb = "write"
         elif touched.kind == GIT and isinstance(call, Opens) and _locks_a_branch(path):
             verb, path = "commit", path.with_suffix("")
+        elif touched.kind == GIT and isinstance(call, Opens) and _makes_an_object(path):
+            # A commit has read its parent by the time that it locks its branch, so a race that
+            # is held only there would replace the other's commit, and never add to it.
+            ask = StoreAsk(kind=GIT, host=touched.name, verb="stage", open_to=_RACE)
+            self._begin(ask, call.process)(True)
+            return
         else:
             return
         end = self._begin(StoreAsk(kind=touched.kind, host=touched.name, verb=verb), call.process)
@@ -267,6 +275,11 @@ def _may_be_git(process: int) -> bool:
         return Path(f"/proc/{process}/comm").read_text().strip().partition("-")[0] == "git"
     except OSError:
         return True
+
+
+def _makes_an_object(path: Path) -> bool:
+    """Git tries once before it makes a missing folder, and once after."""
+    return "objects" in (path.parent.name, path.parent.parent.name) and path.parent.is_dir()
 
 
 def _locks_a_branch(path: Path) -> bool:

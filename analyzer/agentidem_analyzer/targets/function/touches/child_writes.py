@@ -44,6 +44,8 @@ class ChildWrites:
             self._context = Context()  # a server that lives on works for the latest delivery
             self._invocation = self._context.copy().run(locate)[1]
         context, send = self._context.copy(), None
+        if ask.open_to:  # only a tool crash strikes here
+            return lambda _has_changed: None
         if self._invocation and not (self._invocation.sealed or self._invocation.killed):
             child = child_of(os.getpid(), process)
             send = context.run(self._scene.start_send, ask.kind, ask.verb, ask.host, child)
