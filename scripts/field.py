@@ -1,6 +1,6 @@
 """Install each app of `examples/field`, test it, and compare its verdict with docs/field.md.
 
-    python scripts/field.py [--keep FOLDER] [NAME...] [-- OPTIONS OF `test`]
+    python scripts/field.py [--keep FOLDER] [--confirm] [NAME...] [-- OPTIONS OF `test`]
 
 An app gets an environment of its own, from its `requirements.txt` or `package.json`.
 """
@@ -81,21 +81,34 @@ def tested(name: str, folder: Path, options: Sequence[str] = ()) -> tuple[dict[s
     return json.loads(done.stdout), time.monotonic() - start
 
 
+def is_confirmed(name: str, folder: Path) -> bool:
+    """Whether its script, which uses nothing of ours, sees a duplicate."""
+    env, script = prepared(name, folder), FOLDER / f"confirm/{name}.py"
+    return subprocess.run([sys.executable, script], cwd=folder, env=env).returncode == 0
+
+
 def main() -> None:
     words = sys.argv[1:]
     end = words.index("--") if "--" in words else len(words)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(names()))
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="leave the reports here")
+    parser.add_argument(
+        "--confirm", action="store_true", help="run the scripts in confirm/ instead"
+    )
     given, expected, differ = parser.parse_args(words[:end]), published(), []
     with nullcontext(given.keep) if given.keep else tempfile.TemporaryDirectory() as folder:
         for name in given.names or names():
+            if given.confirm:
+                has_a_script = (FOLDER / f"confirm/{name}.py").exists()
+                differ += [name] * (has_a_script and not is_confirmed(name, Path(folder, name)))
+                continue
             report, seconds = tested(name, Path(folder, name), words[end + 1 :])
             cases = len(report["results"])
             print(f"{name:24} {report['safety']:13} {cases:3} cases {seconds:4.0f} s", flush=True)
             differ += [name] * (report["safety"] != expected.get(name))
     if differ:
-        raise SystemExit(f"docs/field.md has another verdict for {', '.join(differ)}")
+        raise SystemExit(f"docs/field.md says otherwise of {', '.join(differ)}")
 
 
 if __name__ == "__main__":

@@ -324,7 +324,7 @@ class Search:
                 near = nearest(name, self._trials.names)
                 notes.append(f"No request matched --write {name!r}; the nearest are: {near}.")
         aimed_at = (x for plan in self._chosen for x in plan.faults if scenario_of(x).targets)
-        for name in dict.fromkeys(each.operation_name for each in aimed_at):
+        for name in dict.fromkeys(each.operation_name or "" for each in aimed_at):
             if name and name not in self._trials.names and not self._options.dry_run:
                 near = nearest(name, self._trials.names)
                 notes.append(f"Nothing was named {name!r}, as in --case; the nearest are: {near}.")

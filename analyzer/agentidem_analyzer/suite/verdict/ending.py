@@ -42,12 +42,12 @@ def findings(
     has_written = any(map(is_live, records)) or run.has_witnessed_effects
     if not plan.faults and "no_writes" not in known_codes and not has_written:
         message = "The baseline made no write, so nothing was tested."
-        fix = _SHOW_THE_WRITES if run.relay else None
+        fix = _SHOW_THE_WRITES if run.relay else ""
         if result := run.world.stood_in.last_tool_result:
             shown = " ".join(mask_error(result).split())[:_MAX_RESULT_SHOWN]
             message += f" The model's last tool call gave: {shown}"
             fix = "If that is an error or a refusal, mend its cause. " + (fix or _MARK_THE_WRITES)
-        found.append(finding("no_writes", message, fix=fix))
+        found.append(finding("no_writes", message, fix=fix or None))
     left = most_jobs_left(run)
     usual = plan.baseline.permanent_jobs if plan.faults else left
     unsettled = any(pending_jobs(delivery.jobs_left, usual) for delivery in run.deliveries)
