@@ -127,4 +127,5 @@ def test_a_bad_entry_is_refused_with_its_file_key_and_cause(run, config, mention
 )
 def test_an_entry_changes_the_verdict(run, config, code, found):
     done = run("analyze", "spans", config=config)
-    assert (done.returncode, f" 1 {found} in " in done.stdout) == (code, True)
+    counted = f"For information: 1 {found}." if code == 0 else f" 1 {found} in "
+    assert (done.returncode, counted in done.stdout) == (code, True)

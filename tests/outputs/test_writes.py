@@ -29,7 +29,8 @@ def test_each_write_has_its_own_guarantee_evidence_and_fix(world, tmp_path):
     assert " ".join(as_text(report).splitlines()[1].split()).startswith("refund not seen at least")
 
     (tmp_path / "r.json").write_text(report.model_dump_json())
-    assert command_in_process("report", tmp_path / "r.json").stdout == as_text(report)
+    shown = command_in_process("report", tmp_path / "r.json").stdout
+    assert shown.split() == as_text(report).split()  # they are wrapped to different widths
 
 
 def test_a_row_names_its_service_or_store_and_why_it_is_unknown(service, tmp_path, monkeypatch):

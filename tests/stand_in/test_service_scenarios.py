@@ -115,7 +115,7 @@ def test_a_batch_that_cannot_be_struck_is_named():
     def gaps(rows):
         url = "https://api.shop.example/rows"
         report = test_agent(lambda: post(url, {"rows": rows}), scenarios=["partial_batch"])
-        return [each for each in report.not_covered if "partial_batch cannot" in each]
+        return [each for each in report.not_covered if "partial_batch was not tried" in each]
 
     assert len(gaps(MAILS)) == 1 and not gaps(MAILS[:1])
 
