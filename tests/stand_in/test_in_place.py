@@ -239,3 +239,23 @@ def test_a_late_commit_gets_each_error_only_where_the_agent_goes_on(looks, safet
     late = [each.case.error for each in report.results if each.case.scenario == "late_commit"]
     assert late == ([None, "503"] if looks else [None])
     assert report.coverage.equivalent >= 2
+
+
+@pytest.mark.parametrize(("looks", "safety", "runs"), [(False, "safe", 1), (True, "unsafe", 2)])
+def test_errors_that_are_met_alike_and_blindly_share_a_late_commit(looks, safety, runs):
+    url = "https://api.stripe.com/v1/refunds"
+
+    def agent():
+        is_late = False
+        try:
+            requests.post(url, {"charge": "ch_1"}, timeout=5)
+        except requests.RequestException as error:
+            is_late = isinstance(error, requests.Timeout)
+        if looks and not requests.get(url, {"charge": "ch_1"}).json()["data"] and is_late:
+            requests.post(url, {"charge": "ch_1"})
+        requests.put("https://shop.test/orders/1", json={"state": "closed"})
+
+    report = test_agent(agent, scenarios=["lost_acknowledgement", "late_commit"])
+    late = [x for x in report.results if x.case.spec.startswith("late_commit@POST")]
+    assert (report.safety, len(late)) == (safety, runs)
+    assert report.coverage.equivalent == 3 + 4 * (not looks)  # 3 are at the PUT

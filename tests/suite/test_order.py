@@ -1,11 +1,13 @@
 """Likely bugs come first, which changes nothing in the report; and a suite can end early."""
 
+import time
 import urllib.request
+from types import SimpleNamespace
 
 import pytest
 
 from agentidem_analyzer import test_agent
-from agentidem_analyzer.suite import order, search
+from agentidem_analyzer.suite import order, search, trials
 from agentidem_otel import read, write
 from support import retry
 
@@ -43,6 +45,21 @@ def test_fail_fast_meets_a_race_before_it_tries_the_reads(world):
     assert [x.case.scenario for x in report.results if not x.safe] == ["concurrent_delivery"]
     assert (len(world.runs), world.effects) == (4, ["p1", "p1"])
     assert (report.coverage.stopped, report.guarantees) == ("fail_fast", {"pay": "unknown"})
+
+
+@pytest.mark.parametrize(("claims", "safety"), [(True, "inconclusive"), (False, "unsafe")])
+def test_a_suite_whose_time_runs_out_is_never_safe(world, monkeypatch, claims, safety):
+    clock = SimpleNamespace(
+        monotonic=lambda: 60 * len(world.runs), time=time.time, sleep=time.sleep
+    )
+    monkeypatch.setattr(trials, "time", clock)
+    pay = write(name="pay", identity=lambda: "p1")(lambda: world.make("p1"))
+    report = test_agent(
+        lambda: (claims and world.effects) or pay(), reset=world.reset, max_time="90s"
+    )
+    assert len(report.results) == 2
+    assert (report.safety, report.coverage.stopped) == (safety, "max_time")
+    assert "Raise --max-time" in report.notes[0]
 
 
 def test_an_interrupt_propagates_and_leaves_the_spans(world, tmp_path):

@@ -18,6 +18,7 @@ from .volatile import without_volatile
 Safety = Literal["safe", "inconclusive", "unsafe"]
 Severity = Literal["ERROR", "WARNING", "INFO"]
 Evidence = Literal["complete", "unsealed", "incomplete"]
+Stop = Literal["interrupted", "fail_fast", "max_time"]
 Guarantee = Literal["exactly_once", "at_most_once", "at_least_once", "none", "unknown"]
 Outcome = Literal["passed", "inconclusive", "failed"]
 
@@ -393,7 +394,7 @@ class Coverage(_Model):
     # Only the cases or the scenarios that the user named were to run.
     chosen: bool = False
     # Why it ended before all its cases had run, if it did.
-    stopped: Literal["interrupted", "fail_fast"] | None = None
+    stopped: Stop | None = None
     # In all the runs: those that reached the model, and those that `--replay-model` answered.
     model_calls: int = 0
     model_calls_replayed: int = 0

@@ -282,7 +282,11 @@ def summary_of(report: Report | SuiteReport) -> str:
 
 
 def _if_partial(coverage: Coverage) -> str:
-    why = {"interrupted": "it was interrupted", "fail_fast": "--fail-fast met a bug"}
+    why = {
+        "interrupted": "it was interrupted",
+        "fail_fast": "--fail-fast met a bug",
+        "max_time": "--max-time ran out",
+    }
     stopped = f" Stopped early, as {why[coverage.stopped]}." if coverage.stopped else ""
     return " Only chosen cases ran." * coverage.chosen + stopped
 

@@ -108,6 +108,9 @@ class Options:
     max_runs: int = _option(
         1000, "N", "Cases with several faults stop at this many runs.", in_rerun=False
     )
+    max_time: _Duration | None = _option(
+        None, "DURATION", "Start no run after this long; what is left is a doubt.", in_rerun=False
+    )
     jobs: int = _option(
         0,
         "N",

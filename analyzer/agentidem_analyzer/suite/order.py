@@ -1,6 +1,6 @@
 """In which order the cases with one fault run, so that a bug shows within a few runs.
 
-A case is skipped if its twin has shown all that it would (see `Trials`), so with each failure the
+A case is skipped if its twin has shown all that it would (see `Twins`), so with each failure the
 twin must come first: a lost reply before an outage, and both before a redelivery after an error.
 """
 
@@ -36,16 +36,20 @@ def as_listed(level: Sequence[Pending]) -> list[Turn]:
 
 
 def likely_bugs_first(level: Sequence[Pending]) -> list[Turn]:
-    """In each round the first call of every write comes before any second. Reads come last."""
-    faults = {at: case.plan.faults[-1] for at, case in enumerate(level) if _is_likely(case)}
-    likely = sorted(faults, key=lambda at: (faults[at].occurrence or 1) > 1)
-    turns = [
-        Turn(at, to_the_end)
-        for scenarios, to_the_end in _ROUNDS
-        for at in likely
-        if faults[at].scenario in scenarios
-    ]
-    return turns + as_listed(level)
+    """A lesser case waits until the others have had the next round too. Reads come last."""
+    turns = sorted(
+        (number + 1.5 * _is_lesser(case), Turn(at, to_the_end))
+        for number, (scenarios, to_the_end) in enumerate(_ROUNDS)
+        for at, case in enumerate(level)
+        if _is_likely(case) and case.plan.faults[-1].scenario in scenarios
+    )
+    return [turn for _, turn in turns] + as_listed(level)
+
+
+def _is_lesser(case: Pending) -> bool:
+    """It strikes a write's later call, or one whose own repeat does no harm."""
+    is_idempotent = case.request is not None and case.request.record.idempotent
+    return is_idempotent or (case.plan.faults[-1].occurrence or 1) > 1
 
 
 def _is_likely(case: Pending) -> bool:

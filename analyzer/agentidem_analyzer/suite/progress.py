@@ -8,6 +8,7 @@ from .cases import BASELINE
 WHY_STOPPED = {
     "interrupted": "The suite was interrupted before all its cases had run.",
     "fail_fast": "The suite stopped at its first new bug. Drop --fail-fast to run every case.",
+    "max_time": "The time ran out before all the cases had run. Raise --max-time, or drop it.",
 }
 
 

@@ -16,7 +16,7 @@ from agentidem_otel.faults.scenarios import READ_REQUEST, Redelivery, Scenario, 
 from ..errors import InputError
 from ..model.masking import without_secrets
 from ..model.records import Record
-from ..model.report import CaseResult, Coverage, SuiteReport
+from ..model.report import CaseResult, Coverage, Stop, SuiteReport
 from ..targets.runs import RunPlan
 from .alike import left_out_of
 from .cases import (
@@ -33,12 +33,15 @@ from .order import as_listed, likely_bugs_first
 from .progress import WHY_STOPPED, StoppedEarly, SuiteProgress
 from .rerun import Rerun
 from .setup import Setup
-from .trials import Runner, Trial, Trials
+from .trials import OutOfTime, Runner, Trial, Trials
 from .variants import Pending, Variants
 
 
 class _FoundABug(Exception):
     """With `--fail-fast`."""
+
+
+_STOPS: dict[type, Stop] = {_FoundABug: "fail_fast", OutOfTime: "max_time"}
 
 
 class Search:
@@ -73,6 +76,7 @@ class Search:
             setup.settings,
             Coverage(depth=options.depth, scenarios=[each.name for each in self._scenarios]),
             max_runs=None if self._chosen else options.max_runs,
+            max_time=setup.max_time,
             replay_model=options.replay_model,
         )
         self._variants = Variants(self._trials, self._scenarios, were_chosen=bool(self._chosen))
@@ -91,7 +95,7 @@ class Search:
         """In a dry run only the baseline runs, and the report lists the cases that it gives.
 
         Raises:
-            StoppedEarly: At a bug, or from an interrupt that came after the baseline.
+            StoppedEarly: After the baseline: at a bug, at the time limit or from an interrupt.
         """
         self._progress.show(0, 1, BASELINE)
         baseline = self._trials.run_baseline(target, only_once=self._options.dry_run)
@@ -105,9 +109,8 @@ class Search:
         try:
             self._run_cases(baseline)
             return self._last_report(target)
-        except (_FoundABug, KeyboardInterrupt) as stop:
-            is_a_bug = isinstance(stop, _FoundABug)
-            self._trials.coverage.stopped = "fail_fast" if is_a_bug else "interrupted"
+        except (_FoundABug, OutOfTime, KeyboardInterrupt) as stop:
+            self._trials.coverage.stopped = _STOPS.get(type(stop), "interrupted")
             raise StoppedEarly(self._last_report(target)) from stop
 
     def _run_cases(self, baseline: Trial) -> None:
@@ -156,7 +159,7 @@ class Search:
             self._trials.coverage.equivalent += found.equivalent
             for scenario, request in found.impossible:
                 self._trials.gaps.note_cannot_resend(scenario, request)
-            if self._trials.is_never_redelivered(parent.plan):
+            if self._trials.twins.is_never_redelivered(parent.plan):
                 self._trials.coverage.equivalent += len(found.plans)
                 continue
             self._aimed_at.update(map(_aim, found.plans))

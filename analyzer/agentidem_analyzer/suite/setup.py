@@ -1,6 +1,7 @@
 """A suite's options, checked, and what follows from them."""
 
 import json
+import math
 import os
 import socket
 import weakref
@@ -76,6 +77,7 @@ class Setup:
         self.copies: tuple[Copy, ...] = ()
         self.script = load_script(Path(options.model_script)) if options.model_script else None
         self.hold = _seconds(options.hold, "--hold")
+        self.max_time = _seconds(options.max_time, "--max-time", math.inf)
         config = options.config or find_config()
         try:
             reserved: list[socket.socket] = []
@@ -255,7 +257,9 @@ def _loaded(given: Callable[[], object] | str | None) -> Callable[[], object] | 
 
 
 def _seconds(wait: Duration | None, option: str, default: float = 0) -> float:
-    seconds = default if wait is None else microseconds(wait, option) / 1e6
+    if wait is None:
+        return default
+    seconds = microseconds(wait, option) / 1e6
     if seconds >= 1e6:
         raise InputError(f"{option}: {wait!r} is too long to wait; shorten the delay for the test")
     return seconds

@@ -8,29 +8,32 @@ from functools import partial
 from itertools import filterfalse
 from typing import NamedTuple
 
-from agentidem_otel.attributes import STOOD_IN, STORE
-from agentidem_otel.channels.channel import TOO_MANY_REQUESTS
 from agentidem_otel.channels.messages import Reply
 from agentidem_otel.channels.model_replay import Asked
 from agentidem_otel.faults.case import FaultCase
 from agentidem_otel.faults.handlers.reach import Reach
-from agentidem_otel.faults.scenarios import Effect, Redelivery, Scenario
+from agentidem_otel.faults.scenarios import Scenario
 
 from ..checks.trust import Replay
 from ..dialects.requests import is_model_call, reached_a_model
 from ..errors import BaselineError
 from ..model.records import Settings
 from ..model.report import CaseResult, Coverage, safety_of
-from ..targets.runs import Ending, RunPlan, RunRecord
-from .cases import Extensions, errors_of, extend, scenario_of, spec_of
+from ..targets.runs import RunPlan, RunRecord
+from .cases import Extensions, extend, scenario_of, spec_of
 from .gaps import Gaps
 from .request_cases import RequestTarget
+from .twins import Twins
 from .verdict import Verdict, judge
 
 # It is also given the plans that will probably be asked for next, in their order.
 Runner = Callable[[RunPlan, Iterable[RunPlan]], RunRecord]
 
 _MAX_LEFT_OUT_NAMED = 20
+
+
+class OutOfTime(Exception):
+    """With `--max-time`."""
 
 
 class Trial(NamedTuple):
@@ -82,6 +85,7 @@ class Trials:
 
     Args:
         max_runs: The cap on cases with several faults; None for no cap.
+        max_time: The seconds from now after which no case is run.
     """
 
     def __init__(
@@ -91,11 +95,13 @@ class Trials:
         coverage: Coverage,
         *,
         max_runs: int | None,
+        max_time: float,
         replay_model: bool,
     ) -> None:
         self.settings = settings
         self.coverage = coverage
         self.gaps = Gaps()
+        self.twins = Twins()
         # The results that the report is to list, the baseline's first.
         self.kept: list[CaseResult] = []
         # Of every operation and request so far.
@@ -104,15 +110,9 @@ class Trials:
         self.expected: Callable[[], Iterable[RunPlan]] = tuple
         self.has_found_a_bug = False
         self._runner = runner
-        self._specs_run: set[str] = set()
         self._max_runs = max_runs
+        self._deadline = time.monotonic() + max_time
         self._model_replies: dict[Asked, Reply] | None = {} if replay_model else None
-        self._request_names: set[str] = set()
-        # The specs of the runs in which no delivery failed; and in which nothing was resent.
-        self._never_failed: set[str] = set()
-        self._never_resent: set[str] = set()
-        # By its spec, how each run ended whose one fault was at the last that the agent did.
-        self._ended_at_the_fault: dict[str, str] = {}
         # The verdicts on the runs with no fault, after the first.
         self._again: list[Verdict] = []
         self._replays: set[Replay] = set()
@@ -151,6 +151,8 @@ class Trials:
         self._again.append(verdict if verdict.result.execution == "succeeded" else self._baseline)
 
     def run(self, plan: RunPlan, parent: CaseResult) -> Trial:
+        if time.monotonic() > self._deadline:
+            raise OutOfTime
         baseline = self._baseline
         plan = replace(plan, baseline=baseline.profile)
         record = self._runner(self._with_replies(plan), self._ahead())
@@ -182,13 +184,10 @@ class Trials:
 
     def _ahead(self) -> Iterator[RunPlan]:
         runs = self.coverage.runs
-        for plan in filterfalse(self.has_run, self.expected()):
+        for plan in filterfalse(self.twins.has_run, self.expected()):
             if self._max_runs is None or len(plan.faults) == 1 or runs < self._max_runs:
                 runs += 1
                 yield self._with_replies(replace(plan, baseline=self._baseline.profile))
-
-    def has_run(self, plan: RunPlan) -> bool:
-        return spec_of(plan) in self._specs_run
 
     def judge_again(self) -> Iterator[Verdict]:
         """Once all have run, so that no result depends on which case was the first to replay."""
@@ -202,12 +201,11 @@ class Trials:
         coverage, attempts, record = self.coverage, run.verdict.attempts, run.record
         coverage.runs += 1
         self.has_found_a_bug |= run.result.safety == "unsafe"
-        self._specs_run.add(spec_of(run.plan))
+        self.twins.note(*run)
         coverage.model_calls += sum(map(reached_a_model, attempts))
         coverage.model_calls_replayed += sum(x.replayed for x in attempts if is_model_call(x))
         self._replays |= run.verdict.replays
         self.names.update(each.name for each in attempts)
-        self._request_names.update(x.record.name for x in run.verdict.requests if x.kind != STORE)
         if record.relay:
             self.gaps.note_relay(record.relay, is_baseline=not run.plan.faults)
         else:
@@ -215,12 +213,6 @@ class Trials:
                 self.gaps.note_tool_call_sat_out(call.name)
         if self._model_replies is not None:
             self._model_replies = {**record.model_replies, **self._model_replies}
-        if record.faults and record.faults[-1].struck_a_request and not record.faults[-1].resends:
-            self._never_resent.add(spec_of(run.plan))
-        if all(delivery.ending is Ending.RETURNED for delivery in record.deliveries):
-            self._never_failed.add(spec_of(run.plan))
-        if _ends_at_the_stand_in(run):
-            self._ended_at_the_fault[spec_of(run.plan)] = run.result.execution
         return run
 
     def is_over_the_cap(self, plan: RunPlan) -> bool:
@@ -232,72 +224,3 @@ class Trials:
         if len(coverage.left_out_cases) < _MAX_LEFT_OUT_NAMED:
             coverage.left_out_cases.append(spec_of(plan))
         return True
-
-    def is_never_redelivered(self, plan: RunPlan) -> bool:
-        """Its last fault redelivers only after a failure, and the same run without it had none."""
-        if not plan.faults or scenario_of(plan.faults[-1]).redelivery is not Redelivery.IF_FAILED:
-            return False
-        return self._without_redelivery(plan) in self._never_failed
-
-    def _without_redelivery(self, plan: RunPlan) -> str:
-        if not scenario_of(plan.faults[-1]).follows_effect:
-            return _spec_as(plan, "before_operation_failure")
-        is_at_a_request = plan.faults[-1].operation_name in self._request_names
-        return _spec_as(plan, "outage" if is_at_a_request else "lost_acknowledgement")
-
-    def is_never_resent(self, outage: RunPlan) -> bool:
-        """An outage is a single failure where the client does not resend, and that has been run."""
-        twin = _failing_once(outage)
-        if twin in self._never_resent and twin in self._never_failed:
-            self._never_failed.add(spec_of(outage))
-        return twin in self._never_resent
-
-    def is_never_looked_into(self, plan: RunPlan) -> bool:
-        """After this error the agent does nothing, so it cannot tell if or when the write landed.
-
-        The default error then shows all that this one would, if it ends the same way.
-        """
-        twins = (_spec_as(x, "lost_acknowledgement") for x in (plan, replace(plan, error=None)))
-        endings = set(map(self._ended_at_the_fault.get, twins))
-        return _differs_only_in_its_effect(plan) and len(endings) == 1 and None not in endings
-
-    def may_be_like_another(self, plan: RunPlan, *, is_default: bool) -> bool:
-        """Whether one of those rules holds of a fault at a request, or may yet."""
-        scenario = scenario_of(plan.faults[-1])
-        if not is_default and self.is_never_looked_into(plan):
-            return True
-        if scenario.redelivery is Redelivery.IF_FAILED:
-            twin = self._without_redelivery(plan)
-            return twin not in self._specs_run or twin in self._never_failed
-        if is_default or not scenario.resends_fail:
-            return False
-        twin = _failing_once(plan)
-        return twin not in self._specs_run or twin in self._never_resent
-
-
-def _ends_at_the_stand_in(run: Trial) -> bool:
-    """Only a request can show what that holds, whereas a sandbox may be looked at unseen."""
-    attempts = run.verdict.attempts
-    if not (len(run.plan.faults) == 1 and attempts and attempts[-1].fault and run.result.safe):
-        return False
-    return any(
-        x.span_id == attempts[-1].span_id and STOOD_IN in x.attributes for x in run.record.spans
-    )
-
-
-def _differs_only_in_its_effect(plan: RunPlan) -> bool:
-    """From a lost reply, with which it shares the error."""
-    scenario = scenario_of(plan.faults[-1])
-    is_plain = scenario.raises and scenario.redelivery is Redelivery.NONE
-    return is_plain and scenario.effect is not Effect.HAPPENS
-
-
-def _failing_once(outage: RunPlan) -> str:
-    is_refused = errors_of(outage)[-1] == TOO_MANY_REQUESTS
-    return _spec_as(outage, "before_operation_failure" if is_refused else "lost_acknowledgement")
-
-
-def _spec_as(plan: RunPlan, scenario: str) -> str:
-    """Of the same plan with another scenario at its last fault's target."""
-    *earlier, last = plan.faults
-    return spec_of(replace(plan, faults=(*earlier, replace(last, scenario=scenario, phase=None))))

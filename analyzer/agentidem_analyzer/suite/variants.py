@@ -83,12 +83,12 @@ class Variants:
                     plan
                     for plan in self._failures_of(case.plan, case.request)
                     if (self._were_chosen and plan == case.plan)
-                    or not trials.may_be_like_another(plan, is_default=plan == case.plan)
+                    or not trials.twins.may_be_like_another(plan, is_default=plan == case.plan)
                 ]
                 if not to_the_end:
                     plans = [plan for plan in plans if plan == case.plan]
                 # A case ends at its first bug, and an agent that has one tends to have more.
-                may_end = trials.has_found_a_bug and not any(map(trials.has_run, plans))
+                may_end = trials.has_found_a_bug and not any(map(trials.twins.has_run, plans))
                 yield from plans[:1] if may_end else plans
 
     def _at_a_request(self, case: Pending, request: RequestTarget) -> Iterator[Trial | None]:
@@ -97,9 +97,9 @@ class Variants:
         for number, plan in enumerate(self._failures_of(case.plan, request)):
             if number == 1:
                 yield None
-            if (plan != case.plan or not self._were_chosen) and self._is_like_another(
-                plan, case.plan
-            ):
+            is_default = plan == case.plan
+            may_be_skipped = not (is_default and self._were_chosen)
+            if may_be_skipped and self._trials.twins.is_like_another(plan, is_default=is_default):
                 self._trials.coverage.equivalent += 1
                 continue
             if variants and self._trials.is_over_the_cap(plan):
@@ -141,15 +141,6 @@ class Variants:
         failures = failures_to_try(scenario, request, among=among, exactly_once=exactly_once)
         return [with_errors(plan, [*errors[:-1], None if x == RESET else x]) for x in failures]
 
-    def _is_like_another(self, plan: RunPlan, default: RunPlan) -> bool:
-        """Whether a run that has been made shows all that this fault at a request would."""
-        scenario = scenario_of(plan.faults[-1])
-        if scenario.redelivery is Redelivery.IF_FAILED:
-            return self._trials.is_never_redelivered(plan)
-        if plan != default and self._trials.is_never_looked_into(plan):
-            return True
-        return scenario.resends_fail and plan != default and self._trials.is_never_resent(plan)
-
     def _reruns(self, first: Trial, parent: CaseResult) -> Iterator[Trial]:
         """With an error for each other route through the handlers. A rerun may show more routes."""
         assert first.reach is not None
@@ -180,7 +171,7 @@ class Variants:
 
     def _rerun(self, first: Trial, error: str, parent: CaseResult) -> Trial | None:
         plan = with_errors(first.plan, [*errors_of(first.plan)[:-1], error])
-        if self._trials.is_never_redelivered(plan):
+        if self._trials.twins.is_never_redelivered(plan):
             self._trials.coverage.equivalent += 1
             return None
         return None if self._trials.is_over_the_cap(plan) else self._trials.run(plan, parent)
