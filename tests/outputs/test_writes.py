@@ -4,6 +4,7 @@ import json
 import os
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 from urllib.request import Request, urlopen
 
 from agentidem_analyzer import test_agent as run_suite
@@ -60,3 +61,17 @@ def test_a_file_that_is_no_report_is_refused(tmp_path):
         assert_refused(
             command_in_process("report", "r.json", cwd=tmp_path), "r.json is not a report"
         )
+
+
+def test_many_files_with_nothing_to_report_share_a_row(tmp_path, monkeypatch):
+    monkeypatch.setenv("FOLDER", str(tmp_path))
+
+    def agent():
+        for name in "abcdefg":
+            Path(os.environ["FOLDER"], f"{name}.md").write_text("set up")
+        with Path(os.environ["FOLDER"], "orders.txt").open("a") as orders:
+            orders.write("one\n")
+
+    report = run_suite(agent, store=["FOLDER"], scenarios=["duplicate_delivery"])
+    assert [each.name for each in report.writes] == ["orders.txt", "a.md and 6 more"]
+    assert len(report.guarantees) == 8

@@ -8,6 +8,7 @@ from agentidem_otel.channels.stores import FILES, GIT, POSTGRESQL, REDIS, SQLITE
 
 from ..checks.effects import BY_IDEMPOTENCE, BY_KEY, BY_METHOD
 from ..checks.findings import plural
+from ..checks.grouping import group_by
 from ..dialects.requests import facts_of, writes
 from ..model.records import Record
 from ..model.report import (
@@ -31,6 +32,7 @@ _GUARANTEES: dict[tuple[bool, bool], Guarantee] = {
     (True, True): "none",
 }
 _STORES = {POSTGRESQL: "PostgreSQL", REDIS: "Redis", SQLITE: "SQLite", FILES: "Files", GIT: "Git"}
+_MOST_LIKE_FILES = 5
 # By code. Any other warning leaves it "In doubt".
 _HAPPENED = {
     "duplicate_write": "Repeated",
@@ -96,7 +98,19 @@ def with_guarantees(
             row.fix = row.fix or about[None][0][0].fix
         rows.append(row)
     rows.sort(key=lambda row: ((*SEVERITIES, None).index(row.severity), row.guarantee != "unknown"))
-    return report.model_copy(update={"guarantees": guarantees, "writes": rows})
+    return report.model_copy(update={"guarantees": guarantees, "writes": _folded(rows)})
+
+
+def _folded(rows: list[Write]) -> list[Write]:
+    """A program that sets up its folder makes dozens of files, which would bury the rest."""
+    in_files = (
+        x for x in rows if not x.severity and f"{x.destination}".startswith(_STORES[FILES] + " (")
+    )
+    alike = group_by(in_files, lambda row: (row.destination, row.guarantee, row.evidence))
+    for group in (each for each in alike.values() if len(each) > _MOST_LIKE_FILES):
+        name = f"{group[0].name} and {len(group) - 1:,} more"
+        rows = [*(x for x in rows if x not in group), group[0].model_copy(update={"name": name})]
+    return rows
 
 
 def _subjects_of(finding: Finding, owners: Mapping[str, str]) -> set[str | None]:
