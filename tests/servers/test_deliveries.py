@@ -8,6 +8,9 @@ import psutil
 import pytest
 
 from agentidem_analyzer import BaselineError, InputError
+from agentidem_analyzer.targets.command import pace
+from agentidem_analyzer.targets.command.waits import Waits
+from loopback import Answer
 
 RACE = "concurrent_delivery@POST%20/refunds"
 CRASHES = [f"crash_{when}_write@POST%20/refunds" for when in ("before", "after")]
@@ -262,6 +265,42 @@ def test_a_failed_write_that_is_taken_up_at_the_next_start_is_seen(served, clock
             send()
     """
     assert served(source, cases="lost_acknowledgement@POST%20/refunds+error=502").safety == "unsafe"
+
+
+@pytest.mark.parametrize("asks", [True, False])
+def test_a_note_left_with_a_service_brings_a_start_that_can_find_it(served, service, clock, asks):
+    service.routes["/notes"] = lambda _: Answer(body=[x.path for x in service.got])
+    source = f"""
+        import urllib.request
+        def handle(path, event, headers):
+            try:
+                send()
+            except OSError:
+                send("/failed", method="PUT")
+        if {asks} and b"/failed" in urllib.request.urlopen(os.environ["API"] + "/notes").read():
+            send()
+    """
+    case = "lost_acknowledgement@POST%20/refunds+error=502"
+    report = served(source, cases=case, harmless="PUT /failed")
+    deliveries = {each.invocation_id for each in report.results[0].requests}
+    assert (report.safety, len(deliveries)) == (("unsafe", 2) if asks else ("safe", 1))
+
+
+def test_a_delivery_that_computes_for_long_is_awaited(served, clock):
+    source = """
+        def work(again):
+            end = time.monotonic() + 4 * again
+            while time.monotonic() < end:
+                pass
+            send()
+        def handle(path, event, headers):
+            again = not claim(event["event_id"])
+            later(lambda: work(again))
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pace, "SECONDS_TO_REST", 0.1)
+        patch.setattr(Waits, "for_rest", lambda *_: None)
+        assert served(source, cases="duplicate_delivery").safety == "unsafe"
 
 
 def test_what_a_server_sends_at_every_stop_is_no_deliverys_work(served):

@@ -109,7 +109,8 @@ class Traffic:
         self.waiters = Waiters()
         self.keyspace = Keyspace(lambda moment: self.since(moment))
         self._left_unanswered: Send | None = None
-        self._latest_write: Send | None = None
+        # By whether it was to a store.
+        self._latest_writes: dict[bool, Send] = {}
         # Gives another watch for a request that is no delivery's work.
         self.set_apart: Callable[[Ask, Watch], Watch | None] = lambda _request, _watch: None
         self.requests = 0
@@ -142,9 +143,9 @@ class Traffic:
         """The process whose request a fault has struck, if that has not been sent again."""
         return self._left_unanswered.watch.sender if self._left_unanswered else None
 
-    @property
-    def has_written_since_the_fault(self) -> bool:
-        struck, latest = self._left_unanswered, self._latest_write
+    def has_written_since_the_fault(self, *, to_a_store: bool) -> bool:
+        """Or else to a service."""
+        struck, latest = self._left_unanswered, self._latest_writes.get(to_a_store)
         return struck is None or (latest is not None and latest.number > struck.number)
 
     def carry(
@@ -278,7 +279,7 @@ class Traffic:
             self.requests += 1
             is_work = send.exchange.kind != attr.READ and not may_be_idle
             if send.exchange.kind != attr.READ:
-                self._latest_write = send
+                self._latest_writes[send.channel is STORES] = send
             if self._left_unanswered and self._left_unanswered.name == send.name:
                 self._left_unanswered = None
             if is_work:

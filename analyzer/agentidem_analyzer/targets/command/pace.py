@@ -47,6 +47,8 @@ class Tempo:
     is_periodic: bool = False
     # The seconds after its deliveries by which such a baseline had done all that did not recur.
     longest_delay: float = 0
+    # A baseline ended with all of them idle. So one that keeps computing is slow, and is awaited.
+    come_to_rest: bool = False
 
     def slow_down(self) -> None:
         self.longest_step = next(each for each in _LONGEST_STEPS if each < self.longest_step)
@@ -113,7 +115,7 @@ class Pace:
         may_wait_elsewhere: Callable[[], bool],
         timeout: float,
     ) -> None:
-        self._most_busy = min(SECONDS_TO_REST, timeout / 8)
+        self._most_busy = math.inf if tempo.come_to_rest else min(SECONDS_TO_REST, timeout / 8)
         self.clock = clock
         self._tempo = tempo
         self._traffic = traffic
@@ -185,7 +187,7 @@ class Pace:
             return not self.can_skip(processes) and self._has_been_held_up(_SECONDS_TO_TELL)
         if self._waiters.is_awaited():
             return self._has_been_held_up(_SECONDS_TO_ANSWER)
-        return self._seconds_without_event() > SECONDS_TO_REST
+        return not self._tempo.come_to_rest and self._seconds_without_event() > SECONDS_TO_REST
 
     def _has_been_held_up(self, seconds: float) -> bool:
         """One look may catch a request that has just been sent, however long that took."""

@@ -108,6 +108,7 @@ class Waits:
             if running and (quiet_for() < LOOK_AHEAD or not self.pace.is_idle(running)):
                 return self.pace.is_stuck(running)
             self.has_looked_ahead = not running or not self.pace.count_polls()
+            tempo.come_to_rest |= self.has_looked_ahead and not self._stage.plan.faults
             return True
 
         self.has_looked_ahead = False

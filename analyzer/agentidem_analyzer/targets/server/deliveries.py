@@ -50,6 +50,8 @@ class Served(Run):
         self.breakdown: str | None = None
         self._lost_tries = [0] * len(server.steps)
         self._last_look = time.monotonic(), 0.0
+        # Only then can it find a note that it has left with a service.
+        self._asks_at_start = True
         self.traffic.set_apart = self._routine.set_apart
         self.processes.variables |= server.sender.environment
         self.processes.before_a_crash = self._let_replies_out
@@ -73,7 +75,8 @@ class Served(Run):
         self._stop(struck)
         self.processes.finish_writes(only_if_changed=True)
         # If it has noted nothing, a start would find what it finds after a crash at that write.
-        if is_of_use := self.traffic.has_written_since_the_fault:
+        noted = self.traffic.has_written_since_the_fault
+        if is_of_use := noted(to_a_store=True) or (self._asks_at_start and noted(to_a_store=False)):
             self.waits.for_quiet()  # which starts it again
         return is_of_use
 
@@ -95,6 +98,9 @@ class Served(Run):
             follows=self._lessons.habits if faults and races == len(faults) else None,
         )
         self.processes.is_starting = False
+        traffic = self.traffic
+        is_unseen = bool(traffic.unjudged) or self.processes.may_wait_elsewhere()
+        self._asks_at_start = is_unseen or traffic.requests > traffic.local_writes
 
     def _spare_the_watchdog(self) -> None:
         """A server of several processes may have one."""
