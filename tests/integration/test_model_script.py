@@ -158,6 +158,20 @@ def test_a_finding_says_whether_the_model_made_the_repeat(scripted, refund, trie
     assert ("model repeated a tool call" in found.message) == (tries == 1)
 
 
+@pytest.mark.parametrize(("looks", "effects"), [(True, ["ch_1", "ch_1"]), (False, ["ch_1"])])
+def test_a_call_whose_write_is_still_on_its_way_is_repeated(
+    scripted, world, refund, looks, effects
+):
+    def tool(call_id, charge):
+        with suppress(TimeoutError):
+            return "Done." if world.effects else refund(charge, None if looks else charge)
+        return "It went wrong."
+
+    report = scripted(lambda: chat(tool, stream=False), cases=["late_commit@refund"])
+    assert (world.effects, len(report.results[0].operations)) == (effects, 2)
+    assert report.safe != looks
+
+
 def test_a_call_that_is_flagged_as_failed_is_repeated_only_once(scripted, refund):
     ids = []
 

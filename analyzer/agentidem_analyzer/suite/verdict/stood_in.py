@@ -20,7 +20,9 @@ _AFTER_A_GUESS = (
     "That is not certain: the stand-in could only guess at an answer that came before the repeat. "
     "A sandbox would settle it."
 )
-_BY_THE_MODEL = "In this run the stand-in's model repeated a tool call that had failed."
+_BY_THE_MODEL = (
+    "In this run the stand-in's model repeated a tool call after an error, as real ones may."
+)
 
 
 def assumptions(stood_in: StoodIn) -> Iterator[str]:

@@ -2,11 +2,13 @@
 
 from typing import NamedTuple
 
-from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
+from opentelemetry.context import Context
+from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
 from agentidem_otel import attributes as attr
 from agentidem_otel.channels.channel import Exchange
 from agentidem_otel.channels.model_turns import Conversation, ToolCall, Turn
+from agentidem_otel.faults.scenarios import SCENARIOS, Effect
 
 
 class _Ended(NamedTuple):
@@ -29,8 +31,27 @@ class Stubborn(SpanProcessor):
         # How much had ended when a call was given: by its id, and by its invocation and tool.
         self._given_at: dict[object, int] = {}
         self._repeats: set[str] = set()
+        # By their ids: the open spans, but for the late writes that already count as failed.
+        self._open: dict[int, ReadableSpan] = {}
+
+    def on_start(self, span: Span, parent_context: Context | None = None) -> None:
+        self._open[span.context.span_id] = span
 
     def on_end(self, span: ReadableSpan) -> None:
+        was_open = self._open.pop(span.context.span_id, None) is not None
+        self._note_late_writes()
+        if was_open or (span.attributes or {}).get(attr.OBSERVATION) == attr.RECEIVED:
+            self._note(span)
+
+    def _note_late_writes(self) -> None:
+        """Such a write's caller has its error long before the span ends."""
+        for span_id, span in list(self._open.items()):
+            scenario = SCENARIOS.get(str((span.attributes or {}).get(attr.FAULT_SCENARIO)))
+            is_late = scenario is not None and scenario.effect is Effect.HAPPENS_LATE
+            if is_late and self._open.pop(span_id, None):
+                self._note(span)
+
+    def _note(self, span: ReadableSpan) -> None:
         facts = span.attributes or {}
         kind = facts.get(attr.REQUEST_KIND, facts.get(attr.KIND))
         if kind not in (attr.READ, attr.WRITE, attr.STORE, attr.COMMIT):
@@ -74,6 +95,7 @@ class Stubborn(SpanProcessor):
 
     def _raised_since(self, call: ToolCall, exchange: Exchange) -> set[str]:
         """Less what a retry has since made good."""
+        self._note_late_writes()
         invocation = exchange.attributes.get(attr.INVOCATION_ID)
         start = self._given_at.get(call.id or (invocation, call.name), len(self._ended))
         since = (x for x in self._ended[start:] if x.invocation == invocation)
