@@ -42,6 +42,14 @@ def test_ids_in_memory_do_not_stop_a_race_between_replicas(served, replicas, saf
     assert verdicts(report) == ["safe", safety]
 
 
+def test_a_race_within_one_process_is_called_a_race(served):
+    source = """
+        def handle(*_): later(lambda: (send("/typing", method="PUT"), send()))
+    """
+    report = served(source, cases="concurrent_delivery@PUT%20/typing", replicas=1)
+    assert [x.cause for x in report.findings if x.code == "duplicate_write"] == ["race"]
+
+
 def test_a_unique_constraint_is_safe_and_may_lose_what_was_accepted(served, clock):
     report = served(CLAIMED, sender="slack", cases=[RACE, "lost_delivery", *CRASHES])
     assert report.safety == "safe"

@@ -24,7 +24,7 @@ from ...world.effects import Sandbox
 from ..cases import attempts_in
 from ..request_cases import RequestTarget, request_targets
 from . import batches, ending, limits, naming, stood_in, untested, witnessing
-from .extra_writes import ExtraWrites
+from .extra_writes import ExtraWrites, blamed_on_the_delivery
 from .ground_truth import GroundTruth
 from .late_retries import jobs_left, late_retries, replays_in
 from .lost_writes import lost_writes, with_its_cause
@@ -129,6 +129,7 @@ def judge(
         )
         is_unusual = not again and extra.any_is_unusual()
         findings += [x for x in extra.findings(findings) if x.operation not in tools.seen_at_work]
+        findings = [blamed_on_the_delivery(x, run, folded, baseline.result) for x in findings]
     findings = witnessing.without_settled(findings, records)
 
     truth = None

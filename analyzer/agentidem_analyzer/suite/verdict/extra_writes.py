@@ -15,7 +15,7 @@ from agentidem_otel.catalogue import lookup
 from agentidem_otel.catalogue.spelling import loose
 from agentidem_otel.faults.scenarios import Redelivery, find
 
-from ...checks.advice import with_a_key
+from ...checks.advice import for_its_service, with_a_key
 from ...checks.anomalies.causes import EXPLANATIONS
 from ...checks.effects import Bounds
 from ...checks.findings import (
@@ -33,6 +33,8 @@ from ...dialects.requests import writes
 from ...model.records import Record, Settings, given_delivery_id
 from ...model.report import CaseResult, Finding
 from ...model.volatile import without_volatile
+from ...targets.runs import RunRecord
+from ..cases import scenario_of
 from .comparison import COUNT, IDENTITY, Effect, Expected, compare, expected_from, flat
 from .distinct_writes import DistinctWrite, distinct_writes
 from .unnamed_invocations import in_one_delivery
@@ -128,6 +130,23 @@ class ExtraWrites:
         ]
         calls = (report_record(each.first) for each in (write, *earlier))
         return all((call.name, call.identity, call.arguments) in made for call in calls)
+
+
+def blamed_on_the_delivery(
+    found: Finding, run: RunRecord, records: list[Record], baseline: CaseResult
+) -> Finding:
+    """Where one process serves two deliveries, its spans do not show which of them made a write."""
+    scenarios = [scenario_of(each.case) for each in run.faults]
+    is_usual = any(each.operation == found.operation for each in baseline.findings if each.cause)
+    if found.cause != "repeated_call" or is_usual or not (run.relay and run.relay.workers):
+        return found
+    if not all(each.only_redelivers for each in scenarios):
+        return found
+    cause = "race" if run.races else "redelivery"
+    story, fix = EXPLANATIONS[cause]
+    message = found.message.replace(EXPLANATIONS["repeated_call"].story, story)
+    fix = for_its_service(fix, (each for each in records if each.name == found.operation))
+    return found.model_copy(update={"cause": cause, "message": message, "fix": fix})
 
 
 def is_unanswered(attempt: Record) -> bool:
