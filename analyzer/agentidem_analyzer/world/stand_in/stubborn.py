@@ -48,7 +48,7 @@ class Stubborn(SpanProcessor):
         for span_id, span in list(self._open.items()):
             scenario = SCENARIOS.get(str((span.attributes or {}).get(attr.FAULT_SCENARIO)))
             is_late = scenario is not None and scenario.effect is Effect.HAPPENS_LATE
-            if is_late and self._open.pop(span_id, None):
+            if is_late and self._open.pop(span_id, None) is not None:
                 self._note(span)
 
     def _note(self, span: ReadableSpan) -> None:
