@@ -3,6 +3,7 @@
 A release of the SDK may rename any of these, so each function has a test against the real one.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 
@@ -23,3 +24,8 @@ def export_through(provider: Any, span: Any) -> None:
 def enable(provider: Any) -> None:
     """Make a provider record even under OTEL_SDK_DISABLED. Call it before asking for a tracer."""
     provider._disabled = False
+
+
+def change_times(span: Any, change: Callable[[int], int]) -> None:
+    """Of a finished span."""
+    span._start_time, span._end_time = change(span._start_time), change(span._end_time)

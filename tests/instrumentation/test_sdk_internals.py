@@ -41,3 +41,10 @@ def test_an_enabled_provider_records_while_the_sdk_is_disabled(monkeypatch):
     assert not provider.get_tracer("before").start_span("refund").is_recording()
     sdk_internals.enable(provider)
     assert provider.get_tracer("after").start_span("refund").is_recording()
+
+
+def test_a_finished_spans_times_are_changed():
+    span = TracerProvider(shutdown_on_exit=False).get_tracer("t").start_span("pay", start_time=5)
+    span.end(end_time=7)
+    sdk_internals.change_times(span, lambda time: time - 4)
+    assert (span.start_time, span.end_time) == (1, 3)

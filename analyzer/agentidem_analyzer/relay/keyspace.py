@@ -99,6 +99,12 @@ class Keyspace:
     def is_used(self) -> bool:
         return bool(self._keys)
 
+    def start_afresh(self, skipped: Callable[[], float]) -> None:
+        """For another run, where the relay outlasts them."""
+        self.close()
+        with self._lock:
+            self.skipped, self.has_failed, self._servers, self._keys = skipped, False, {}, {}
+
     def will_use(self, store: str, names: Iterable[bytes], connect: Callable[[], Frames]) -> None:
         assert self.skipped
         with self._lock:
@@ -112,7 +118,8 @@ class Keyspace:
             self._measure(store, ages)
 
     def key(self, store: str, name: bytes) -> Key:
-        return self._keys[store][name]
+        """One that is still in use as a new run starts has been forgotten."""
+        return self._keys.get(store, {}).get(name) or Key(aged=0)
 
     def note_read(self, key: Key, last_work: float) -> None:
         if key.first_read[0] != last_work:

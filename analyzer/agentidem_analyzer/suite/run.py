@@ -39,6 +39,9 @@ from .cases import errors_of
 from .loading import DEFAULT_ERROR, load_error
 from .setup import Setup
 
+# By then a key made from the time has changed, and a short claim has run out.
+_SECONDS_TO_A_REDELIVERY = 310.0
+
 
 def run_once(
     target: Target,
@@ -76,6 +79,7 @@ def run_once(
         if plan.cue and plan.cue.tape:
             stood_in = replace(stood_in, services=(*stood_in.services, ("the tape", "tape")))
         world = replace(world, seen=[*world.seen, *stand_in.seen()], stood_in=stood_in)
+        world = replace(world, ended=world.ended + record.redelivered_after)
         record = _by_the_agents_clock(replace(record, world=world, shared=discovery.all_shared()))
         # Before any reset, and on the user's thread, since invariants may look at the real state.
         check = partial(check_invariants, setup, record.spans, cut_short=record.cut_short)
@@ -180,6 +184,7 @@ def _deliver(
         faults=faults.outcomes(),
         steps=target.steps,
         steps_left=len(steps_left),
+        has_its_own_world=bool(options.reset),
         races=[race.outcome() for race in races],
         model_replies=dict(replay.learned) if replay else {},
         timed_out_after=None if finished else options.timeout,
@@ -192,24 +197,29 @@ def _each_step(
 ) -> None:
     """A step may need those before it, so none follows one that has failed."""
     while left:
-        if not _until_done(left.popleft(), deliveries, faults, exactly_once):
+        step = left.popleft()
+        if not _until_done(step, deliveries, faults, exactly_once, is_last=not left):
             return
     for step in faults.late_steps():
         deliveries.deliver(step)
 
 
-def _until_done(step: int, deliveries: Deliveries, faults: FaultPlan, exactly_once: bool) -> bool:
-    """Whether any of its deliveries succeeded."""
+def _until_done(
+    step: int, deliveries: Deliveries, faults: FaultPlan, exactly_once: bool, *, is_last: bool
+) -> bool:
+    """Whether any of its deliveries succeeded. An earlier step must not hold up those after it."""
     # Whether a write is lost shows only once a failed delivery has come again.
     owes_redelivery = exactly_once and bool(faults.faults)
-    is_done = False
+    is_done, is_later = False, not is_last
     while True:
         is_done |= (succeeded := deliveries.deliver(step))
-        if faults.take_redelivery(step, delivery_failed=not succeeded):
-            continue
-        if succeeded or not owes_redelivery:
-            return is_done
-        owes_redelivery = False
+        if not faults.take_redelivery(step, delivery_failed=not succeeded):
+            if succeeded or not owes_redelivery:
+                return is_done
+            owes_redelivery = False
+        if not is_later:
+            deliveries.move_the_clock(_SECONDS_TO_A_REDELIVERY)
+            is_later = True
 
 
 def _exceptions_of(plan: RunPlan) -> ErrorSource | None:

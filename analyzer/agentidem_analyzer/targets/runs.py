@@ -203,6 +203,8 @@ class RunRecord:
     invariants: list[InvariantOutcome] = field(default_factory=list)
     # None without an effects function, and after a run that was cut short.
     sandbox: Sandbox | None = None
+    # A function of the user's resets a world, which may be in the agent's own memory.
+    has_its_own_world: bool = False
     # What it changed in stores. Empty after a run that was cut short.
     world: World = field(default_factory=World)
     # What else it did that a run beside it could meet. Each is to follow "The agent".
@@ -212,6 +214,8 @@ class RunRecord:
     # Time that the spans cover in which the agent had returned, and jobs it left were awaited.
     seconds_waited_for_jobs: float = 0
     skips: Skips = Skips()
+    # The seconds by which its clock was moved before a redelivery. Spans do not show these.
+    redelivered_after: float = 0
     # The timeout classes, as "module:Class", of the clients that the agent has imported.
     client_timeouts: list[str] = field(default_factory=list)
     # With `--replay-model`: the replies that this run was the first to get.

@@ -49,6 +49,9 @@ class Deliveries(Protocol):
     def deliver(self, step: int) -> bool:
         """Make one, wait for all that it sets going, and say whether it succeeded."""
 
+    def move_the_clock(self, seconds: float) -> None:
+        """The agent's and its Redis keys', if that can be done. Spans and services keep theirs."""
+
     def race(self, hold: float) -> "Race":
         """For the delivery whose write is starting now."""
 

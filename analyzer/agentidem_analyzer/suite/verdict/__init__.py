@@ -23,7 +23,7 @@ from ...targets.runs import BaselineProfile, Ending, RunPlan, RunRecord
 from ...world.effects import Sandbox
 from ..cases import attempts_in
 from ..request_cases import RequestTarget, request_targets
-from . import batches, ending, limits, naming, stood_in, untested, witnessing
+from . import batches, ending, limits, naming, redelivery, stood_in, untested, witnessing
 from .extra_writes import ExtraWrites, blamed_on_the_delivery
 from .ground_truth import GroundTruth
 from .late_retries import jobs_left, late_retries, replays_in
@@ -97,6 +97,7 @@ def judge(
     analysis = analyze_spans(run.spans, settings)
     records = records_in(run.spans)
     folded = folded_records_in(run.spans, settings)
+    skipped = redelivery.skipped_from_memory(run, records, folded)
     world, of_bookkeeping = witnessing.what_counts(run.world, records, settings)
     run, seen = replace(run, world=world), Run(world, records, folded, settings)
     writes = list(logical_writes(folded, settings))
@@ -162,8 +163,13 @@ def judge(
     if not is_listed:
         findings += witnessing.unwitnessed(world, baseline.run.world if baseline else None)
 
+    doubts = (
+        redelivery.doubts(skipped, run, records, baseline.records) if baseline and skipped else []
+    )
+    findings += doubts
     findings += list(outlived_keys(run, folded, settings, findings))
     findings = [with_its_cause(x, run) for x in stood_in.with_doubts(findings, world.stood_in)]
+    findings = [redelivery.with_the_delay(x, run) for x in findings]
     findings = [stood_in.with_the_models_part(x, world.stood_in) for x in findings]
 
     assumptions = limits.assumptions(analysis, run, folded, findings, settings, truth)
@@ -173,6 +179,8 @@ def judge(
         for each in world.unseen
         if each.is_marked
     )
+    if skipped and not doubts:
+        assumptions.append(redelivery.ASSUMED)
     if is_listed and baseline is None:
         assumptions += (f"--effects lists what the agent did as it {x.what}." for x in world.unseen)
 

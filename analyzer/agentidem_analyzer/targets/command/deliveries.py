@@ -87,6 +87,7 @@ class Run:
         self.traffic.waiters.is_racing = lambda: self.races_holding > 0
         self.must_start_again = False
         self.has_finished = False
+        self._redelivered_after = 0.0
         self.why_idle: str | None = None
 
     def prepare(self) -> None:
@@ -164,6 +165,11 @@ class Run:
         self.waits.time_left += self._command.settle if self.processes.lasting() else 0
         return delivery
 
+    def move_the_clock(self, seconds: float) -> None:
+        """A server or a worker might not bear one long step."""
+        if not self.processes.running() and self.processes.clock.skip([], seconds):
+            self._redelivered_after = seconds
+
     def race(self, hold: float) -> Race:
         self.waits.time_left += hold
         self.races.append(_Race(self, self.stage, hold))
@@ -188,6 +194,7 @@ class Run:
             deliveries=list(map(outcome_of, self.processes.deliveries)),
             suite_errors=sorted(self.traffic.failures),
             seconds_waited_for_jobs=self.waits.seconds_waited,
+            redelivered_after=self._redelivered_after,
             skips=self.waits.pace.skips(),
             why_idle=self.why_idle,
             tool_calls=self.traffic.tool_calls(),

@@ -3,16 +3,17 @@
 import asyncio
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import Context, copy_context
 from dataclasses import dataclass, replace
 
 from opentelemetry.context import Context as SpanContext
-from opentelemetry.sdk.trace import Span, SpanProcessor
+from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
 from agentidem_otel import attributes as attr
 from agentidem_otel.channels.guard import Guard
 from agentidem_otel.contract.errors import describe
+from agentidem_otel.export import sdk_internals
 from agentidem_otel.faults.errors import imported_client_timeouts
 from agentidem_otel.faults.scenarios import Redelivery
 from agentidem_otel.recording.context import RunContext, locate
@@ -21,7 +22,7 @@ from agentidem_otel.recording.waiting import WaitUntil, running_loop
 from agentidem_otel.taps import clients_hooked
 
 from ...relay.upstreams import Variable
-from ...running import threads
+from ...running import threads, wall_clock
 from ...running.deadline import Overdue, Stopwatch, finishes_in_time
 from ...running.loops import CallersLoop, Loop, SpareLoop
 from ...world.stores import variables_set
@@ -81,7 +82,7 @@ class Function:
         servers = self.servers
         with recorded_in(stage.run), watched(stage, servers.ports if servers else {}):
             calls = _Calls(self, stage)
-            with servers.recording(stage, calls.made) if servers else nullcontext():
+            with calls.later, servers.recording(stage, calls.made) if servers else nullcontext():
                 yield calls
 
 
@@ -94,6 +95,9 @@ class _Calls:
         self._is_abandoned = False
         self._step = 0
         self.made: list[Delivery] = []
+        # Puts the clock back.
+        self.later = ExitStack()
+        self._redelivered_after = 0.0
         self._races: list[_Race] = []
         self._workers = Workers(marks_writes=not stage.plan.judge_requests)
         stage.provider.add_span_processor(_WriteWatch(self._workers, stage.plan.judge_requests))
@@ -127,6 +131,15 @@ class _Calls:
             races_over.run()
         return delivery.error is None
 
+    def move_the_clock(self, seconds: float) -> None:
+        if self._is_abandoned:
+            raise Overdue
+        self._stage.provider.add_span_processor(_InRealTime())
+        self.later.enter_context(wall_clock.moved_by(seconds))
+        self._redelivered_after = seconds
+        if servers := self._function.servers:
+            servers.skipped = seconds
+
     def _are_races_over(self) -> bool:
         running = [race for race in self._races if not race.has_ended()]
         for race in running:
@@ -156,6 +169,7 @@ class _Calls:
                 *(servers.failures if servers else ()),
             ],
             seconds_waited_for_jobs=sum(each.seconds_waited_for_jobs for each in self.made),
+            redelivered_after=self._redelivered_after,
             tool_calls=servers.tool_calls() if servers else [],
             client_timeouts=imported_client_timeouts(),
         )
@@ -239,6 +253,13 @@ def _is_turning(loop: asyncio.AbstractEventLoop) -> bool:
     stopwatch = Stopwatch()
     WaitUntil(lambda: has_turned.is_set() or stopwatch.seconds() > _LOOP_PATIENCE).run()
     return has_turned.is_set()
+
+
+class _InRealTime(SpanProcessor):
+    """No time has passed for a service, so nothing shows whether its keys would have lasted."""
+
+    def on_end(self, span: ReadableSpan) -> None:
+        sdk_internals.change_times(span, wall_clock.unmoved)
 
 
 class _WriteWatch(SpanProcessor):

@@ -80,6 +80,8 @@ class Servers(Traffic):
         # By the variable that leads to each.
         self.ports: dict[str, int] = {}
         self.host = Host(self._client_of, self.failures)
+        # By how many seconds this run's clock has been moved.
+        self.skipped = 0.0
         self._copies, self._variables, self._opened = copies, variables, opened
         self._relay: Relay | None = None
         self._tool_stalls: Stalls | None = None
@@ -112,6 +114,8 @@ class Servers(Traffic):
             each.clear()
         self.host.listings.clear()
         lasting, self.guard = self.guard, stage.guard
+        self.skipped = 0
+        self.keyspace.start_afresh(lambda: self.skipped)
         try:
             yield
             # The agent may have heard of a fault, and ended, before its record is complete.
@@ -119,6 +123,7 @@ class Servers(Traffic):
             WaitUntil(lambda: not self.under_way or waited.seconds() > _SECONDS_TO_RECORD).run()
         finally:
             self._run, self.guard = None, lasting
+            self.keyspace.close()
             stage.discovery.note_messages(self.messages)
             unseen = (f"{each} passed through the relay unseen." for each in self.unjudged)
             for sentence in (*self.troubles, *unseen) if self.tool_work else ():

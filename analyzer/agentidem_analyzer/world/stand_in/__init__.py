@@ -14,6 +14,7 @@ from agentidem_otel.channels.messages import Ask, Reply
 from agentidem_otel.channels.smtp import SMTP, Mail
 from agentidem_otel.channels.substitute import Answerer, Given
 
+from ...running.wall_clock import unmoved
 from ..witness import Seen, StoodIn
 from . import aws, echo
 from .addresses import Address
@@ -115,7 +116,7 @@ class StandIn:
     def _note_guess(self, ask: Ask, exchange: Exchange) -> None:
         """Before any write, a look-up has nothing to miss."""
         if not self._written_to.isdisjoint((ask.host, self._name_of(ask, exchange))):
-            self._guesses.append(time.time_ns() // 1000)
+            self._guesses.append(unmoved(time.time_ns()) // 1000)
 
     def _variable_of(self, ask: Ask) -> str | None:
         at = (each for each in self._addresses if each.host.matches(ask.host, ask.port))

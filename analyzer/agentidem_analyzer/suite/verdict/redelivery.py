@@ -1,0 +1,89 @@
+"""How a redelivery differs from a real one: a function keeps its memory, and no time passes."""
+
+from collections.abc import Iterator
+
+from agentidem_otel.faults.scenarios import SCENARIOS, CallerSees
+
+from ...checks.advice import with_a_key
+from ...checks.effects import Bounds, is_live
+from ...checks.findings import finding
+from ...checks.sends import with_sends
+from ...checks.trust import counts
+from ...dialects.requests import is_model_call, writes
+from ...model.records import Record
+from ...model.report import Finding
+from ...targets.runs import RunRecord
+
+ASSUMED = (
+    "What the agent keeps in memory stands for a store, since a function's crash does not clear "
+    "it. To check that, test it as a command."
+)
+_FIX = (
+    "Keep that record in a database, and name it with --store. "
+    + with_a_key("Or send an idempotency key that is the same in every run. ", otherwise="")
+    + "If the memory only stands for a database in this test, give a --reset that clears it."
+)
+
+
+def with_the_delay(found: Finding, run: RunRecord) -> Finding:
+    """Or else nothing would explain a claim that has run out, or a key that has changed."""
+    if not (run.redelivered_after and found.code.endswith("duplicate_write")):
+        return found
+    if found.cause not in ("redelivery", "key_changed"):
+        return found
+    when = f"The redelivery came {run.redelivered_after / 60:.0f} minutes later."
+    return found.model_copy(update={"message": f"{found.message} {when}"})
+
+
+def skipped_from_memory(
+    run: RunRecord, records: list[Record], folded: list[Record]
+) -> Record | None:
+    """The write that a function's crash followed, if the next delivery skipped it although no
+    store or service can have told of it. A checkpoint counts, so `run` still has its bookkeeping.
+    """
+    world, write = run.world, next((x for x in folded if is_live(x) and _has_crashed(x)), None)
+    if write is None or run.relay or world.has_changed or world.unseen or world.blind_spots:
+        return None
+    written_to = {each.request.server for each in records if each.request and writes(each)}
+    for each in _of_later_deliveries(write, records):
+        asks = each.request and each.request.server in written_to and not is_model_call(each)
+        if asks or each.name == write.name:
+            return None
+    return write if len(run.deliveries) > 1 else None
+
+
+def doubts(
+    write: Record, run: RunRecord, records: list[Record], baseline: list[Record]
+) -> list[Finding]:
+    """Of such a write. None where the world may be in memory too, or a repeat would do no harm."""
+    sent = [each for each in with_sends([write]) if each.request]
+    has_marks = any(each.request is None for each in _of_later_deliveries(write, records))
+    if run.has_its_own_world or has_marks or write.idempotent or write.harmless:
+        return []
+    stable_keys = {each.key_hash for each in with_sends(baseline)}
+    if all(counts(each) and each.key_hash in stable_keys for each in sent):
+        return []
+    message = (
+        f"After a crash, {write.name} was skipped only because the agent remembered it: it looked "
+        "at no store or service. A real crash clears that memory."
+    )
+    bounds = Bounds(least=1, most=2)
+    return [
+        finding(
+            "possible_duplicate_write",
+            message,
+            [write],
+            bounds=bounds,
+            cause="kept_in_memory",
+            fix=_FIX,
+        )
+    ]
+
+
+def _has_crashed(write: Record) -> bool:
+    scenarios = (SCENARIOS.get(each.fault or "") for each in (write, *write.sends))
+    return any(each and each.caller_sees is CallerSees.CRASH for each in scenarios)
+
+
+def _of_later_deliveries(write: Record, records: list[Record]) -> Iterator[Record]:
+    return (x for x in records if x.invocation_id != write.invocation_id and x.start > write.start)

@@ -1,0 +1,33 @@
+"""A claim in Redis that has run out by the time of a redelivery."""
+
+import sys
+
+import pytest
+
+from agentidem_analyzer import test_agent, test_command
+from integration.binaries import require
+
+SOURCE = """
+import os, redis, urllib.request
+with redis.Redis.from_url(os.environ["REDIS_URL"]) as client:
+    if client.set("seen", 1, nx=True, ex={seconds}):
+        urllib.request.urlopen(os.environ["API"] + "/refunds", b"1").close()
+"""
+
+
+@pytest.mark.parametrize("is_a_command", [False, True])
+@pytest.mark.parametrize(("seconds", "effects", "safety"), [(300, 2, "unsafe"), (3600, 1, "safe")])
+def test_it_holds_only_if_it_is_long(service, monkeypatch, is_a_command, seconds, effects, safety):
+    require("redis-server")
+    monkeypatch.setenv("API", service.url)
+    source = SOURCE.format(seconds=seconds)
+    given = {
+        "store": "REDIS_URL=redis:empty",
+        "reset": service.reset,
+        "scenarios": "duplicate_delivery",
+    }
+    if is_a_command:
+        report = test_command([sys.executable, "-c", source], upstream="API", **given)
+    else:
+        report = test_agent(lambda: exec(source, {}), **given)
+    assert (len(service.effects), report.safety) == (effects, safety)

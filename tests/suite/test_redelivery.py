@@ -1,0 +1,74 @@
+"""A redelivery comes minutes later, and after a real crash it finds no memory."""
+
+import json
+import sys
+import time
+from datetime import datetime
+from urllib.request import Request, urlopen
+
+import pytest
+
+from agentidem_analyzer import test_agent, test_command
+from agentidem_analyzer.running.clock import LIBRARY
+from support import command
+
+AGAIN = {"cases": "duplicate_delivery"}
+
+
+@pytest.mark.parametrize(
+    ("key", "effects"),
+    [(lambda: int(time.time()), 2), (lambda: f"{datetime.now():%H%M}", 2), (lambda: "ch_1", 1)],
+)
+def test_a_key_made_from_the_time_has_changed_and_another_holds(service, key, effects):
+    def agent():
+        urlopen(Request(service.url + "/refunds", b"{}", {"Idempotency-Key": f"{key()}"})).close()
+
+    # With no ids, only the key's lifetime can show that it held.
+    service.gives_ids, began = effects > 1, time.time()
+    report = test_agent(agent, reset=service.reset, trust_keys="127.0.0.1", **AGAIN)
+    assert (len(service.effects), report.safety) == (effects, "unsafe" if effects > 1 else "safe")
+    assert any("5 minutes later" in each.message for each in report.findings) == (effects > 1)
+    assert time.time() - began < 300  # the clock has been put back
+
+
+@pytest.mark.skipif(not LIBRARY.is_file(), reason="the clock is built only where there is Rust")
+def test_so_has_a_commands(service):
+    source = (
+        "import os, time, urllib.request as r; key = {'Idempotency-Key': str(time.time() // 60)};"
+        "r.urlopen(r.Request(os.environ['API'] + '/refunds', b'{}', key)).close()"
+    )
+    argv, upstream = [sys.executable, "-S", "-c", source], {"API": service.url}
+    report = test_command(argv, upstream=upstream, reset=service.reset, **AGAIN)
+    assert (len(service.effects), report.safety) == (2, "unsafe")
+
+
+AGENT = """
+from urllib.request import urlopen
+URL, seen = "https://api.stripe.com/v1/refunds", set()
+def remembers():
+    if not seen:
+        seen.add(1)
+        urlopen(URL, b"charge=ch_1").close()
+def looks():
+    if b"ch_1" not in urlopen(URL + "?charge=ch_1").read():
+        urlopen(URL, b"charge=ch_1").close()
+def clear():
+    seen.clear()
+"""
+
+
+@pytest.mark.parametrize(
+    ("words", "safety"),
+    [
+        (["shop:remembers"], "inconclusive"),
+        (["shop:remembers", "--reset", "shop:clear"], "safe"),
+        (["shop:looks"], "safe"),
+    ],
+)
+def test_memory_alone_is_no_proof_against_a_crash(tmp_path, words, safety):
+    (tmp_path / "shop.py").write_text(AGENT)
+    options = ("--stand-in", "stripe", "--scenario", "crash_after_write", "--json")
+    report = json.loads(command("test", *words, *options, cwd=tmp_path).stdout)
+    assert report["safety"] == safety
+    is_assumed = any("keeps in memory" in each for each in report["assumptions"])
+    assert is_assumed == ("--reset" in words)
