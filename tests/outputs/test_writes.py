@@ -75,3 +75,19 @@ def test_many_files_with_nothing_to_report_share_a_row(tmp_path, monkeypatch):
     report = run_suite(agent, store=["FOLDER"], scenarios=["duplicate_delivery"])
     assert [each.name for each in report.writes] == ["orders.txt", "a.md and 6 more"]
     assert len(report.guarantees) == 8
+
+
+def test_a_fallback_has_a_row_and_neither_write_is_called_repeated():
+    ship, legacy = (write(name=x, identity=lambda: "o1")(lambda: None) for x in ("ship", "legacy"))
+
+    def agent():
+        try:
+            ship()
+        except TimeoutError:
+            legacy()
+
+    report = run_suite(agent, cases=["lost_acknowledgement@ship"])
+    assert {each.name: each.evidence.partition(" in ")[0] for each in report.writes} == {
+        "legacy": "Perhaps did the same work as ship",
+        "ship": "Perhaps did the same work as legacy",
+    }

@@ -10,6 +10,7 @@ from verdict.notation import (
     LOST_ACK,
     added,
     altered,
+    by_default,
     causes,
     commit,
     delivery,
@@ -138,3 +139,13 @@ def test_renaming_operations_tables_and_values_never_turns_a_verdict_to_safe():
         assert findings_under(random.Random(seed).sample(WORDS, 12), seed) == plain, seed
         verdicts.add(plain[0])
     assert verdicts == {"safe", "inconclusive", "unsafe"}
+
+
+def test_a_call_that_the_baseline_made_with_other_noise_is_not_called_new():
+    first, second = (verdict("baseline", by_default(order="o1", at=n)) for n in (1, 2))
+    spans = [by_default(lost, order="o1", at=3), by_default(order="o1", at=4)]
+    [found] = result(LOST_ACK, *spans, baseline=first, again=[second]).findings
+    assert found.message.startswith(
+        "2 calls of refund differ in some detail, but may be the same work. "
+        "This run made 2 distinct calls of it, and the baseline 1."
+    )

@@ -176,6 +176,14 @@ def without_probes(records: Sequence[Record]) -> list[Record]:
     return [each for each in records if each.kind not in (PROBE, APPROVAL)]
 
 
+def sharing_the_work(found: Finding) -> list[str]:
+    """The writes of a repeat in which one did another's work, as a fallback does. Else none."""
+    if found.held or not found.code.endswith("duplicate_write"):
+        return []
+    names = {x.name: None for x in found.operations if x.kind == attr.WRITE and not x.wraps_writes}
+    return list(names) if len(names) > 1 and found.operation in (None, *names) else []
+
+
 def longest_list() -> int:
     """In any finding. The compiled module keeps the attempts that `finding` could show."""
     return max(MAX_ATTEMPTS_LISTED, _MAX_TRACES_LISTED, _MAX_VALUES_LISTED)

@@ -44,7 +44,7 @@ def without_secrets(model: M) -> M:
         masks: dict[tuple[str, ...], _Mask] = {
             _IDS: as_id,
             ("name", "operation", "request", "error", "destination"): as_quote,
-            ("message", "fix"): as_quote if cls is InvariantResult else as_prose,
+            ("message", "fix", "settled_by"): as_quote if cls is InvariantResult else as_prose,
             ("notes", "assumptions", "not_covered", "inputs", "options"): _each(as_prose),
             ("arguments", "result"): _as_captured,
             ("baseline", "about"): _each(as_quote) if cls is Held else as_model,

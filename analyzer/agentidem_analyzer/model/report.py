@@ -163,6 +163,8 @@ class Finding(_Model):
     links: list[str] = []
     # Where `operation` is a table, a key or a file.
     held: Held | None = None
+    # What would settle a doubt, where a count of the write's effects is not the way.
+    settled_by: str | None = None
 
     @property
     def all_trace_ids(self) -> list[str]:

@@ -1,13 +1,14 @@
 """What a reader sees first, in every output: each bug as a sentence, and each doubt."""
 
 import json
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from agentidem_otel.contract.canonical import digest
 
-from ..checks.findings import plural
+from ..checks.findings import plural, sharing_the_work
 from ..model.report import (
     CaseResult,
     Finding,
@@ -50,7 +51,7 @@ _SETTLE_AN_INVARIANT = "Give the invariant the evidence that it lacks, or make i
 _SETTLE_A_CASE = "Remove what kept the fault from happening, or leave it out with --scenario."
 _LIST_THE_EFFECTS = (
     "Give --effects a function, or --effects-command a command, that lists what the service "
-    "holds, with one item for each effect."
+    "holds, with one item for each effect. Two effects of the same work must give equal items"
 )
 _MAX_IDENTITY_QUOTED = 120
 # A count of one write's effects says nothing of these, and their fix says what would.
@@ -81,7 +82,10 @@ class Bug:
     def heading(self) -> str:
         group = self.group
         headings = _OF_A_PLACE if self.example.held else _HEADINGS
-        heading = headings.get(group.code, "{} has a finding").format(group.operation or "a write")
+        subject = group.operation or "a write"
+        if all(map(sharing_the_work, self.findings)):
+            subject = f"The work of {' and '.join(sharing_the_work(self.example))}"
+        heading = headings.get(group.code, "{} has a finding").format(subject)
         # A test has one service, and whatever name the SDK gave it.
         return heading + (f", in {group.service}" if group.service and not self.case else "")
 
@@ -99,12 +103,14 @@ class Bug:
 
     @property
     def settled_by(self) -> str | None:
-        """How to count a write's effects, where that is the doubt. Other doubts have their fix."""
+        """The finding's own way, or how to count a write's effects. Other doubts have their fix."""
         found = self.example
+        if found.settled_by:
+            return found.settled_by
         if found.code not in ("possible_duplicate_write", "unknown_outcome") or found.held:
             return None
         if self.case:
-            return None if found.cause == "key_unproven" else _LIST_THE_EFFECTS
+            return None if found.cause == "key_unproven" else _how_to_list_effects(found)
         if found.cause in _BEYOND_A_COUNT or any(x.kind == "REQUEST" for x in found.operations):
             return None
         if found.identity is None:
@@ -130,6 +136,15 @@ class Bug:
         """The fix for each cause, the commonest first."""
         fixes = {each.cause: each.fix for each in reversed(self.findings) if each.fix}
         return {cause: fixes[cause] for cause in self.group.causes if cause in fixes}
+
+
+def _how_to_list_effects(found: Finding) -> str:
+    if names := sharing_the_work(found):
+        return (
+            f"{_LIST_THE_EFFECTS}, whether {' or '.join(names)} made them. If those never do the "
+            f"same work, give --harmless {shlex.quote(found.operation or '')}."
+        )
+    return f"{_LIST_THE_EFFECTS}, so leave out the ids and times that it adds."
 
 
 def bugs_of(report: Report | SuiteReport) -> list[Bug]:

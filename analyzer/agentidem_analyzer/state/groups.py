@@ -46,7 +46,7 @@ from .layouts import Layouts
 from .memory import Memory, lesson_of
 
 # Raise it when a check changes, so that the groups in a stored state are judged again.
-_CHECKS_VERSION = 9
+_CHECKS_VERSION = 10
 _STALE_AT_ONCE = 5000
 _MAX_NAMES_COUNTED = 200
 # A statement for many rows is quicker. Each has one size, so that SQLite prepares it only once.

@@ -7,7 +7,7 @@ from agentidem_otel.attributes import FAILED
 from agentidem_otel.channels.stores import FILES, GIT, POSTGRESQL, REDIS, SQLITE
 
 from ..checks.effects import BY_IDEMPOTENCE, BY_KEY, BY_METHOD
-from ..checks.findings import plural
+from ..checks.findings import plural, sharing_the_work
 from ..checks.grouping import group_by
 from ..dialects.requests import facts_of, writes
 from ..model.records import Record
@@ -78,8 +78,7 @@ def with_guarantees(
         for finding in run.findings:
             for name in _subjects_of(finding, owners):
                 about[name].append((finding, run))
-    certain = ("duplicate_write", "lost_write", "key_reused")
-    named = {each.operation for each in report.findings if each.code in certain}
+    named = {each.operation for each in report.findings if each.code in _HAPPENED}
     guarantees = {
         name: _guarantee(about[name], is_sure=is_whole and not about[None])
         for name in sorted({*names, *filter(None, named | _paired_with(named, owners))})
@@ -115,7 +114,7 @@ def _folded(rows: list[Write]) -> list[Write]:
 
 def _subjects_of(finding: Finding, owners: Mapping[str, str]) -> set[str | None]:
     """With None, it is about no one write, and leaves all of them in doubt."""
-    names = {finding.operation}
+    names = {finding.operation, *sharing_the_work(finding)}
     if finding.operation is None and finding.severity == "INFO" and finding.code != "lost_write":
         return set()
     if finding.severity == "WARNING" or finding.operation is None:
@@ -140,7 +139,7 @@ def _row(
 ) -> Write:
     harms = [(x, run) for x, run in found if x.severity != "INFO" or x.code == "lost_write"]
     harms.sort(key=lambda pair: (SEVERITIES.index(pair[0].severity), not pair[0].cause))
-    sentences = _harms(harms, len(cases)) if harms else _no_harm(name, found, cases)
+    sentences = _harms(name, harms, len(cases)) if harms else _no_harm(name, found, cases)
     row = Write(name=name, destination=where, guarantee=guarantee, evidence=" ".join(sentences))
     if harms:
         worst, run = harms[0]
@@ -148,16 +147,25 @@ def _row(
     return row
 
 
-def _harms(found: _Found, cases: int) -> Iterator[str]:
+def _harms(name: str, found: _Found, cases: int) -> Iterator[str]:
     # For each thing that happened, the runs that show it, and whether each has a fault.
     runs: defaultdict[str, dict[int, bool]] = defaultdict(dict)
     for finding, run in found:
-        runs[_HAPPENED.get(finding.code, "In doubt")][id(run)] = bool(run.case.faults)
+        runs[_what_happened(name, finding)][id(run)] = bool(run.case.faults)
     for what, its in runs.items():
         count = sum(its.values())
         when = ["with no fault"] * (count < len(its))
         when += [f"in {count:,} of {plural(cases, 'case')}"] * bool(count)
         yield f"{what} {', and '.join(when)}."
+
+
+def _what_happened(name: str, finding: Finding) -> str:
+    if name in (names := sharing_the_work(finding)):
+        others = " and ".join(each for each in names if each != name)
+        return (
+            f"{'Did' if finding.severity == 'ERROR' else 'Perhaps did'} the same work as {others}"
+        )
+    return _HAPPENED.get(finding.code, "In doubt")
 
 
 def _no_harm(name: str, found: _Found, cases: list[CaseResult]) -> Iterator[str]:

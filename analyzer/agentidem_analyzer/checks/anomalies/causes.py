@@ -108,11 +108,15 @@ def unproven_key(repeat: Record) -> Explanation:
     if counts(repeat) and repeat.key_basis != "lookalike":
         return Explanation(
             f"{story} {host} keeps a key for that long.",
-            "If it does, say for how long with --key-lifetime, or with key_lifetime in its entry.",
+            f"If {host} keeps a key until the repeat, say for how long with --key-lifetime, or "
+            "with key_lifetime in its entry.",
         )
-    settle = f'If it does, give --trust-keys {host}, or put trust_keys = ["{host}"] in the config.'
+    settle = (
+        f"If {host} honours idempotency keys, give --trust-keys {host}, or put "
+        f'trust_keys = ["{host}"] in the config.'
+    )
     if repeat.key_basis == "lookalike":
-        settle = f"If it is a faithful fake, give --service {host}={facts.service}."
+        settle = f"If {host} is a faithful fake, give --service {host}={facts.service}."
     return Explanation(f"{story} {host} honours it.", f"{settle} If not: {CLAIM}")
 
 

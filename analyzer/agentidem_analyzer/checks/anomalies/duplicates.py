@@ -125,9 +125,11 @@ def _possible_duplicate(write: LogicalWrite) -> Finding:
         unclassified = next((x for x in write.records if is_live(x) and x.basis in _UNREAD), None)
         caveat = _how_to_classify(unclassified) if unclassified else ""
         has_repeated = sum(each.status == attr.SUCCESS for each in write.records) > 1
+        rule = None
         if has_repeated and not unproven_repeat(write.effects):
-            caveat = why_unproven(write.records) or caveat
-        return _duplicate("possible_duplicate_write", message, write, caveat=caveat)
+            caveat, rule = why_unproven(write.records) or (caveat, None)
+        found = _duplicate("possible_duplicate_write", message, write, caveat=caveat)
+        return found.model_copy(update={"settled_by": rule})
     caveat = f"The tool called {inner}, which may or may not be the effect that its rule describes."
     settle = (
         f'If {inner} is that effect, say so with @write(name="{first.name}"), or drop the rule.'

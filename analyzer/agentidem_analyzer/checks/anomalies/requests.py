@@ -16,8 +16,11 @@ from ..grouping import across_scopes, group_by
 from .causes import DECLARE_IT, EXPLANATIONS, cause_of, unproven_key
 
 
-def why_unproven(records: list[Record]) -> str | None:
-    """None unless some repeat among these is in doubt only for want of an id in the replies."""
+def why_unproven(records: list[Record]) -> tuple[str, str | None] | None:
+    """None unless some repeat among these is in doubt only for want of an id in the replies.
+
+    Otherwise why, and the rule that would settle it, if one would.
+    """
     doubted = next((x for x in records if x.request and x.request.needs_proof), None)
     if doubted is None or doubted.request is None:
         return None
@@ -25,12 +28,17 @@ def why_unproven(records: list[Record]) -> str | None:
         return (
             f"It was seen to send only {doubted.request.name}, which does no harm when repeated. "
             "If it does nothing else, give it idempotent=True, or harmless=True if it only reports."
-        )
-    name = shlex.quote(doubted.request.name)
-    return (
-        f"The replies to {doubted.request.name} do not show whether each made something. "
-        f"If it does, say --write {name}; if it changes nothing, --read {name}."
-    )
+        ), None
+    facts = doubted.request
+    why = f"The replies to {facts.name} do not show whether each made something."
+    if facts.rule or facts.is_listed:  # it is known to write already
+        return why, None
+    return f"{why} {_give_a_rule(facts.name)}", _give_a_rule(facts.name)
+
+
+def _give_a_rule(name: str) -> str:
+    rule = shlex.quote(name)
+    return f"If {name} makes an effect, say --write {rule}; if not, --read {rule}."
 
 
 def check_resent(records: list[Record], settings: Settings) -> Iterator[Finding]:
@@ -77,12 +85,12 @@ def check_unmarked(requests: Iterable[Record], settings: Settings) -> Iterator[F
         if same[0].foreign:
             yield assumptions.of_unjudged_repeat(same[0])
             continue
-        name, rule = same[0].name, shlex.quote(same[0].name)
+        name = same[0].name
         made = sum(bool(each.effect_hash) for each in effects)
         ids = f", and its replies have {made:,} different ids" if made > 1 else ""
         cause = cause_of(effects[0].attempts[-1], effects[1].attempts[0])
         fix = EXPLANATIONS[cause].fix.replace(DECLARE_IT, "")
-        story = f"If it makes an effect, say --write {rule}; if not, --read {rule}."
+        story = _give_a_rule(name)
         if repeat := unproven_repeat(effects):
             cause, (story, fix) = "key_unproven", unproven_key(repeat)
         yield finding(
@@ -93,4 +101,5 @@ def check_unmarked(requests: Iterable[Record], settings: Settings) -> Iterator[F
             effects=effects,
             cause=cause,
             fix=fix,
+            settled_by=None if repeat else story,
         )

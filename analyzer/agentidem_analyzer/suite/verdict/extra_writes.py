@@ -23,6 +23,7 @@ from ...checks.findings import (
     finding,
     has_default_identity,
     label,
+    plural,
     report_record,
     rule_for,
 )
@@ -90,8 +91,17 @@ class ExtraWrites:
                 doubted.append((write, earlier))
         for name, alike in group_by(doubted, lambda each: each[0].first.name).items():
             reported.add(name)
-            yield _finding([write for write, _ in alike], alike[0][1])
+            yield _finding([write for write, _ in alike], alike[0][1], self._tally(name))
         yield from _changed_requests(self._judged(self.records), self.baselines[0], reported)
+
+    def _tally(self, name: str) -> str:
+        here, usual = (
+            sum(each.first.name == name for each in distinct_writes(records, self.settings))
+            for records in (self.records, self.baselines[0])
+        )
+        if not usual:
+            return "The baseline had no such write."
+        return f"This run made {plural(here, 'distinct call')} of it, and the baseline {usual:,}."
 
     def _surplus(self) -> Iterator[tuple[DistinctWrite, list[DistinctWrite], bool]]:
         """Each, beside all the writes of its work, and whether the baseline has its like."""
@@ -246,20 +256,20 @@ def _got_an_error(record: Record) -> bool:
     return find(record.fault).redelivery is not Redelivery.CONCURRENT
 
 
-def _finding(extra: list[DistinctWrite], earlier: list[DistinctWrite]) -> Finding:
+def _finding(extra: list[DistinctWrite], earlier: list[DistinctWrite], tally: str) -> Finding:
     later = extra[0].first
     namesakes = [each for each in earlier if each.first.name == later.name]
     lost = [each for each in earlier if is_unanswered(each.first)]
     involved = dict.fromkeys([*(namesakes or lost[-1:] or earlier[-1:]), *extra])
     other, cause = next(iter(involved)).first, "identity_changed"
     is_by_default = bool(namesakes) and any(has_default_identity(x.first) for x in involved)
-    message = f"{later.name} took effect under up to {len(involved):,} identities, which may be the"
-    message += " same work. With no fault it made no such write."
+    how = "differ in some detail" if is_by_default else "have different identities"
+    message = f"{len(involved):,} calls of {later.name} {how}, but may be the same work. {tally}"
     if not namesakes:
         when = "lost its reply" if lost else "was made in an earlier delivery"
         message = (
-            f"{other.name} {when}, and then came {label(later)}, which may do the same work. The "
-            "baseline had no such write."
+            f"{other.name} {when}, and then came {label(later)}, which may do the same work. "
+            + tally
         )
         if other.start > later.start:
             message = (

@@ -14,13 +14,14 @@ from agentidem_otel.contract.canonical import digest
 
 from ...checks.anomalies.causes import EXPLANATIONS, cause_of
 from ...checks.effects import Bounds
-from ...checks.findings import finding, plural
+from ...checks.findings import finding, plural, sharing_the_work
 from ...model.records import Record, Settings
 from ...model.report import Finding
 from ...model.volatile import without_volatile
 from ...world.effects import Sandbox, SandboxItem
 from .distinct_writes import DistinctWrite, distinct_writes, most_effects
-from .item_owners import attempts_that_made, operation_behind, writes_behind
+from .extra_writes import if_it_is_harmless
+from .item_owners import attempts_that_made, may_be_of, operation_behind, writes_behind
 
 _DOUBTS = ("possible_duplicate_write", "unknown_outcome")
 _MAX_ITEM_SHOWN = 120
@@ -55,7 +56,13 @@ class GroundTruth:
             if self.sandbox.error_before:
                 return kept
         # Even beside a duplicate in the spans, since nothing proves that the two are one.
-        for repeat in map(self._repeat_of, filter(self._excess, self.sandbox.made)):
+        for item in filter(self._excess, self.sandbox.made):
+            repeat = self._repeat_of(item)
+            # One attempt does not explain a repeat, but another write that does its work may.
+            if repeat.severity == "ERROR" and repeat.attempts < 2:
+                doubts = (x for x in kept if x.code in _DOUBTS and sharing_the_work(x))
+                if doubt := next((x for x in doubts if self._is_all_made_by(item, x)), None):
+                    repeat = _explained(repeat, by=doubt)
             kept = [each for each in kept if not _is_overruled(each, by=repeat)]
             kept.append(repeat)
         if self._has_too_many():
@@ -169,6 +176,15 @@ class GroundTruth:
     def _attempts_behind(self, item: SandboxItem) -> list[Record]:
         return attempts_that_made(item, self.sandbox.made, self._writes, self.checked)
 
+    def _is_all_made_by(self, item: SandboxItem, doubt: Finding) -> bool:
+        """It names one of the doubt's writes, and no other item could be their effect."""
+        span_ids = {each.span_id for each in doubt.operations}
+        own = [x for x in self._writes if any(each.span_id in span_ids for each in x.attempts)]
+        others = (each for each in self.sandbox.made if each is not item)
+        return bool(writes_behind(item, own)) and not any(
+            may_be_of(each, own, self._writes) for each in others
+        )
+
     def _excess(self, item: SandboxItem) -> int:
         """How many of its copies are repeats."""
         return max(0, item.count - max(self._allowed(item), 1)) if item.count > 1 else 0
@@ -213,6 +229,13 @@ def _is_overruled(found: Finding, *, by: Finding) -> bool:
         return False
     span_ids = {attempt.span_id for attempt in by.operations}
     return any(attempt.span_id in span_ids for attempt in found.operations)
+
+
+def _explained(repeat: Finding, *, by: Finding) -> Finding:
+    """Its operation and cause stay, since accepted findings know it by those."""
+    fix = by.fix and by.fix.removesuffix(f" {if_it_is_harmless(by.operation or '')}")
+    told = {"message": f"{repeat.message} {by.message}", "fix": fix}
+    return repeat.model_copy(update=told | {"operations": by.operations, "attempts": by.attempts})
 
 
 def _spans_identities(found: Finding) -> bool:

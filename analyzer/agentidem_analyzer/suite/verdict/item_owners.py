@@ -33,7 +33,7 @@ def attempts_that_made(
     """Empty where that cannot be told. `covered`: the operations whose effects the items show."""
     if name := operation_behind(item, writes):
         own = [each for each in writes_behind(item, writes) if each.first.name == name]
-        rivals = [each for each in items if each is not item and _may_be_of(each, own, writes)]
+        rivals = [each for each in items if each is not item and may_be_of(each, own, writes)]
         if _says(item, name):
             rivals = [each for each in rivals if _says(each, name)]
         if rivals:
@@ -47,10 +47,10 @@ def attempts_that_made(
     return [] if _replies_show_one_effect(attempts) else attempts
 
 
-def _may_be_of(item: SandboxItem, own: list[DistinctWrite], writes: list[DistinctWrite]) -> bool:
+def may_be_of(item: SandboxItem, own: list[DistinctWrite], writes: list[DistinctWrite]) -> bool:
     if not writes_behind(item, writes):
         return True
-    is_anothers = operation_behind(item, writes) not in (None, own[0].first.name)
+    is_anothers = operation_behind(item, writes) not in (None, *(x.first.name for x in own))
     return bool(writes_behind(item, own)) and not is_anothers
 
 

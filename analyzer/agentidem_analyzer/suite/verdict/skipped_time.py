@@ -26,11 +26,31 @@ def outlived_keys(
         if gap > lifetime and first.name not in reported and not settings.excuses(first):
             yield finding(
                 "possible_duplicate_write",
-                f"{first.name} was repeated after {gap / 1e6:,.0f} s of the agent's clock, and its "
-                f"key is known to hold for {lifetime / 1e6:,.0f} s. The service kept real time, "
-                "so its answer shows nothing.",
+                f"{first.name} was repeated under the same key after {_seconds(gap)} of the "
+                f"agent's clock, and {_how_long(first, lifetime)}. The test skipped that wait, so "
+                "the service saw the repeat sooner, and its answer shows nothing.",
                 [first, last],
                 bounds=Bounds(least=1, most=2),
                 cause="key_ignored",
                 fix=KEY_EXPIRED.fix,
+                settled_by=f"If the service keeps a key for more than {_seconds(gap)}, say for how "
+                f"long with {_where_to_say(first, settings)}.",
             )
+
+
+def _how_long(first: Record, lifetime: int) -> str:
+    # What a replay seems to show was timed by the agent's clock too.
+    if first.key_lifetime is None and first.key_basis:
+        return "nothing says that the service keeps a key that long"
+    return f"a key is taken to last {_seconds(lifetime)}"
+
+
+def _where_to_say(first: Record, settings: Settings) -> str:
+    """The option does not overrule a lifetime that the write or its service's entry gives."""
+    if first.key_lifetime in (None, settings.given_key_lifetime):
+        return "--key-lifetime"
+    return "key_lifetime, in the @write or in the service's entry"
+
+
+def _seconds(microseconds: int) -> str:
+    return f"{microseconds / 1e6:,.0f} s"
