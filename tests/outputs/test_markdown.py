@@ -22,6 +22,7 @@ PIECES = [
     *("@octocat", "#12", "GH-12", "a@b.test", "www.x.test", "http://x.test", ":smile:", "$x$"),
     *("[a](b)", "![a](b)", "[^1]", "<b>", "</details>", "<!--", "&amp;", "**a**", "_a_", "~~a~~"),
     *("|", "\\|", "\\", "`", "``", "```", "\n\n# a", "\r", "1.", "-", " ", "  ", "a", "deadbeef12"),
+    *("(", ")", ",", "'", '"', "[", "]", "_", "*", "!", ":", ":+1:", ":100:"),
 ]
 
 
@@ -47,8 +48,30 @@ def test_users_text_stays_text():
     for words in (HOSTILE, *filter(str.strip, [*PIECES, *mixed])):
         blocks, bare, whole = shape_of(all_forms(words))
         assert blocks == usual, words
-        assert not re.search(r"[@#$<&|\\]|GH-|www\.|://|:\w+:|deadbeef", bare), words
+        assert not re.search(r"[@#$<&|\\]|GH-|www\.|://|:(?!\d\d:)\w+:|deadbeef", bare), words
         assert "".join(visible(words).split()) in "".join(whole.split()), words
+
+
+@pytest.mark.parametrize(
+    ("words", "code"),
+    [
+        ('put harmless = ["stock.n"] in the config', []),
+        ("call record_probe(name, identity, count, settled=True) if that succeeded.", []),
+        (
+            "set @write(identity=lambda to: to), or see 'http://x.test'.",
+            ["@write", "http://x.test"],
+        ),
+    ],
+)
+def test_only_what_github_would_act_on_is_code(words, code):
+    summary = render({"": analysis(finding(words))}, {})
+    assert (re.findall("`(.*?)`", summary), words in shape_of(summary)[2]) == (code, True)
+
+
+def test_the_title_names_the_input(tmp_path):
+    (tmp_path / "spans").write_bytes(lines(batch([op(), op()])))
+    command_in_process("analyze", "spans", "--markdown", "out", cwd=tmp_path)
+    assert (tmp_path / "out").read_text().startswith("## ❌ Unsafe: `spans`\n")
 
 
 def test_it_has_no_secret():
@@ -106,15 +129,15 @@ def test_a_steps_summary_keeps_its_text_and_its_limit(tmp_path, monkeypatch, fre
 
 def test_the_manuals_workflow_fails_only_on_what_is_new(tmp_path):
     workflow = yaml.safe_load(dict(BLOCK.findall((ROOT / "docs/findings.md").read_text()))["yaml"])
-    step = workflow["jobs"]["duplicates"]["steps"][-1]["run"] + " --case duplicate_delivery"
+    _install, *steps = (x["run"] for x in workflow["jobs"]["duplicates"]["steps"] if "run" in x)
+    step = " && ".join(steps) + " --case duplicate_delivery"
     agent = "from agentidem_otel import write\n@write(identity=lambda: 1)\ndef agent(): ..."
     (tmp_path / "shop.py").write_text(agent)
-    (tmp_path / "accepted.json").write_text("")
     path = f"{sysconfig.get_path('scripts')}{os.pathsep}{os.environ['PATH']}"
     env = os.environ | {"PATH": path, "GITHUB_STEP_SUMMARY": str(tmp_path / "summary")}
     codes = [
         subprocess.run(each, shell=True, cwd=tmp_path, env=env, capture_output=True).returncode
-        for each in (step, f"{step} --update-accepted")
+        for each in (step, f"{step} --update-accepted", step)
     ]
     verdicts = re.findall(r"(?m)^## ❌ (.*?):", (tmp_path / "summary").read_text())
-    assert (codes, verdicts) == ([1, 0], ["Unsafe", "Unsafe (all accepted)"])
+    assert (codes, verdicts) == ([1, 0, 0], ["Unsafe", *["Unsafe (all accepted)"] * 2])

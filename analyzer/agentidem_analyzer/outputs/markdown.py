@@ -1,13 +1,12 @@
 """A summary in GitHub's Markdown, for a pull request or a step's summary.
 
 Escaping is not enough for users' text: GitHub finds @mentions, #references and addresses in the
-text that it has rendered. It leaves code alone, so every word that is not plain is made code.
+text that it has rendered. It leaves code alone, so such a word is made code, and any other escaped.
 """
 
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import groupby
 
 from agentidem_otel.contract.masking import mask_prose
 
@@ -23,8 +22,13 @@ _MAX_COMMAND = 2000
 # For the sentence that says what was left out.
 _RESERVED = 250
 _SIGNS = {"unsafe": "❌", "inconclusive": "⚠️", "safe": "✅"}
-# GitHub also links GH-12 and what looks like a commit's hash.
-_PLAIN = re.compile(r"(?i)\(?(?!gh-\d|.*[0-9a-f]{7})([^\W_]+(['-][^\W_]+)*|[\d,]+)[.,:;)…]*")
+_WORD = re.compile(r"""[^ ()'",]+""")
+# GitHub also acts on $maths$, an :emoji:, GH-12 and a commit's hash. No emoji is a time's :59:.
+_LIVE = re.compile(
+    r"(?i)[@#$<&|\\`]|://|www\.|:(?!\d\d:)[\w+-]+:|gh-\d|(?<![^\W_])[0-9a-f]{7,}(?![^\W_])"
+)
+# An underscore inside a word is no emphasis.
+_MARKUP = re.compile(r"[*~\[\]]|(?<![^\W_])_|_(?![^\W_])")
 
 
 class _Page:
@@ -83,8 +87,8 @@ def render(
 
 def _report(name: str, report: Report | SuiteReport, room: int, level: str) -> str:
     page = _Page(room)
-    title = name or (report.target if isinstance(report, SuiteReport) else "")
-    page.add(f"{level} {_verdict(report)}: {_code(title) if title else 'agentidem-otel'}\n\n")
+    title = name or _subject(report)
+    page.add(f"{level} {_verdict(report)}{f': {_code(title)}' if title else ''}\n\n")
     page.add(f"{_summary(report)}\n\n")
     if isinstance(report, SuiteReport):
         head = _head("Write", "Service or store", "Guarantee", "Evidence", "Fix")
@@ -98,6 +102,12 @@ def _report(name: str, report: Report | SuiteReport, room: int, level: str) -> s
     head = "<details><summary>What was checked, assumed and not covered</summary>\n\n"
     page.add_some("note", _limits(report), head=head, foot="\n</details>\n\n")
     return str(page)
+
+
+def _subject(report: Report | SuiteReport) -> str:
+    if isinstance(report, SuiteReport):
+        return report.target
+    return text.inputs_of(report.about) if report.about else ""
 
 
 def _verdict(report: Report | SuiteReport) -> str:
@@ -157,7 +167,7 @@ def _rerun(run: CaseResult | None) -> str:
 
 def _limits(report: Report | SuiteReport) -> Iterator[str]:
     if isinstance(report, SuiteReport):
-        yield _facts({"Checked": text.coverage_of(report)})
+        yield _facts({"Checked": text.coverage_of(report, verbose=True)})
     elif report.about:
         yield _facts({"Checked": text.about_of(report.about)})
     yield from (_facts({"Assumed": each}) for each in report.assumptions)
@@ -173,13 +183,14 @@ def _row(*cells: str) -> str:
 
 
 def _prose(words: str) -> str:
-    parts = []
-    for is_plain, run in groupby(_shown(words).split(" "), lambda x: bool(_PLAIN.fullmatch(x))):
-        joined = " ".join(run)
-        if not is_plain and (code := joined.rstrip(".,:; ")):
-            joined = _span(code) + joined[len(code) :]
-        parts.append(joined)
-    return " ".join(parts)
+    return _WORD.sub(lambda found: _inert(found[0]), _shown(words))
+
+
+def _inert(word: str) -> str:
+    if not _LIVE.search(word):
+        return _MARKUP.sub(r"\\\g<0>", word)
+    code = word.rstrip(".:;")
+    return _span(code) + word[len(code) :]
 
 
 def _code(words: str) -> str:

@@ -119,8 +119,13 @@ def _fix_of(item: Bug | Breach) -> str | None:
     return item.group.fix if isinstance(item, Bug) else None
 
 
-def _how_to_settle(advice: str | None) -> list[Text]:
-    return [Text.assemble("  ", ("settle", "bold"), "  ", _text(advice))] if advice else []
+def _how_to_settle(advice: str | None, width: int = 0) -> list[Text]:
+    return [_labelled("settle", _text(advice), width)] if advice else []
+
+
+def _labelled(label: str, words: Text | str, width: int) -> Text:
+    """Outside the table of labels that it follows, but in line with it."""
+    return Text.assemble("  ", (label.ljust(width), "bold"), "  ", words)
 
 
 def _is_worth_showing(bug: Bug) -> bool:
@@ -165,14 +170,16 @@ def _in_full(item: Bug | Breach, rerun: "_Reruns") -> RenderableType:
     else:
         message, trace = item.result.message, " ".join(item.result.trace_ids[:2])
     facts |= {"case": title_of(run.case), "ended": run.error} if run else {"trace": trace}
+    held = held_in(item.example) if isinstance(item, Bug) else {}
+    rows = {name: Text(lines) for name, lines in held.items()}
+    rows |= {name: _text(value) for name, value in facts.items() if value}
+    width = max(map(len, [*rows, "settle" if item.settled_by else "rerun"]))
     table = _table("", "")
-    for name, rows in held_in(item.example).items() if isinstance(item, Bug) else ():
-        table.add_row(Text(name, style="bold"), Text(rows))
-    for name, value in facts.items():
-        if value:
-            table.add_row(Text(f"{name:5}", style="bold"), _text(value))
+    for name, words in rows.items():
+        table.add_row(Text(name.ljust(width), style="bold"), words)
     body = Padding(Group(_text(message), table), (0, 0, 0, 2), expand=False)
-    return Group(_heading(item), body, *_how_to_settle(item.settled_by), *rerun.of(run))
+    last = [*_how_to_settle(item.settled_by, width), *rerun.of(run, width)]
+    return Group(_heading(item), body, *last)
 
 
 class _Reruns:
@@ -181,7 +188,7 @@ class _Reruns:
     def __init__(self) -> None:
         self._has_shown_a_long_one = False
 
-    def of(self, run: CaseResult | None) -> list[Text]:
+    def of(self, run: CaseResult | None, width: int = len("rerun")) -> list[Text]:
         if run is None:
             return []
         how = run.command or f"the same call, with only the case {run.case.spec}"
@@ -190,16 +197,16 @@ class _Reruns:
             if self._has_shown_a_long_one and f" --case {spec}" in how:
                 how = f"as above, with --case {spec}"
             self._has_shown_a_long_one = True
-        lines = [Text.assemble("  ", ("rerun", "bold"), "  ", visible(how))]
+        lines = [_labelled("rerun", visible(how), width)]
         if MASKED in how:
-            lines.append(Text(f"         Put the secret back in place of {MASKED}."))
+            lines.append(_labelled("", f"Put the secret back in place of {MASKED}.", width))
         return lines
 
 
 def _limits_of_verdict(report: Report | SuiteReport, *, verbose: bool) -> Iterator[str]:
     """What was looked at; and the first few assumptions and things not covered, a line each."""
     if isinstance(report, SuiteReport):
-        yield coverage_of(report)
+        yield coverage_of(report, verbose=verbose)
     elif report.about:
         yield about_of(report.about)
     # Beside a bug they matter less, and there is less room.

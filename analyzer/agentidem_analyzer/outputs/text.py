@@ -12,7 +12,10 @@ from pathlib import Path
 from agentidem_otel.contract.masking import mask_text
 from agentidem_otel.faults.scenarios import SCENARIOS
 
+from ..checks.anomalies.causes import KEY_EXPIRED
 from ..checks.findings import plural
+from ..dialects.client_spans import LAYER as CLIENT_LAYER
+from ..dialects.requests import LAYER as REQUEST_LAYER
 from ..model.report import (
     About,
     Case,
@@ -124,9 +127,17 @@ def period(first_us: int | None, last_us: int | None) -> str:
     return began if began == ended else f"{began.removesuffix(' UTC')} to {ended}"
 
 
+def cause_of(about: Finding | Group) -> str | None:
+    """Its first. `key_ignored` also stands for a key that was honoured for as long as it lasted."""
+    cause = about.cause if isinstance(about, Finding) else next(iter(about.causes), None)
+    if KEY_EXPIRED.fix not in (about.fix or ""):
+        return cause
+    return f"{cause} (the key {'had' if about.severity == 'ERROR' else 'may have'} expired)"
+
+
 def causes_of(group: Group) -> str:
-    if len(group.causes) == 1:
-        return next(iter(group.causes))
+    if len(group.causes) < 2:
+        return cause_of(group) or ""
     return ", ".join(f"{cause} ({count:,})" for cause, count in group.causes.items())
 
 
@@ -138,13 +149,16 @@ def traces_of(finding: Finding) -> dict[str, str | None]:
     return {each: finding.link if finding.link and each in finding.link else None for each in ids}
 
 
-def about_of(about: About) -> str:
+def inputs_of(about: About) -> str:
     names = about.inputs[:_MAX_INPUTS_SHOWN]
     more = about.input_count - len(names)
-    inputs = ", ".join(names) + (f" and {plural(more, 'more file')}" if more > 0 else "")
+    return ", ".join(names) + (f" and {plural(more, 'more file')}" if more > 0 else "")
+
+
+def about_of(about: About) -> str:
     when = f", from {times}" if (times := period(about.first_us, about.last_us)) else ""
     options = f", with {' '.join(about.options)}" if about.options else ""
-    return f"Read {inputs or 'spans in memory'}{when}{options}."
+    return f"Read {inputs_of(about) or 'spans in memory'}{when}{options}."
 
 
 def count_of(report: Report | SuiteReport) -> str:
@@ -174,6 +188,14 @@ def attributes_of(finding: Finding) -> dict[str, str]:
     return {labels.get(name, name): ", ".join(x) for name, x in finding.all_attributes.items()}
 
 
+def whereabouts_of(finding: Finding) -> str:
+    """What tells it from an export's other findings that have the same message."""
+    ids = list(dict.fromkeys(x.delivery_id for x in finding.operations if x.delivery_id))
+    delivery = f"delivery {ids[0]}{' and others' * (len(ids) > 1)}" if ids else None
+    _, ended = finding.attempted_us
+    return " · ".join(filter(None, (finding.service, delivery, clock(ended) if ended else None)))
+
+
 def held_in(finding: Finding) -> dict[str, str]:
     """The rows or lines of a finding about a store, a line for each."""
     if (held := finding.held) is None:
@@ -186,7 +208,7 @@ def facts_of(finding: Finding) -> dict[str, str]:
     """The labelled lines that follow a finding's attempts."""
     facts = {
         **held_in(finding),
-        "cause": finding.cause,
+        "cause": cause_of(finding),
         "fix": finding.fix,
         "at": source_of(finding),
         **attributes_of(finding),
@@ -204,21 +226,22 @@ def lines_of(finding: Finding) -> list[str]:
     return [first, *(f"  {name}: {value}" for name, value in facts.items() if value)]
 
 
-def coverage_of(report: SuiteReport) -> str:
+def coverage_of(report: SuiteReport, *, verbose: bool = False) -> str:
     coverage = report.coverage
     scenarios = {fault.scenario for result in report.results for fault in result.case.faults}
-    at = f" at {', '.join(coverage.operations)}" if coverage.operations else ""
+    places = coverage.operations
+    at = f" at {', '.join(places) if verbose else plural(len(places), 'operation')}" * bool(places)
     depth = "one fault" if coverage.depth == 1 else f"up to {coverage.depth} faults"
     extras = {
-        "the same as another case": coverage.equivalent,
-        "much like another case": coverage.alike,
-        "shown by a simpler case": coverage.reduced,
+        "that would test nothing new": coverage.equivalent,
+        "much like one that ran": coverage.alike,
+        "whose bug a simpler case shows": coverage.reduced,
         "over --max-runs": coverage.left_out,
     }
-    rest = ", ".join(f"{number:,} {words}" for words, number in extras.items() if number)
+    rest = ", ".join(f"{plural(count, 'case')} {why}" for why, count in extras.items() if count)
     return (
         f"Covered {plural(len(scenarios), 'scenario')}{at}, with {depth} at a time."
-        + f" Not counted: {rest}." * bool(rest)
+        + f" Left out: {rest}." * bool(rest)
         + _model_calls(coverage)
     )
 
@@ -291,6 +314,15 @@ def _if_partial(coverage: Coverage) -> str:
     return " Only chosen cases ran." * coverage.chosen + stopped
 
 
+def _extent_of(report: Report) -> str:
+    """A request that is not known to write is in neither count, but may be doubted."""
+    counts, spans = report.counts, plural(report.counts.spans, "span")
+    doubted = (x for each in report.findings if each.severity == "WARNING" for x in each.operations)
+    if any(each.layer in (REQUEST_LAYER, CLIENT_LAYER) for each in doubted):
+        return spans
+    return f"{plural(counts.writes, 'write')}, {plural(counts.operations, 'operation')} and {spans}"
+
+
 def _tally(report: Report | SuiteReport) -> str:
     if isinstance(report, SuiteReport):
         verdicts = Counter(result.safety for result in report.results)
@@ -309,10 +341,9 @@ def _tally(report: Report | SuiteReport) -> str:
         return ", ".join(f"{number:,} {code}" for number, code in pairs)
 
     found = listed("ERROR", "WARNING") or ("No errors or warnings" if codes else "No findings")
-    counts, remarks = report.counts, listed("INFO")
+    remarks = listed("INFO")
     return (
-        f"{found} in {plural(counts.writes, 'write')}, {plural(counts.operations, 'operation')} "
-        f"and {plural(counts.spans, 'span')}."
+        f"{found} in {_extent_of(report)}."
         + _SPANS_ARE_MISSING * (report.evidence == "incomplete")
         + f" For information: {remarks}." * bool(remarks)
         + f" {plural(report.model_calls, 'model call')}." * bool(report.model_calls)
