@@ -12,6 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from agentidem_analyzer import SuiteReport, analyze
 from agentidem_analyzer import test_agent as run_suite
+from agentidem_analyzer.model.report import Write
 from agentidem_analyzer.outputs.html import render
 from agentidem_analyzer.outputs.text import clock
 from agentidem_otel import write
@@ -529,3 +530,23 @@ def test_the_page_has_none_of_our_own_words(show, world):
     words = " ".join(show(each).locator("main").text_content() for each in reports)
     assert all(each in words for each in ("no substitute", "--hold", "idempotent"))
     assert re.findall(r"(?i)\b(?:(?:un)?mark|outwait|stray|unsealed|vouch)\w*", words) == []
+
+
+def test_search_for_a_service_or_store_as_the_table_names_it(show):
+    places = {"refund": "127.0.0.1:8000", "stock": "SQLite (DB)"}
+    report = suite(run("late_commit", findings=[finding(x, operation=x) for x in places]))
+    report.writes = [
+        Write(name=name, destination=where, guarantee="none", evidence="")
+        for name, where in places.items()
+    ]
+    page = show(report)
+    for name, words in (("refund", "127.0.0.1"), ("stock", "SQLite")):
+        page.get_by_label("Search for any text or id").fill(words)
+        expect(page.locator(".entry .title")).to_have_text([name])
+
+
+def test_findings_with_one_message_are_told_apart_before_they_are_opened(show):
+    found = (finding(service="billing", operations=[attempt(delivery_id=x)]) for x in "ab")
+    expect(show(analysis(*found)).locator(".entry > summary")).to_contain_text(
+        ["billing · delivery a · ", "billing · delivery b · "]
+    )

@@ -20,7 +20,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from ..checks.findings import plural
+from ..checks.findings import plural, sharing_the_work
 from ..model.report import (
     SEVERITIES,
     CaseResult,
@@ -61,7 +61,9 @@ def render(report: Report | SuiteReport) -> str:
         ([parts.entry(each), table.row(each.finding, each.run)] for each in entries),
         ([parts.case(run), ""] for run in runs),
     )
-    index = list(map(_index_row, entries))
+    writes = report.writes if isinstance(report, SuiteReport) else []
+    destinations = {each.name: each.destination for each in writes}
+    index = [_index_row(each, destinations) for each in entries]
     style, script = _asset("report.css"), _asset("report.js")
     return environment.get_template("report.html").render(
         report=report,
@@ -112,7 +114,7 @@ def _entries(report: Report | SuiteReport) -> list[_Entry]:
     return sorted(entries, key=rank)
 
 
-def _index_row(entry: _Entry) -> dict[str, Any]:
+def _index_row(entry: _Entry, destinations: Mapping[str, str | None]) -> dict[str, Any]:
     """What the page's filters know of an entry. Each list is named after its filter."""
     it, run = entry.finding, entry.run
     # A test has one service, and whatever name the SDK gave it.
@@ -124,6 +126,10 @@ def _index_row(entry: _Entry) -> dict[str, Any]:
         words += [each.name, each.invocation_id, text.details_of(each)]
     if run:
         words += [text.title_of(run.case), run.case.spec, run.error]
+        # A place that is all of one write has no row but that write's.
+        has_a_row = it.operation in destinations
+        others = sharing_the_work(it) if has_a_row else [each.name for each in it.operations]
+        words += map(destinations.get, [it.operation or "", *others])
     _, ended = it.attempted_us
 
     def listed(*values: str | None) -> list[str]:
