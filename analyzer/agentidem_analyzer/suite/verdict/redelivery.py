@@ -18,11 +18,10 @@ ASSUMED = (
     "What the agent keeps in memory stands for a store, since a function's crash does not clear "
     "it. To check that, test it as a command."
 )
-_FIX = (
-    "Keep that record in a database, and name it with --store. "
-    + with_a_key("Or send an idempotency key that is the same in every run. ", otherwise="")
-    + "If the memory only stands for a database in this test, give a --reset that clears it."
+_FIX = "Keep that record in a database, and name it with --store." + with_a_key(
+    " Or send an idempotency key that is the same in every run.", otherwise=""
 )
+_SETTLE = "If the memory only stands for a database in this test, give a --reset that clears it."
 
 
 def with_the_delay(found: Finding, run: RunRecord) -> Finding:
@@ -76,6 +75,7 @@ def doubts(
             bounds=bounds,
             cause="kept_in_memory",
             fix=_FIX,
+            settled_by=_SETTLE,
         )
     ]
 
