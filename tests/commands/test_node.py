@@ -39,3 +39,16 @@ def test_a_child_that_is_given_no_variables(tmp_path, monkeypatch):
     start = "child_process.spawn(process.execPath, ['child.cjs'], {env: {}})"
     report = test_command(["node", "-e", start], cases=["duplicate_delivery"])
     assert (report.safety, report.stood_in) == ("unsafe", ["pay.test"])
+
+
+def test_an_unread_reply_keeps_a_program_alive_only_until_its_connection_is_closed(suite, service):
+    source = """
+    const agent = new http.Agent({keepAlive: true});
+    const options = {method: "POST", headers: {"Idempotency-Key": "k"}, agent, timeout: 80000};
+    const send = () => http.request(`${process.env.API}/refunds`, options, (reply) =>
+      reply.statusCode < 500 ? reply.resume() : send()).end("a=1");
+    send();
+    """
+    case = "lost_acknowledgement@POST%20/refunds+error=502"
+    report = suite(["node", "-e", source], cases=[case], timeout=15)
+    assert (report.safety, len(service.got), len(service.effects)) == ("safe", 2, 1)

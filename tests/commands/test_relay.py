@@ -304,3 +304,16 @@ def test_mail(script, tls, scheme):
     mail = ("b@x.test", b"Subject: Hi\r\n\r\n.dot\r\n")
     assert made[1:] == [[mail], [mail, mail], [mail]]
     assert [run.safety for run in report.runs] == ["safe", "unsafe", "safe"]
+
+
+def test_a_client_that_sleeps_on_its_connection_meets_no_fault(suite, script, service):
+    argv = script("""
+        connection = http.client.HTTPConnection(URL.hostname, URL.port)
+        for path in ("/refunds", "/mails"):
+            connection.request("POST", path, "{}")
+            connection.getresponse().read()
+            time.sleep(5 * (path == "/refunds"))
+    """)
+    report = suite(argv, dry_run=True)
+    assert report.baseline.execution == "succeeded"
+    assert [path for path, _ in service.effects] == ["/refunds", "/mails"]

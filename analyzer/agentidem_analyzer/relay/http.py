@@ -126,6 +126,9 @@ class HttpSession:
                 if not self.client.is_done():
                     return None
                 self.client.state.start_next_cycle()
+                is_pipelined = bool(self.client.state.trailing_data[0])
+                if not (is_pipelined or self.traffic.waiters.keep_alive(self.client.wire)):
+                    return None
             return None
         finally:
             self._drop_service()

@@ -44,6 +44,10 @@ class Waiters:
         self.listeners: list[socket.socket] = []
         # The command's open connections.
         self.clients: set[Wire] = set()
+        # Those that are kept alive between two requests, and since when.
+        self.kept_alive: dict[Wire, float] = {}
+        # A request came on one that we had closed, which is a fault that nobody planned.
+        self.closed_too_soon = False
 
     @contextmanager
     def in_transit(self) -> Iterator[None]:
@@ -85,6 +89,21 @@ class Waiters:
             yield stall
         finally:
             del self._stalled[client]
+
+    def keep_alive(self, client: Wire) -> bool:
+        """Wait for its next request. False if either side closes it first."""
+        self.kept_alive[client] = time.monotonic()
+        try:
+            has_more = client.has_more()
+        finally:
+            is_open = self.kept_alive.pop(client, None) is not None
+        if has_more and not is_open:
+            self.closed_too_soon = True
+        return has_more and is_open
+
+    def close_if_idle(self, client: Wire) -> None:
+        if self.kept_alive.pop(client, None) is not None:
+            client.stop_writing()
 
     def note_closed(self, client: Wire) -> None:
         with self._lock:

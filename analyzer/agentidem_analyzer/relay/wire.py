@@ -203,6 +203,11 @@ class Wire:
                 if selector.get_map():
                     selector.select(1)
 
+    def stop_writing(self) -> None:
+        """From any thread. The other side sees it closed, and what it still sends can be read."""
+        with suppress(OSError):
+            socket.socket.shutdown(self._socket, socket.SHUT_WR)
+
     def interrupt(self) -> None:
         """From any thread: end the wait of the one that is using it."""
         with suppress(OSError):

@@ -36,6 +36,8 @@ _OVERSHOOT = 2 / 3
 _POLLS = 3
 # After which a wait for a service, and work that shows nothing, are taken to go on for ever.
 _SECONDS_TO_ANSWER, SECONDS_TO_REST = 2.0, 10.0
+# About as long as Node and uvicorn keep an idle connection. A client's own timers are round.
+_KEEP_ALIVE = 4.6
 
 
 @dataclass
@@ -49,6 +51,8 @@ class Tempo:
     longest_delay: float = 0
     # A baseline ended with all of them idle. So one that keeps computing is slow, and is awaited.
     come_to_rest: bool = False
+    # No request of theirs has come on an idle connection that the relay had closed.
+    bear_closing: bool = True
 
     def slow_down(self) -> None:
         self.longest_step = next(each for each in _LONGEST_STEPS if each < self.longest_step)
@@ -210,6 +214,25 @@ class Pace:
         if rest is None or was_awaited or self._may_wait_elsewhere():
             return rest, False
         return rest, not self._waiters.is_awaited() and self._waiters.heard() == heard
+
+    def close_idle_connections(self, processes: Sequence[Process]) -> None:
+        """As a server does, since a program that has finished may stay alive until then.
+
+        Where nothing can wake them before that is due, it is done now, well ahead of any request.
+        """
+        waiters = self._waiters
+        idle = {x: self.rested_since(since) for x, since in waiters.kept_alive.copy().items()}
+        if not self._tempo.bear_closing or max(idle.values(), default=0) < _SHORTEST_STEP:
+            return
+        if waiters.is_racing() or waiters.stall_left is not None:  # those end by our own doing
+            return
+        rest, is_idle = self._look(processes)
+        if rest is None:
+            return
+        asleep_for = rest.seconds if is_idle and self.clock.reaches(processes) else 0
+        for client, seconds in idle.items():
+            if seconds + asleep_for > _KEEP_ALIVE:
+                waiters.close_if_idle(client)
 
     def _nap(self) -> None:
         seconds = self._seconds_without_event() * _SHARE_FOR_A_NAP

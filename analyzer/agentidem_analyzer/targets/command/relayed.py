@@ -68,6 +68,9 @@ class Relayed:
         stage.discovery.note_messages(run.traffic.messages)
         if stage.guard.refusal:
             raise Stopped
+        if run.traffic.waiters.closed_too_soon:
+            self._lessons.tempo.bear_closing = False
+            raise StartAgain
         if run.must_start_again:
             raise StartAgain
         if not stage.plan.faults:

@@ -156,6 +156,8 @@ class Waits:
         while not condition():
             since = max(self._quiet_since(self._made), self._traffic.waiters.stalled_since)
             most, processes = min(self._to_skip(quiet_left), due_in), self._processes
+            if not all(each.has_exited.is_set() for each in self._made):
+                self.pace.close_idle_connections(processes.running())
             self.pace.let_time_pass(
                 processes.running(), processes.lasting(), idle_since=since, most=most
             )
