@@ -169,6 +169,53 @@ def test_a_write_and_its_only_place_share_a_finding(then, options, expected):
     assert "exactly_once" not in report.guarantees.values()
 
 
+def left_by(agent, **options):
+    """The case's findings about the stock, and what its database really held."""
+    held = []
+
+    def run():
+        with closing(sqlite3.connect(os.environ["SHOP"], isolation_level=None)) as own:
+            try:
+                agent(own.execute)
+            finally:
+                held.append(own.execute("select n from stock").fetchone()[0])
+
+    [result] = test_agent(run, store={"SHOP": "shop.db"}, **options).results
+    return [each for each in result.findings if each.operation == "stock"], held[-1]
+
+
+@pytest.mark.parametrize(
+    ("on_error", "left", "expected"),
+    [
+        ("raises", 10, []),
+        ("returns", 10, ["lost_write"]),
+        ("takes two", 8, ["possible_duplicate_write"]),
+    ],
+)
+def test_a_new_row_is_no_repeat_if_nothing_changed_it_after_the_fault(db, on_error, left, expected):
+    db.execute("create table stock(sku primary key, n)")
+
+    @write(name="ship", idempotent=True)
+    def ship():
+        pass
+
+    def agent(execute):
+        execute("insert or ignore into stock values ('s', 10)")
+        try:
+            ship()
+        except Exception:
+            if on_error == "returns":
+                return
+            if on_error == "takes two":  # in fewer commits than the baseline makes
+                execute("update stock set n = n - 2")
+            raise
+        execute("update stock set n = n - 1")
+        execute(INSERT)
+
+    found, held = left_by(agent, cases=["lost_acknowledgement@ship"])
+    assert ([each.code for each in found], held) == (expected, left)
+
+
 def test_sqlalchemy_races(db):
     engine, counts = sqlalchemy.create_engine("sqlite:///shop.db"), []
 

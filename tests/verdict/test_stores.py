@@ -23,6 +23,7 @@ from verdict.notation import (
     commit,
     does,
     in_stores,
+    look,
     lost,
     verdict,
     world_of,
@@ -169,6 +170,17 @@ def test_a_number_in_a_new_row_that_ends_at_zero(once, commits, expected):
         return verdict(spec, *spans, world=world_of([added("stock", sku="a", left=left)]), **known)
 
     assert codes(run(LOST_ACK, 0, commits, baseline=run("baseline", once, 3)).result) == expected
+
+
+@pytest.mark.parametrize(("first_try", "expected"), [("SUCCESS", []), ("FAILED", [POSSIBLE])])
+def test_a_change_before_the_fault_is_in_doubt_if_the_run_had_strayed(first_try, expected):
+    def run(spec, left, status, *then, **known):
+        spans = [commit(at=1), look(status=status, at=3), commit(at=5), *then]
+        return verdict(spec, *spans, world=world_of([added("stock", left=left)]), **known)
+
+    baseline = run("baseline", 7, "SUCCESS", op(at=7), commit(at=9))
+    got = run(LOST_ACK, 8, first_try, lost(at=7), baseline=baseline).result
+    assert [each for each in codes(got) if each != LOST] == expected
 
 
 def test_a_fallback_after_a_refusal_is_in_doubt_once_a_redelivery_makes_the_usual_write():

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from math import ceil
+from math import ceil, inf
 
 from agentidem_otel import attributes as attr
 from agentidem_otel.channels.stores import FILES, GIT, POSTGRESQL, REDIS, SQLITE
@@ -43,6 +43,8 @@ _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _LIKE_A_STORE = (None, "database", "queue", "storage")
 # The scenarios that deliver the work again, and make nothing fail.
 _ONLY_REPEAT = ("duplicate_delivery", "concurrent_delivery", "late_delivery")
+# Each change to these has a span. A file that stays open is written unseen.
+_WITH_COMMITS = (SQLITE, POSTGRESQL, REDIS)
 
 _ADD_A_CONSTRAINT = (
     "Put a unique constraint on what says which work the row is for, such as the event's id, and "
@@ -89,9 +91,14 @@ class Run:
         """How many things it added, altered and removed in each place."""
         return Counter(each.place for each in self.effects)
 
-    def commits_at(self, store: Seen) -> int:
+    def commits_at(self, store: Seen) -> list[Record]:
         its = (x for x in self.records if is_at_a_store(x) and store_of(x) == store.name)
-        return sum(each.status != attr.FAILED for each in its)
+        return [each for each in its if each.status != attr.FAILED]
+
+    def steps(self, until: float = inf) -> list[tuple[str, str]]:
+        """What had ended by then, in order, and how."""
+        ended = sorted((x for x in self.records if x.end <= until), key=lambda each: each.end)
+        return [(each.name, each.status) for each in ended]
 
     @property
     def pieces_of_work(self) -> int:
@@ -134,9 +141,12 @@ class StoreChanges:
         """The baseline's effects that are missing, or whose numbers moved less far."""
         found = [*self._difference.missing]
         for usual, effect in self._difference.variants:
-            moves = (x for x in self._moved(usual, effect) if x.times is not None and x.times < 1)
+            first = usual.effect.subject
             found += [usual] * any(
-                usual.effect.subject.knows_the_start_of(each.field) for each in moves
+                first.store.name in self._stopped_at_the_fault
+                or (times is not None and times < 1 and first.knows_the_start_of(field))
+                for field, times, is_random in self._moved(usual, effect)
+                if not is_random
             )
         return found
 
@@ -212,6 +222,8 @@ class StoreChanges:
 
     def _moved_further(self) -> Iterator[Finding]:
         for usual, effect in (*self._difference.same, *self._difference.variants):
+            if effect.subject.store.name in self._stopped_at_the_fault:
+                continue
             for field, times, is_random in self._moved(usual, effect):
                 did_more = self._did_more_at[effect.subject.store.name]
                 values = (usual.effect.subject.after.get(field), effect.subject.after.get(field))
@@ -246,16 +258,40 @@ class StoreChanges:
         """Whether a 0 in a new row is one that the work did not get as far as setting."""
         if self._did_more_at[store.name]:
             return False
-        did_less = self.run.commits_at(store) < self.baselines[-1].commits_at(store)
         is_a_flag = usual == 1
-        return is_a_flag or did_less or self._cause == "repeated_call"
+        return is_a_flag or self._did_less_at(store) or self._cause == "repeated_call"
+
+    def _did_less_at(self, store: Seen) -> bool:
+        return len(self.run.commits_at(store)) < len(self.baselines[-1].commits_at(store))
+
+    @cached_property
+    def _stopped_at_the_fault(self) -> set[str]:
+        """The stores that nothing changed after a fault, so they hold a baseline's work half done.
+
+        Fewer commits would not show that alone, as a retry may come before a later failure.
+        """
+        struck = [each for each in self.run.records if each.fault]
+        planned = {each.case.scenario for each in self.record.faults}
+        if self._is_repeated or not struck or planned - {each.fault for each in struck}:
+            return set()
+        # A failure that nobody planned may have brought a retry before the fault.
+        so_far = self.run.steps(until=min(each.start for each in struck))
+        if so_far != self.baselines[-1].steps()[: len(so_far)]:
+            return set()
+        return {
+            store.name
+            for store in self.run.world.seen
+            if store.kind in _WITH_COMMITS
+            and self._did_less_at(store)
+            and all(x is y or x.end <= y.start for x in self.run.commits_at(store) for y in struck)
+        }
 
     @cached_property
     def _did_more_at(self) -> dict[str, bool]:
         """By store. Where no span shows its commits, a repeated delivery stands for more."""
         return {
-            each.name: self.run.commits_at(each) > usual
-            if (usual := self.baselines[-1].commits_at(each))
+            each.name: len(self.run.commits_at(each)) > usual
+            if (usual := len(self.baselines[-1].commits_at(each)))
             else self._is_repeated
             for each in self.run.world.seen
         }
