@@ -216,6 +216,22 @@ def test_a_new_row_is_no_repeat_if_nothing_changed_it_after_the_fault(db, on_err
     assert ([each.code for each in found], held) == (expected, left)
 
 
+def test_the_advice_on_a_number_in_a_new_row_settles_the_doubt(db):
+    db.execute("create table stock(sku primary key, n)")
+    seed = "insert or ignore into stock values ('s', 100)"
+
+    def agent(execute):
+        for each in ("begin", seed, "update stock set n = n - 30", "commit"):
+            execute(each)
+
+    [doubt], held = left_by(agent, cases=["duplicate_delivery"])
+    assert (doubt.code, held) == ("possible_duplicate_write", 40)
+    assert "put the row in SHOP before the test" in doubt.fix
+    db.executescript(seed)
+    [certain], held = left_by(agent, cases=["duplicate_delivery"])
+    assert (certain.code, held) == ("duplicate_write", 40)
+
+
 def test_sqlalchemy_races(db):
     engine, counts = sqlalchemy.create_engine("sqlite:///shop.db"), []
 

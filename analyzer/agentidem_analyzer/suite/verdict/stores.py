@@ -70,6 +70,10 @@ _FIXES = {
     GIT: ("Commit only what has changed, on a branch that is named by the work's id.",) * 2,
 }
 NAME_THE_STORE = "Have the agent take its store from a variable, and give --store VAR."
+_SEED_THE_STORE = (
+    "To settle it, put {noun} in {store} before the test, as it would be before this work, so that "
+    "the suite can measure how far it moves."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -234,25 +238,39 @@ class StoreChanges:
                 if is_random and str(values[1]) in self._effect_ids:
                     continue
                 where = f"{_name_of(usual)}.{field}".removesuffix(".#")
+                first, advice = usual.effect.subject, ""
                 if times is not None and times > self._scale:
                     message = (
                         f"{where} was changed {float(times):.3g} times as much as in the baseline."
                     )
                 elif (
                     self._scale > 1
-                    or (times is not None and usual.effect.subject.knows_the_start_of(field))
+                    or (times is not None and first.knows_the_start_of(field))
                     or (times == 0 and self._is_unfinished(effect.subject.store, usual=values[0]))
                 ):
                     continue
                 elif is_random:
                     message = f"{where} moves by another amount in each run, and may have twice."
+                elif (
+                    first.verb == "added"
+                    and field in first.moves
+                    and first.store.kind in _WITH_COMMITS
+                ):
+                    noun = f"the {first.change.noun}"
+                    message = (
+                        f"{where} differs from the baseline's, and may have been changed again. "
+                        f"Each run made {noun}, so what it began at was not seen."
+                    )
+                    advice = _SEED_THE_STORE.format(noun=noun, store=mask_text(first.store.name))
                 else:
                     message = f"{where} differs from the baseline's, as if it was changed again."
                 # A state may be a number too, so only more work than usual shows a repeat.
                 is_certain = did_more and usual.is_sure and not may_refer
                 is_certain &= times is not None and times > 1 and is_whole(times)
                 most = max(2, ceil(times or 2))
-                yield self._finding(message, usual, [effect], most, is_certain=is_certain, at=field)
+                yield self._finding(
+                    message, usual, [effect], most, is_certain=is_certain, at=field, advice=advice
+                )
 
     def _is_unfinished(self, store: Seen, *, usual: Hashable) -> bool:
         """Whether a 0 in a new row is one that the work did not get as far as setting."""
@@ -380,13 +398,14 @@ class StoreChanges:
         is_certain: bool = False,
         at: str = "",
         name: str = "",
+        advice: str = "",
     ) -> Finding:
         last, cause = (usual.effect if usual and not made else made[-1]).subject, self._cause
         name = name or (_name_of(usual) if usual else "")
         # A folder may hold a database or a repository.
         kind = {"row": SQLITE, "commit": GIT}.get(last.change.noun, last.store.kind)
         fix = _FIXES[kind][bool(at) or last.verb != "added"]
-        if is_certain and not last.store.is_named:
+        if (is_certain or advice) and not last.store.is_named:
             fix += f" To be sure of it: {NAME_THE_STORE}"
         is_certain &= last.store.is_named
         column = f".{at.partition('.')[0]}" if at.strip(COUNT) and not at.isdigit() else ""
@@ -398,7 +417,7 @@ class StoreChanges:
             operation=name,
             identity_hash=digest(_DATE.sub("", without_volatile(f"{about} {at}"))),
             cause=cause,
-            fix=f"{fix} {if_it_is_harmless(name + column)}",
+            fix=f"{advice} {fix} {if_it_is_harmless(name + column)}".lstrip(),
             held=_held(last.store, [usual.effect] if usual else [], made),
         )
 
