@@ -50,6 +50,24 @@ def test_a_race_within_one_process_is_called_a_race(served):
     assert [x.cause for x in report.findings if x.code == "duplicate_write"] == ["race"]
 
 
+@pytest.mark.parametrize("case", [RACE, "lost_acknowledgement@POST%20/refunds+error=502"])
+def test_a_run_ends_although_a_fault_keeps_the_bot_typing(served, clock, case):
+    source = """
+        def work():
+            done = threading.Event()
+            def type():
+                while not done.wait(1.5):
+                    send("/typing", method="PUT")
+            send("/typing", method="PUT")
+            later(type)
+            send()
+            done.set()
+        def handle(*_): later(work)
+    """
+    [result] = served(source, cases=case).results
+    assert (result.safety, result.evidence) == ("unsafe" if case == RACE else "safe", "complete")
+
+
 def test_a_unique_constraint_is_safe_and_may_lose_what_was_accepted(served, clock):
     report = served(CLAIMED, sender="slack", cases=[RACE, "lost_delivery", *CRASHES])
     assert report.safety == "safe"

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import Context
@@ -31,6 +32,9 @@ from .wire import Hangup, Wire
 
 # A request that writes nothing is stalled for this share of the time: an agent has many of them.
 _SHARE_FOR_A_READ = 1 / 5
+
+# So many identical idempotent writes may be the work of two deliveries.
+_MOST_BEFORE_A_BEAT = 2
 
 # The name of each thread that carries requests. None of them is an agent's job.
 THREAD = "agentidem-relay"
@@ -104,6 +108,7 @@ class Traffic:
         self._stalls = stalls
         self._lock = threading.Lock()
         self._reads: set[str] = set()
+        self._sent: Counter[object] = Counter()
         # The seconds that have passed for the command since a reading of our clock.
         self.since: Callable[[float], float] = lambda moment: time.monotonic() - moment
         self.waiters = Waiters()
@@ -113,13 +118,14 @@ class Traffic:
         self._latest_writes: dict[bool, Send] = {}
         # Gives another watch for a request that is no delivery's work.
         self.set_apart: Callable[[Ask, Watch], Watch | None] = lambda _request, _watch: None
+        self.has_faults = False
         self.requests = 0
         # Those of them that did not come through the relay.
         self.local_writes = 0
         # The writes and model calls that are under way, and when there was last any such work.
         # A read counts only the first time, or a worker that polls would never be quiet.
         self.under_way = 0
-        self.last_work = time.monotonic()
+        self.last_work = self.last_beat = time.monotonic()
         # When each write or model call began, by its name.
         self.work: dict[str, list[float]] = {}
         # What was published, which no store keeps, each with its store's name.
@@ -205,8 +211,19 @@ class Traffic:
                 else:
                     context.run(self._carry, send, forwarder, client, gives_up)
             finally:
-                if is_work and not is_routine():
+                if send and is_work and not (is_routine() or self._is_a_beat(send)):
                     self.last_work = time.monotonic()
+
+    def _is_a_beat(self, send: Send) -> bool:
+        """A bot whose work a fault holds up may say that it is typing for ever."""
+        went_well = send.status == attr.SUCCESS and send is not self._left_unanswered
+        if not (self.has_faults and went_well and send.exchange.idempotent):
+            return False
+        with self._lock:
+            self._sent[same := (send.name, send.exchange.attributes.get(attr.IDENTITY_HASH))] += 1
+            if is_a_beat := self._sent[same] > _MOST_BEFORE_A_BEAT:
+                self.last_beat = time.monotonic()
+        return is_a_beat
 
     def tool_calls(self) -> list[ToolCallOutcome]:
         return list(filter(None, (each.outcome() for each in list(self.tool_work))))

@@ -82,6 +82,7 @@ class Run:
         )
         self.traffic = self.processes.traffic
         self.traffic.since = stage.faults.since = self.waits.pace.since
+        self.traffic.has_faults = bool(stage.plan.faults)
         self.traffic.waiters.rested_since = self.waits.pace.rested_since
         self.traffic.waiters.skipped_since = self.waits.pace.skipped_since
         self.traffic.waiters.is_racing = lambda: self.races_holding > 0

@@ -166,9 +166,9 @@ class Pace:
         return max((self.since(began) - self.since(each) for each in once), default=0)
 
     def count_polls(self) -> int:
-        """Ask while they are at rest."""
-        if self._traffic.last_work != self._work_seen:
-            self._work_seen, self.polls, self._heard_before = self._traffic.last_work, 0, None
+        """Ask while they are at rest. A heartbeat waits for nothing, so it is no poll."""
+        if (latest := max(self._traffic.last_work, self._traffic.last_beat)) != self._work_seen:
+            self._work_seen, self.polls, self._heard_before = latest, 0, None
         before, now = self._heard_before, _Heard.by(self._traffic)
         if before and now.is_more_than(before):
             self.polls, self._heard_before = self.polls + 1, None
