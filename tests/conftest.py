@@ -89,6 +89,12 @@ def spans(use_provider):
 
 
 @pytest.fixture
+def only_at_once(monkeypatch):
+    """For a test that counts runs: no redelivery is tried again, minutes later."""
+    monkeypatch.setattr("agentidem_analyzer.suite.trials._may_differ_later", lambda _run: False)
+
+
+@pytest.fixture
 def world():
     return World()
 

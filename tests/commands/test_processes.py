@@ -98,9 +98,9 @@ def test_bad_options(options, why):
 
 def eventually(condition):
     end = time.monotonic() + 60
-    while not condition() and time.monotonic() < end:
+    while not (found := condition()) and time.monotonic() < end:
         time.sleep(0.02)
-    return condition()
+    return found
 
 
 def is_gone(pid):

@@ -113,8 +113,8 @@ def test_a_failed_model_call_runs_the_turn_again(suite, script):
 def test_the_model_is_replayed(suite, script, service):
     argv = script("send('/v1/chat/completions'); send(key='k')")
     report = suite(argv, scenarios=["duplicate_delivery"], replay_model=True)
-    assert (report.coverage.model_calls, report.coverage.model_calls_replayed) == (2, 1)
-    assert [each.path for each in service.got].count("/v1/chat/completions") == 1
+    assert (report.coverage.model_calls, report.coverage.model_calls_replayed) == (2, 3)
+    assert not [each for each in service.got if each.path == "/v1/chat/completions"]
 
 
 def test_a_timeout_is_the_clients_own(suite, script):

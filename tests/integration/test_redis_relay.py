@@ -24,7 +24,7 @@ from agentidem_analyzer.world.redis import copy_of
 from agentidem_otel.channels.guard import Guard
 from agentidem_otel.channels.redis import CLAIM
 from agentidem_otel.channels.rules import RequestRules
-from agentidem_otel.channels.stores import CHANGED
+from agentidem_otel.channels.stores import CHANGED, STORES
 from integration import redis_server
 from integration.servers import free_addresses, wait_until
 
@@ -51,7 +51,7 @@ def server(started):
 class Noted:
     """A send that no fault strikes."""
 
-    must_read_ahead, cut = False, None
+    must_read_ahead, cut, channel, status = False, None, STORES, "SUCCESS"
 
     def __init__(self, ask, sends):
         self.name, self.exchange, self._sends = ask.verb, SimpleNamespace(kind="store"), sends

@@ -110,7 +110,8 @@ def test_a_crash_follows_the_commit_and_a_race_precedes_the_lock(db, insert):
 
     report = test_agent(agent, reset=clearing(db), scenarios=["crash_after_write"])
     [crashed] = report.results
-    assert (crashed.fired, rows(db), len(ends)) == (True, 1, report.coverage.runs - 1)
+    # It crashes in two runs, as the redelivery comes at once and later.
+    assert (crashed.fired, rows(db), len(ends)) == (True, 1, report.coverage.runs - 2)
     test_agent(agent, reset=clearing(db), scenarios=["concurrent_delivery"])
     assert max(ends) == 2
 

@@ -185,9 +185,6 @@ def test_each_case_is_judged_as_its_spans_are_and_as_the_world_was(tools, blocks
         if agent.is_ambiguous() and result.case.faults:
             # Only beside the baseline can a retry be told from the next piece of work.
             ours = [f for f in ours if "baseline" not in f.message]
-        # Nor does it know by how much the suite moved the clock.
-        delay = " The redelivery came 5 minutes later."
-        ours = [x.model_copy(update={"message": x.message.removesuffix(delay)}) for x in ours]
         assert ours == theirs
 
         if duplicated[result.operations[0].span_id]:

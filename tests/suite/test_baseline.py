@@ -37,6 +37,7 @@ def safe_runs_had_no_repeat(report, world):
     return doubted == repeats
 
 
+@pytest.mark.usefixtures("only_at_once")
 def test_a_respelled_retry_is_not_safe(world):
     send = write(identity=lambda to: to, idempotency_key=lambda to: to)(
         lambda to: world.make("mail", to)
@@ -53,6 +54,7 @@ def test_a_respelled_retry_is_not_safe(world):
     assert run_suite(agent, reset=world.reset, effects=lambda: world.effects).safety == "unsafe"
 
 
+@pytest.mark.usefixtures("only_at_once")
 def test_an_identity_made_for_each_delivery_is_not_safe(world):
     rows = itertools.count()
     refund = write(identity=lambda row: row, idempotency_key=lambda row: row)(
@@ -130,6 +132,7 @@ def test_exactly_once_finds_a_claim_that_is_never_released(world, claims, swallo
 
 @pytest.mark.parametrize("is_async", [False, True])
 @pytest.mark.parametrize("honours_keys", [False, True])
+@pytest.mark.usefixtures("only_at_once")
 def test_effects_show_whether_a_key_is_honoured(world, honours_keys, is_async):
     refund = write(identity=lambda: "p1", idempotency_key=lambda: "k")(
         lambda: world.make("p1", "k" if honours_keys else None)

@@ -31,6 +31,17 @@ def test_a_key_made_from_the_time_has_changed_and_another_holds(service, key, ef
     assert time.time() - began < 300  # the clock has been put back
 
 
+def test_a_signature_that_runs_out_does_not_hide_a_repeat(service):
+    signed_at = time.time()
+
+    def agent():
+        if time.time() - signed_at < 300:
+            urlopen(service.url + "/refunds", b"{}").close()
+
+    assert test_agent(agent, reset=service.reset, **AGAIN).safety == "unsafe"
+    assert len(service.effects) == 2
+
+
 @pytest.mark.skipif(not LIBRARY.is_file(), reason="the clock is built only where there is Rust")
 def test_so_has_a_commands(service):
     source = (

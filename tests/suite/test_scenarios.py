@@ -258,6 +258,7 @@ def test_the_outermost_delivery_id_counts_in_production_and_under_test(world, sp
 
 @pytest.mark.parametrize("messages", [["m1"], ["m1", "m2"]])
 @pytest.mark.parametrize("keyed", [False, True])
+@pytest.mark.usefixtures("only_at_once")
 def test_invocations_with_no_id_are_apart_and_their_repeats_are_found(world, messages, keyed):
     @write(scope="invocation", identity=lambda: "channel", idempotency_key=lambda key: key)
     def greet(message, key):

@@ -175,7 +175,7 @@ def _deliver(
 
         faults.start_race = start_race
         finished = deliveries.in_time(
-            partial(_each_step, steps_left, deliveries, faults, options.exactly_once)
+            partial(_each_step, steps_left, deliveries, faults, options.exactly_once, plan.is_later)
         )
     spans = list(capture.spans)
     record = RunRecord(
@@ -193,33 +193,34 @@ def _deliver(
 
 
 def _each_step(
-    left: deque[int], deliveries: Deliveries, faults: FaultPlan, exactly_once: bool
+    left: deque[int], deliveries: Deliveries, faults: FaultPlan, exactly_once: bool, is_later: bool
 ) -> None:
-    """A step may need those before it, so none follows one that has failed."""
+    """A step may need those before it, so none follows one that has failed, or is held up."""
     while left:
         step = left.popleft()
-        if not _until_done(step, deliveries, faults, exactly_once, is_last=not left):
+        if not _until_done(step, deliveries, faults, exactly_once, is_later and not left):
             return
     for step in faults.late_steps():
         deliveries.deliver(step)
 
 
 def _until_done(
-    step: int, deliveries: Deliveries, faults: FaultPlan, exactly_once: bool, *, is_last: bool
+    step: int, deliveries: Deliveries, faults: FaultPlan, exactly_once: bool, is_later: bool
 ) -> bool:
-    """Whether any of its deliveries succeeded. An earlier step must not hold up those after it."""
+    """Whether any of its deliveries succeeded."""
     # Whether a write is lost shows only once a failed delivery has come again.
     owes_redelivery = exactly_once and bool(faults.faults)
-    is_done, is_later = False, not is_last
+    is_done = False
     while True:
         is_done |= (succeeded := deliveries.deliver(step))
-        if not faults.take_redelivery(step, delivery_failed=not succeeded):
-            if succeeded or not owes_redelivery:
-                return is_done
-            owes_redelivery = False
-        if not is_later:
-            deliveries.move_the_clock(_SECONDS_TO_A_REDELIVERY)
-            is_later = True
+        if faults.take_redelivery(step, delivery_failed=not succeeded):
+            if is_later:
+                deliveries.move_the_clock(_SECONDS_TO_A_REDELIVERY)
+                is_later = False
+            continue
+        if succeeded or not owes_redelivery:
+            return is_done
+        owes_redelivery = False
 
 
 def _exceptions_of(plan: RunPlan) -> ErrorSource | None:

@@ -12,13 +12,13 @@ from agentidem_otel.channels.messages import Reply
 from agentidem_otel.channels.model_replay import Asked
 from agentidem_otel.faults.case import FaultCase
 from agentidem_otel.faults.handlers.reach import Reach
-from agentidem_otel.faults.scenarios import Scenario
+from agentidem_otel.faults.scenarios import Redelivery, Scenario
 
 from ..checks.trust import Replay
 from ..dialects.requests import is_model_call, reached_a_model
 from ..errors import BaselineError
 from ..model.records import Settings
-from ..model.report import CaseResult, Coverage, safety_of
+from ..model.report import CaseResult, Coverage, safety_of, worst
 from ..targets.runs import RunPlan, RunRecord
 from .cases import Extensions, extend, scenario_of, spec_of
 from .gaps import Gaps
@@ -151,6 +151,19 @@ class Trials:
         self._again.append(verdict if verdict.result.execution == "succeeded" else self._baseline)
 
     def run(self, plan: RunPlan, parent: CaseResult) -> Trial:
+        """A redelivery is tried at once, and later. Neither stands for the other: by then a claim
+        may have run out, or a signature that lets the work through.
+        """
+        at_once = self._run(plan, parent)
+        if not _may_differ_later(at_once):
+            return at_once
+        later = self._run(replace(plan, is_later=True), parent)
+        if worst([at_once.result.safety, later.result.safety]) == at_once.result.safety:
+            return at_once
+        self._in_doubt.pop(spec_of(plan), None)
+        return later._replace(plan=at_once.plan)
+
+    def _run(self, plan: RunPlan, parent: CaseResult) -> Trial:
         if time.monotonic() > self._deadline:
             raise OutOfTime
         baseline = self._baseline
@@ -171,7 +184,7 @@ class Trials:
         if verdict.needs_another_baseline:
             self._run_baseline_again()
             verdict = judged()
-        if verdict.may_retry_late:
+        if verdict.may_retry_late and not plan.is_later:
             self._in_doubt[verdict.result.case.spec] = judged
         run = self._noted(Trial(plan, record, verdict))
         if (reach := run.reach) is not None:
@@ -224,3 +237,14 @@ class Trials:
         if len(coverage.left_out_cases) < _MAX_LEFT_OUT_NAMED:
             coverage.left_out_cases.append(spec_of(plan))
         return True
+
+
+def _may_differ_later(run: Trial) -> bool:
+    """If a store or a key has kept its redelivery from a repeat. A crash adds nothing to a key."""
+    if len(run.plan.faults) != 1 or run.result.safety == "unsafe" or not run.result.fired:
+        return False
+    scenario, relay = scenario_of(run.plan.faults[0]), run.record.relay
+    if scenario.redelivery is not Redelivery.AFTERWARDS or (relay and relay.workers):
+        return False
+    has_a_key = any(each.key_hash for each in run.verdict.attempts)
+    return run.record.world.has_changed or (has_a_key and scenario.only_redelivers)

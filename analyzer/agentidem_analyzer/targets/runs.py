@@ -70,6 +70,8 @@ class RunPlan:
     # "module:Class" or, at a request, one of `FAILURES`, in place of the default.
     error: str | None = None
     baseline: BaselineProfile = BaselineProfile()
+    # The last step's redelivery comes minutes later, and not at once. It is no part of the spec.
+    is_later: bool = False
     # With `--replay-model`: the replies that earlier runs got.
     model_replies: Mapping[Asked, Reply] | None = field(default=None, compare=False, repr=False)
     # With `--tape`.

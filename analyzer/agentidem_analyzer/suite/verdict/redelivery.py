@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from agentidem_otel.faults.scenarios import SCENARIOS, CallerSees
 
 from ...checks.advice import with_a_key
+from ...checks.anomalies.causes import unproven_key
 from ...checks.effects import Bounds, is_live
 from ...checks.findings import finding
 from ...checks.sends import with_sends
@@ -60,8 +61,11 @@ def doubts(
     if run.has_its_own_world or has_marks or write.idempotent or write.harmless:
         return []
     stable_keys = {each.key_hash for each in with_sends(baseline)}
-    if all(counts(each) and each.key_hash in stable_keys for each in sent):
+    has_stable_keys = all(each.key_hash and each.key_hash in stable_keys for each in sent)
+    if has_stable_keys and all(map(counts, sent)):
         return []
+    unproven = (x for x in sent if has_stable_keys and x.key_basis == "unproven")
+    settle = next((unproven_key(each).fix for each in unproven), _SETTLE)
     message = (
         f"After a crash, {write.name} was skipped only because the agent remembered it: it looked "
         "at no store or service. A real crash clears that memory."
@@ -75,7 +79,7 @@ def doubts(
             bounds=bounds,
             cause="kept_in_memory",
             fix=_FIX,
-            settled_by=_SETTLE,
+            settled_by=settle,
         )
     ]
 
