@@ -31,3 +31,27 @@ def test_it_holds_only_if_it_is_long(service, monkeypatch, is_a_command, seconds
     else:
         report = test_agent(lambda: exec(source, {}), **given)
     assert (len(service.effects), report.safety) == (effects, safety)
+
+
+WORKER = """
+import os, redis, urllib.request
+client = redis.Redis.from_url(os.environ["REDIS_URL"], socket_timeout=None)
+while client.blpop("jobs"):
+    if client.set("seen", 1, nx=True, ex={seconds}):
+        urllib.request.urlopen(os.environ["API"] + "/refunds", b"1").close()
+"""
+ENQUEUE = "import os, redis; redis.Redis.from_url(os.environ['REDIS_URL']).rpush('jobs', 1)"
+
+
+@pytest.mark.parametrize(("seconds", "effects", "safety"), [(300, 2, "unsafe"), (3600, 1, "safe")])
+def test_so_does_a_workers(service, seconds, effects, safety):
+    require("redis-server")
+    report = test_command(
+        [sys.executable, "-c", ENQUEUE],
+        worker=[[sys.executable, "-c", WORKER.format(seconds=seconds)]],
+        upstream={"API": service.url},
+        store="REDIS_URL=redis:empty",
+        reset=service.reset,
+        scenarios="duplicate_delivery",
+    )
+    assert (len(service.effects), report.safety) == (effects, safety)

@@ -376,3 +376,31 @@ def test_a_server_behind_a_shell_is_no_tool(served):
     assert not served(
         source, serve=serve, scenarios="tool_crash", dry_run=True
     ).coverage.planned_cases
+
+
+@pytest.mark.parametrize(("lease", "safety"), [(60, "unsafe"), (3600, "safe")])
+def test_a_lease_may_have_run_out_by_the_retry_after_a_crash(served, clock, lease, safety):
+    source = f"""
+        def handle(*_):
+            sql("create table if not exists leases (id text unique, until text)")
+            take = (
+                "insert into leases values ('Ev1', datetime('now', '+{lease} seconds')) "
+                "on conflict do update set until = excluded.until where until < datetime('now')"
+            )
+            if sql(take):
+                send()
+                sql("update leases set until = 'never'")
+    """
+    report = served(source, cases="crash_after_write@POST%20/refunds")
+    assert report.safety == safety
+    assert any("5 minutes later" in x.message for x in report.findings) == (safety == "unsafe")
+
+
+@pytest.mark.parametrize(("days", "safety"), [(1, "inconclusive"), (0, "safe")])
+def test_a_key_is_made_on_the_next_day_too_for_a_freshly_signed_event(served, clock, days, safety):
+    source = f"""
+        def handle(path, event, headers):
+            if abs(time.time() - int(headers["X-Slack-Request-Timestamp"])) < 300:
+                send(key=f"Ev1 {{time.time() // 86400 * {days}}}")
+    """
+    assert served(source, sender="slack", cases="duplicate_delivery").safety == safety

@@ -83,3 +83,31 @@ def test_memory_alone_is_no_proof_against_a_crash(tmp_path, words, safety):
     assert report["safety"] == safety
     is_assumed = any("keeps in memory" in each for each in report["assumptions"])
     assert is_assumed == ("--reset" in words)
+
+
+DATED = [
+    # Days and hours that began as the test did, so that neither ends within minutes.
+    ("str((time.time() - float(os.environ['BEGAN'])) // 86400)", "inconclusive"),
+    ("str((time.time() - float(os.environ['BEGAN'])) // 3600 % 24)", "inconclusive"),
+    ("'2026-01-31'", "safe"),
+]
+KEYED = (
+    "import os, time, urllib.request as r; key = {{'Idempotency-Key': {}}};"
+    "r.urlopen(r.Request(os.environ['API'] + '/refunds', b'{{}}', key)).close()"
+)
+
+
+@pytest.mark.parametrize("is_a_command", [False, True])
+@pytest.mark.parametrize(("key", "safety"), DATED)
+def test_a_key_made_from_the_day_is_in_doubt(service, monkeypatch, is_a_command, key, safety):
+    if is_a_command and not LIBRARY.is_file():
+        pytest.skip("the clock is built only where there is Rust")
+    monkeypatch.setenv("BEGAN", str(time.time()))
+    monkeypatch.setenv("API", service.url)
+    source, given = KEYED.format(key), {"reset": service.reset, **AGAIN}
+    if is_a_command:
+        report = test_command([sys.executable, "-S", "-c", source], upstream="API", **given)
+    else:
+        report = test_agent(lambda: exec(source, {}), **given)
+    assert report.safety == safety
+    assert any("a day ahead" in each.message for each in report.findings) == (safety != "safe")

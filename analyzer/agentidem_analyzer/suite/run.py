@@ -41,6 +41,8 @@ from .setup import Setup
 
 # By then a key made from the time has changed, and a short claim has run out.
 _SECONDS_TO_A_REDELIVERY = 310.0
+# The hour differs as well as the date.
+_SECONDS_TO_TOMORROW = 26 * 3600.0
 
 
 def run_once(
@@ -174,6 +176,8 @@ def _deliver(
             return race
 
         faults.start_race = start_race
+        if plan.is_tomorrow:
+            deliveries.move_the_clock(_SECONDS_TO_TOMORROW)
         finished = deliveries.in_time(
             partial(_each_step, steps_left, deliveries, faults, options.exactly_once, plan.is_later)
         )

@@ -16,8 +16,9 @@ from agentidem_otel.faults.scenarios import Redelivery, Scenario
 
 from ..checks.trust import Replay
 from ..dialects.requests import is_model_call, reached_a_model
+from ..engine.in_memory import records_in
 from ..errors import BaselineError
-from ..model.records import Settings
+from ..model.records import Record, Settings
 from ..model.report import CaseResult, Coverage, safety_of, worst
 from ..targets.runs import RunPlan, RunRecord
 from .cases import Extensions, extend, scenario_of, spec_of
@@ -25,6 +26,7 @@ from .gaps import Gaps
 from .request_cases import RequestTarget
 from .twins import Twins
 from .verdict import Verdict, judge
+from .verdict.redelivery import keys_that_changed, resent_keys
 
 # It is also given the plans that will probably be asked for next, in their order.
 Runner = Callable[[RunPlan, Iterable[RunPlan]], RunRecord]
@@ -116,6 +118,9 @@ class Trials:
         # The verdicts on the runs with no fault, after the first.
         self._again: list[Verdict] = []
         self._replays: set[Replay] = set()
+        # The hashes of the keys that were made on another day too, and of those that then differed.
+        self._keys_tried: set[str] = set()
+        self._dated_keys: set[str] = set()
         # By its spec, how to judge again each run that a later replay might clear.
         self._in_doubt: dict[str, Callable[[], Verdict]] = {}
 
@@ -179,8 +184,12 @@ class Trials:
             parent=parent,
             earlier=self.kept,
             replays=self._replays,
+            dated_keys=self._dated_keys,
         )
         verdict = judged()
+        if keys := _keys_to_try(plan, verdict, baseline) - self._keys_tried:
+            self._try_tomorrow(plan, verdict, keys)
+            verdict = judged()
         if verdict.needs_another_baseline:
             self._run_baseline_again()
             verdict = judged()
@@ -191,6 +200,14 @@ class Trials:
             sends = any(each.sends for each in baseline.records if each.name == reach.operation)
             self.gaps.note_handlers(reach, plan=plan, deliveries=record.deliveries, sends=sends)
         return run
+
+    def _try_tomorrow(self, plan: RunPlan, today: Verdict, keys: set[str]) -> None:
+        """Only its keys are looked at, since much else may rightly differ on another day."""
+        record = self._runner(self._with_replies(replace(plan, is_tomorrow=True)), self._ahead())
+        attempts = records_in(record.spans)
+        self._count(attempts)
+        self._keys_tried |= keys
+        self._dated_keys |= keys & keys_that_changed(today.attempts, attempts)
 
     def _with_replies(self, plan: RunPlan) -> RunPlan:
         return replace(plan, model_replies=self._model_replies)
@@ -211,12 +228,10 @@ class Trials:
                 yield verdict
 
     def _noted(self, run: Trial) -> Trial:
-        coverage, attempts, record = self.coverage, run.verdict.attempts, run.record
-        coverage.runs += 1
+        attempts, record = run.verdict.attempts, run.record
+        self._count(attempts)
         self.has_found_a_bug |= run.result.safety == "unsafe"
         self.twins.note(*run)
-        coverage.model_calls += sum(map(reached_a_model, attempts))
-        coverage.model_calls_replayed += sum(x.replayed for x in attempts if is_model_call(x))
         self._replays |= run.verdict.replays
         self.names.update(each.name for each in attempts)
         if record.relay:
@@ -227,6 +242,12 @@ class Trials:
         if self._model_replies is not None:
             self._model_replies = {**record.model_replies, **self._model_replies}
         return run
+
+    def _count(self, attempts: list[Record]) -> None:
+        coverage = self.coverage
+        coverage.runs += 1
+        coverage.model_calls += sum(map(reached_a_model, attempts))
+        coverage.model_calls_replayed += sum(x.replayed for x in attempts if is_model_call(x))
 
     def is_over_the_cap(self, plan: RunPlan) -> bool:
         """If so, the case is counted as left out."""
@@ -243,8 +264,21 @@ def _may_differ_later(run: Trial) -> bool:
     """If a store or a key has kept its redelivery from a repeat. A crash adds nothing to a key."""
     if len(run.plan.faults) != 1 or run.result.safety == "unsafe" or not run.result.fired:
         return False
-    scenario, relay = scenario_of(run.plan.faults[0]), run.record.relay
-    if scenario.redelivery is not Redelivery.AFTERWARDS or (relay and relay.workers):
+    scenario, record = scenario_of(run.plan.faults[0]), run.record
+    came_again = len(record.deliveries) > len(record.steps.names)
+    if scenario.redelivery is not Redelivery.AFTERWARDS or not came_again:
+        return False
+    if record.relay and record.relay.workers and not record.relay.workers.keep_our_time:
+        return False
+    if record.steps.are_served and scenario.only_redelivers:  # that is a `late_delivery`
         return False
     has_a_key = any(each.key_hash for each in run.verdict.attempts)
-    return run.record.world.has_changed or (has_a_key and scenario.only_redelivers)
+    return record.world.has_changed or (has_a_key and scenario.only_redelivers)
+
+
+def _keys_to_try(plan: RunPlan, verdict: Verdict, baseline: Verdict) -> set[str]:
+    """Those that a redelivery relied on. One that differs in every run says nothing of the day."""
+    if plan.is_later or verdict.result.safety == "unsafe":
+        return set()
+    usual = {each.key_hash for each in baseline.attempts}
+    return {key for key in resent_keys(verdict.attempts, verdict.run.settings) if key in usual}

@@ -72,6 +72,8 @@ class RunPlan:
     baseline: BaselineProfile = BaselineProfile()
     # The last step's redelivery comes minutes later, and not at once. It is no part of the spec.
     is_later: bool = False
+    # By the agent's clock, the whole run is on the next day. Nor is that.
+    is_tomorrow: bool = False
     # With `--replay-model`: the replies that earlier runs got.
     model_replies: Mapping[Asked, Reply] | None = field(default=None, compare=False, repr=False)
     # With `--tape`.
@@ -162,6 +164,8 @@ class WorkersOutcome:
     # Seconds for which they were quiet; and whether the user chose that, or it was minutes.
     settle: float
     is_long_enough: bool
+    # Their clock could be moved through minutes of quiet.
+    keep_our_time: bool = False
     # A fault struck one of their requests, and they did not send it again.
     fell_silent: bool
     # The jobs that a queue still held, each as a store's variable, a key, and their number.

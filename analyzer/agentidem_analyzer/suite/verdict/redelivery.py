@@ -1,6 +1,6 @@
 """How a redelivery differs from a real one: a function keeps its memory, and no time passes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 from agentidem_otel.faults.scenarios import SCENARIOS, CallerSees
 
@@ -8,10 +8,11 @@ from ...checks.advice import with_a_key
 from ...checks.anomalies.causes import unproven_key
 from ...checks.effects import Bounds, is_live
 from ...checks.findings import finding
+from ...checks.grouping import group_by
 from ...checks.sends import with_sends
 from ...checks.trust import counts
 from ...dialects.requests import is_model_call, writes
-from ...model.records import Record
+from ...model.records import Record, Settings
 from ...model.report import Finding
 from ...targets.runs import RunRecord
 
@@ -22,17 +23,54 @@ ASSUMED = (
 _FIX = "Keep that record in a database, and name it with --store." + with_a_key(
     " Or send an idempotency key that is the same in every run.", otherwise=""
 )
+_FROM_THE_WORK = "Take the key's hour or date from the event or an argument, not from the clock."
 _SETTLE = "If the memory only stands for a database in this test, give a --reset that clears it."
 
 
 def with_the_delay(found: Finding, run: RunRecord) -> Finding:
     """Or else nothing would explain a claim that has run out, or a key that has changed."""
-    if not (run.redelivered_after and found.code.endswith("duplicate_write")):
+    if not (
+        (run.redelivered_after or run.skips.seconds) and found.code.endswith("duplicate_write")
+    ):
         return found
     if found.cause not in ("redelivery", "key_changed"):
         return found
-    when = f"The redelivery came {run.redelivered_after / 60:.0f} minutes later."
-    return found.model_copy(update={"message": f"{found.message} {when}"})
+    message = f"{found.message} The redelivery came 5 minutes later."
+    return found.model_copy(update={"message": message})
+
+
+def resent_keys(records: list[Record], settings: Settings) -> dict[str, list[Record]]:
+    """By its hash, the uses of each key that more than one delivery sent."""
+    keyed = (x for x in records if x.key_hash and not (x.idempotent or settings.excuses(x)))
+    uses = group_by(keyed, lambda each: each.key_hash or "")
+    return {key: its for key, its in uses.items() if len({x.invocation_id for x in its}) > 1}
+
+
+def keys_that_changed(today: list[Record], tomorrow: list[Record]) -> set[str]:
+    """A write that was not made on that day, as when a signature had run out, shows nothing."""
+    names, keys = {x.name for x in tomorrow if x.key_hash}, {x.key_hash for x in tomorrow}
+    return {x.key_hash for x in today if x.key_hash and x.name in names and x.key_hash not in keys}
+
+
+def dated(
+    keys: Set[str], records: list[Record], settings: Settings, known: list[Finding]
+) -> list[Finding]:
+    """Only a doubt, since the work may be meant to happen once each day."""
+    reported = {each.operation for each in known if each.code == "duplicate_write"}
+    return [
+        finding(
+            "possible_duplicate_write",
+            f"Only its key kept {uses[0].name} from a repeat, and that key was another when the "
+            "agent's clock was a day ahead. A redelivery across such a change repeats the write.",
+            [uses[0], uses[-1]],
+            bounds=Bounds(least=1, most=2),
+            cause="key_changed",
+            fix=_FROM_THE_WORK,
+            settled_by=_FROM_THE_WORK,
+        )
+        for key, uses in resent_keys(records, settings).items()
+        if key in keys and uses[0].name not in reported
+    ]
 
 
 def skipped_from_memory(

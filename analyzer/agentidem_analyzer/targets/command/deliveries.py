@@ -167,8 +167,10 @@ class Run:
         return delivery
 
     def move_the_clock(self, seconds: float) -> None:
-        """A server or a worker might not bear one long step."""
-        if not self.processes.running() and self.processes.clock.skip([], seconds):
+        """A server or a worker might not bear one long step, so it gets a run's usual last wait."""
+        if self.processes.running():
+            self.waits.look_ahead()
+        elif self.processes.clock.skip([], seconds):
             self._redelivered_after = seconds
 
     def race(self, hold: float) -> Race:
@@ -215,6 +217,7 @@ class Run:
         return WorkersOutcome(
             settle=LOOK_AHEAD if waits.has_looked_ahead else self._command.settle,
             is_long_enough=self._command.settle_was_given or waits.has_looked_ahead,
+            keep_our_time=waits.has_looked_ahead,
             fell_silent=struck is not None
             and (
                 struck not in processes.started

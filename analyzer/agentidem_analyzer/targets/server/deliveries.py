@@ -197,7 +197,7 @@ class Served(Run):
             delivery_id=f"{server.seed} {step}",
             retry=len(earlier) + self._lost_tries[step],
             reason=earlier[-1].reason_to_retry if earlier else "unreachable",
-            now=time.time() + (self.waits.pace.skipped if replica.keeps_our_time else 0),
+            now=time.time() + (self.processes.clock.skipped if replica.keeps_our_time else 0),
         )
         self.posts.append(Post(replica, signed, step))
         return self.posts[-1]
