@@ -91,8 +91,7 @@ def spans(use_provider):
 @pytest.fixture
 def only_at_once(monkeypatch):
     """For a test that counts runs: no redelivery is tried again, minutes or a day later."""
-    monkeypatch.setattr("agentidem_analyzer.suite.trials._keys_to_try", lambda *_: set())
-    monkeypatch.setattr("agentidem_analyzer.suite.trials._may_differ_later", lambda _run: False)
+    monkeypatch.setattr("agentidem_analyzer.suite.trials._may_come_later", lambda _run: False)
 
 
 @pytest.fixture

@@ -113,7 +113,7 @@ def test_a_failed_model_call_runs_the_turn_again(suite, script):
 def test_the_model_is_replayed(suite, script, service):
     argv = script("send('/v1/chat/completions'); send(key='k')")
     report = suite(argv, scenarios=["duplicate_delivery"], replay_model=True)
-    assert (report.coverage.model_calls, report.coverage.model_calls_replayed) == (2, 3)
+    assert (report.coverage.model_calls, report.coverage.model_calls_replayed) == (2, 5)
     assert not [each for each in service.got if each.path == "/v1/chat/completions"]
 
 

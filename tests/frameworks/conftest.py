@@ -28,6 +28,12 @@ def refund_rules(tmp_path):
 
 
 @pytest.fixture
+def world(world, only_at_once):
+    """These tests pair each case with one of its runs."""
+    return world
+
+
+@pytest.fixture
 def duplicating_scenarios(world):
     """Runs every scenario, holds each verdict to the world's record, and names the unsafe."""
     from agentidem_analyzer import test_agent

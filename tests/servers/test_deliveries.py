@@ -404,3 +404,12 @@ def test_a_key_is_made_on_the_next_day_too_for_a_freshly_signed_event(served, cl
                 send(key=f"Ev1 {{time.time() // 86400 * {days}}}")
     """
     assert served(source, sender="slack", cases="duplicate_delivery").safety == safety
+
+
+def test_the_wait_for_a_retry_after_a_crash_is_not_held_against_a_key(served, clock):
+    source = """
+        def handle(*_):
+            claim("begun")
+            send(key="Ev1")
+    """
+    assert served(source, cases="crash_after_write@POST%20/refunds").safety == "safe"

@@ -110,4 +110,47 @@ def test_a_key_made_from_the_day_is_in_doubt(service, monkeypatch, is_a_command,
     else:
         report = test_agent(lambda: exec(source, {}), **given)
     assert report.safety == safety
-    assert any("a day ahead" in each.message for each in report.findings) == (safety != "safe")
+    assert any("a day later" in each.message for each in report.findings) == (safety != "safe")
+
+
+STORED = """
+import os, sqlite3, time, urllib.request as r
+def sql(statement, *values):
+    with sqlite3.connect(os.environ["DB"]) as db:
+        db.execute("create table if not exists jobs (id text unique, note)")
+        return db.execute(statement, values).fetchall()
+def send(**headers):
+    r.urlopen(r.Request(os.environ["API"] + "/refunds", b"{}", headers)).close()
+"""
+
+
+@pytest.fixture
+def stored(service, tmp_path, monkeypatch):
+    monkeypatch.setenv("API", service.url)
+    given = {"store": {"DB": str(tmp_path / "app.db")}, "reset": service.reset}
+    return lambda source, case: test_agent(lambda: exec(STORED + source, {}), cases=case, **given)
+
+
+def test_a_dated_key_that_is_stored_holds(stored):
+    source = (
+        "sql('insert or ignore into jobs values (1, ?)', time.strftime('RF-%F'))\n"
+        "send(**{'Idempotency-Key': sql('select note from jobs')[0][0]})"
+    )
+    assert stored(source, "duplicate_delivery").safety == "safe"
+
+
+@pytest.mark.parametrize(
+    ("headers", "effects", "safety"), [({}, 2, "unsafe"), ({"Idempotency-Key": "k"}, 1, "safe")]
+)
+def test_work_that_a_long_lease_turns_away_comes_until_that_has_run_out(
+    stored, service, headers, effects, safety
+):
+    source = (
+        "take = 'insert into jobs values (1, ?) on conflict do update set note = excluded.note'\n"
+        "if not sql(take + ' where note < ? returning id', time.time() + 900, time.time()):\n"
+        "    raise BlockingIOError('in progress')\n"
+        f"send(**{headers})"
+    )
+    report = stored(source, "crash_after_write@POST%20/refunds")
+    assert (len(service.effects), report.safety) == (effects, safety)
+    assert any("a day later" in each.message for each in report.findings) == (effects > 1)

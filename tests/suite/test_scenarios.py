@@ -161,6 +161,7 @@ def test_unsafe_results_have_the_fewest_faults():
     assert report.coverage.reduced > 0
 
 
+@pytest.mark.usefixtures("only_at_once")
 def test_the_cap_says_what_it_left_out():
     report = test_agent(fallback_drops_key.fixed, reset=pattern_world.reset, depth=2, max_runs=10)
     assert (report.safety, report.coverage.runs) == ("inconclusive", 10)

@@ -25,7 +25,7 @@ from ..readers.sources.sdk import from_sdk
 from ..running.deadline import call_in_time
 from ..running.loops import Loop
 from ..targets.invocation import new_delivery_id
-from ..targets.runs import InvariantOutcome, RunPlan, RunRecord
+from ..targets.runs import A_DAY_LATER, InvariantOutcome, RunPlan, RunRecord
 from ..targets.target import Deliveries, Race, Stage, StartAgain, Target
 from ..world.discovery import Discovery
 from ..world.effects import EffectsFunction, change_from_now
@@ -38,11 +38,6 @@ from .capture import SpanCapture
 from .cases import errors_of
 from .loading import DEFAULT_ERROR, load_error
 from .setup import Setup
-
-# By then a key made from the time has changed, and a short claim has run out.
-_SECONDS_TO_A_REDELIVERY = 310.0
-# The hour differs as well as the date.
-_SECONDS_TO_TOMORROW = 26 * 3600.0
 
 
 def run_once(
@@ -176,10 +171,8 @@ def _deliver(
             return race
 
         faults.start_race = start_race
-        if plan.is_tomorrow:
-            deliveries.move_the_clock(_SECONDS_TO_TOMORROW)
         finished = deliveries.in_time(
-            partial(_each_step, steps_left, deliveries, faults, options.exactly_once, plan.is_later)
+            partial(_each_step, steps_left, deliveries, faults, options.exactly_once, plan.delay)
         )
     spans = list(capture.spans)
     record = RunRecord(
@@ -197,19 +190,21 @@ def _deliver(
 
 
 def _each_step(
-    left: deque[int], deliveries: Deliveries, faults: FaultPlan, exactly_once: bool, is_later: bool
+    left: deque[int], deliveries: Deliveries, faults: FaultPlan, exactly_once: bool, delay: float
 ) -> None:
     """A step may need those before it, so none follows one that has failed, or is held up."""
     while left:
         step = left.popleft()
-        if not _until_done(step, deliveries, faults, exactly_once, is_later and not left):
+        # A later step might rightly fail after the wait, but a day later only repeats count.
+        is_delayed = not left or delay == A_DAY_LATER
+        if not _until_done(step, deliveries, faults, exactly_once, delay * is_delayed):
             return
     for step in faults.late_steps():
         deliveries.deliver(step)
 
 
 def _until_done(
-    step: int, deliveries: Deliveries, faults: FaultPlan, exactly_once: bool, is_later: bool
+    step: int, deliveries: Deliveries, faults: FaultPlan, exactly_once: bool, delay: float
 ) -> bool:
     """Whether any of its deliveries succeeded."""
     # Whether a write is lost shows only once a failed delivery has come again.
@@ -218,9 +213,9 @@ def _until_done(
     while True:
         is_done |= (succeeded := deliveries.deliver(step))
         if faults.take_redelivery(step, delivery_failed=not succeeded):
-            if is_later:
-                deliveries.move_the_clock(_SECONDS_TO_A_REDELIVERY)
-                is_later = False
+            if delay:
+                deliveries.move_the_clock(delay)
+                delay = 0
             continue
         if succeeded or not owes_redelivery:
             return is_done

@@ -20,13 +20,14 @@ from ..engine.in_memory import records_in
 from ..errors import BaselineError
 from ..model.records import Record, Settings
 from ..model.report import CaseResult, Coverage, safety_of, worst
-from ..targets.runs import RunPlan, RunRecord
+from ..targets.runs import A_DAY_LATER, MINUTES_LATER, RunPlan, RunRecord
 from .cases import Extensions, extend, scenario_of, spec_of
 from .gaps import Gaps
 from .request_cases import RequestTarget
 from .twins import Twins
 from .verdict import Verdict, judge
-from .verdict.redelivery import keys_that_changed, resent_keys
+from .verdict.ending import last_delivery_succeeded
+from .verdict.redelivery import dated_key, keys_that_changed, resent_keys
 
 # It is also given the plans that will probably be asked for next, in their order.
 Runner = Callable[[RunPlan, Iterable[RunPlan]], RunRecord]
@@ -118,9 +119,8 @@ class Trials:
         # The verdicts on the runs with no fault, after the first.
         self._again: list[Verdict] = []
         self._replays: set[Replay] = set()
-        # The hashes of the keys that were made on another day too, and of those that then differed.
-        self._keys_tried: set[str] = set()
-        self._dated_keys: set[str] = set()
+        # By a key's hash, whether a redelivery a day later had another.
+        self._is_dated: dict[str, bool] = {}
         # By its spec, how to judge again each run that a later replay might clear.
         self._in_doubt: dict[str, Callable[[], Verdict]] = {}
 
@@ -160,13 +160,40 @@ class Trials:
         may have run out, or a signature that lets the work through.
         """
         at_once = self._run(plan, parent)
-        if not _may_differ_later(at_once):
+        if not _may_come_later(at_once):
             return at_once
-        later = self._run(replace(plan, is_later=True), parent)
-        if worst([at_once.result.safety, later.result.safety]) == at_once.result.safety:
-            return at_once
-        self._in_doubt.pop(spec_of(plan), None)
-        return later._replace(plan=at_once.plan)
+        if _may_differ_later(at_once):
+            later = self._run(replace(plan, delay=MINUTES_LATER), parent)
+            if worst([at_once.result.safety, later.result.safety]) != at_once.result.safety:
+                return self._in_place_of(at_once, later)
+            # Work that has never succeeded keeps coming back, and so outlasts any lease.
+            is_owed = not scenario_of(plan.faults[0]).only_redelivers
+            if is_owed and not last_delivery_succeeded(later.record):
+                later = self._run(replace(plan, delay=A_DAY_LATER), parent)
+                if _repeats_the_struck_write(later):
+                    return self._in_place_of(at_once, later)
+        return self._with_dated_keys(at_once)
+
+    def _in_place_of(self, at_once: Trial, other: Trial) -> Trial:
+        self._in_doubt.pop(spec_of(at_once.plan), None)
+        return other._replace(plan=at_once.plan)
+
+    def _with_dated_keys(self, run: Trial) -> Trial:
+        """Of a run a day later only the keys are looked at, since much else may rightly differ."""
+        attempts, usual = run.verdict.attempts, {x.key_hash for x in self._baseline.attempts}
+        # One that differs in every run says nothing of the day.
+        resent = {k: x for k, x in resent_keys(attempts, self.settings).items() if k in usual}
+        if resent.keys() - self._is_dated.keys():
+            plan = self._with_replies(replace(run.plan, delay=A_DAY_LATER))
+            self._count(tomorrow := records_in(self._runner(plan, self._ahead()).spans))
+            changed = keys_that_changed(attempts, tomorrow)
+            self._is_dated |= {key: key in changed for key in resent}
+        if not (doubts := [dated_key(uses) for key, uses in resent.items() if self._is_dated[key]]):
+            return run
+        result = run.result
+        update = {"findings": [*result.findings, *doubts], "rerun": result.case.spec}
+        verdict = replace(run.verdict, result=result.model_copy(update=update))
+        return self._in_place_of(run, run._replace(verdict=verdict))
 
     def _run(self, plan: RunPlan, parent: CaseResult) -> Trial:
         if time.monotonic() > self._deadline:
@@ -184,30 +211,18 @@ class Trials:
             parent=parent,
             earlier=self.kept,
             replays=self._replays,
-            dated_keys=self._dated_keys,
         )
         verdict = judged()
-        if keys := _keys_to_try(plan, verdict, baseline) - self._keys_tried:
-            self._try_tomorrow(plan, verdict, keys)
-            verdict = judged()
         if verdict.needs_another_baseline:
             self._run_baseline_again()
             verdict = judged()
-        if verdict.may_retry_late and not plan.is_later:
+        if verdict.may_retry_late and not plan.delay:
             self._in_doubt[verdict.result.case.spec] = judged
         run = self._noted(Trial(plan, record, verdict))
         if (reach := run.reach) is not None:
             sends = any(each.sends for each in baseline.records if each.name == reach.operation)
             self.gaps.note_handlers(reach, plan=plan, deliveries=record.deliveries, sends=sends)
         return run
-
-    def _try_tomorrow(self, plan: RunPlan, today: Verdict, keys: set[str]) -> None:
-        """Only its keys are looked at, since much else may rightly differ on another day."""
-        record = self._runner(self._with_replies(replace(plan, is_tomorrow=True)), self._ahead())
-        attempts = records_in(record.spans)
-        self._count(attempts)
-        self._keys_tried |= keys
-        self._dated_keys |= keys & keys_that_changed(today.attempts, attempts)
 
     def _with_replies(self, plan: RunPlan) -> RunPlan:
         return replace(plan, model_replies=self._model_replies)
@@ -260,25 +275,27 @@ class Trials:
         return True
 
 
-def _may_differ_later(run: Trial) -> bool:
-    """If a store or a key has kept its redelivery from a repeat. A crash adds nothing to a key."""
+def _may_come_later(run: Trial) -> bool:
+    """Its only fault brought a redelivery that repeated nothing, and its clock can be moved."""
     if len(run.plan.faults) != 1 or run.result.safety == "unsafe" or not run.result.fired:
         return False
-    scenario, record = scenario_of(run.plan.faults[0]), run.record
-    came_again = len(record.deliveries) > len(record.steps.names)
-    if scenario.redelivery is not Redelivery.AFTERWARDS or not came_again:
-        return False
+    record = run.record
     if record.relay and record.relay.workers and not record.relay.workers.keep_our_time:
         return False
-    if record.steps.are_served and scenario.only_redelivers:  # that is a `late_delivery`
+    came_again = len(record.deliveries) > len(record.steps.names) - record.steps_left
+    return came_again and scenario_of(run.plan.faults[0]).redelivery is Redelivery.AFTERWARDS
+
+
+def _may_differ_later(run: Trial) -> bool:
+    """If a store or a key has kept its redelivery from a repeat. A crash adds nothing to a key."""
+    if not scenario_of(run.plan.faults[0]).only_redelivers:
+        return run.record.world.has_changed
+    if run.record.steps.are_served:  # that is a `late_delivery`
         return False
-    has_a_key = any(each.key_hash for each in run.verdict.attempts)
-    return record.world.has_changed or (has_a_key and scenario.only_redelivers)
+    return run.record.world.has_changed or any(each.key_hash for each in run.verdict.attempts)
 
 
-def _keys_to_try(plan: RunPlan, verdict: Verdict, baseline: Verdict) -> set[str]:
-    """Those that a redelivery relied on. One that differs in every run says nothing of the day."""
-    if plan.is_later or verdict.result.safety == "unsafe":
-        return set()
-    usual = {each.key_hash for each in baseline.attempts}
-    return {key for key in resent_keys(verdict.attempts, verdict.run.settings) if key in usual}
+def _repeats_the_struck_write(run: Trial) -> bool:
+    """Any other doubt may come of the date alone, as that of a row which holds it does."""
+    doubted = {x.operation for x in run.result.findings if x.code == "possible_duplicate_write"}
+    return run.result.safety == "unsafe" or run.plan.faults[0].operation_name in doubted

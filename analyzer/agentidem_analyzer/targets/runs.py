@@ -24,6 +24,9 @@ from ..world.stand_in.tape.file import Call
 from ..world.stand_in.tape.player import Cue
 from ..world.witness import World
 
+# Delays. After the first, a short claim has run out. After the other, the hour and the date differ.
+MINUTES_LATER, A_DAY_LATER = 310.0, 26 * 3600.0
+
 
 @dataclass(frozen=True, kw_only=True, order=True)
 class Job:
@@ -70,10 +73,8 @@ class RunPlan:
     # "module:Class" or, at a request, one of `FAILURES`, in place of the default.
     error: str | None = None
     baseline: BaselineProfile = BaselineProfile()
-    # The last step's redelivery comes minutes later, and not at once. It is no part of the spec.
-    is_later: bool = False
-    # By the agent's clock, the whole run is on the next day. Nor is that.
-    is_tomorrow: bool = False
+    # The seconds before a redelivery, by the agent's clock. It is no part of the spec.
+    delay: float = 0
     # With `--replay-model`: the replies that earlier runs got.
     model_replies: Mapping[Asked, Reply] | None = field(default=None, compare=False, repr=False)
     # With `--tape`.

@@ -79,7 +79,6 @@ def judge(
     parent: CaseResult | None = None,
     earlier: Sequence[CaseResult] = (),
     replays: Set[Replay] = frozenset(),
-    dated_keys: Set[str] = frozenset(),
 ) -> Verdict:
     """Judge a run, wherever it was made and however it ended.
 
@@ -89,7 +88,6 @@ def judge(
         parent: The result of the same case without its last fault.
         earlier: The results so far, among which a simpler case may show the same bug.
         replays: Those that other runs have shown.
-        dated_keys: The hashes of those that were others on another day.
     """
     # The baseline decides, since a fault may keep a run from reaching its marked writes.
     judges_requests = not baseline.profile.marks_writes if baseline else None
@@ -169,10 +167,9 @@ def judge(
         redelivery.doubts(skipped, run, records, baseline.records) if baseline and skipped else []
     )
     findings += doubts
-    findings += redelivery.dated(dated_keys, records, settings, findings)
     findings += list(outlived_keys(run, folded, settings, findings))
     findings = [with_its_cause(x, run) for x in stood_in.with_doubts(findings, world.stood_in)]
-    findings = [redelivery.with_the_delay(x, run) if plan.is_later else x for x in findings]
+    findings = [redelivery.with_the_delay(x, run) for x in findings]
     findings = [stood_in.with_the_models_part(x, world.stood_in) for x in findings]
 
     assumptions = limits.assumptions(analysis, run, folded, findings, settings, truth)

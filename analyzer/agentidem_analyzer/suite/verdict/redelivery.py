@@ -1,6 +1,6 @@
 """How a redelivery differs from a real one: a function keeps its memory, and no time passes."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterator
 
 from agentidem_otel.faults.scenarios import SCENARIOS, CallerSees
 
@@ -14,7 +14,7 @@ from ...checks.trust import counts
 from ...dialects.requests import is_model_call, writes
 from ...model.records import Record, Settings
 from ...model.report import Finding
-from ...targets.runs import RunRecord
+from ...targets.runs import A_DAY_LATER, RunRecord
 
 ASSUMED = (
     "What the agent keeps in memory stands for a store, since a function's crash does not clear "
@@ -23,20 +23,18 @@ ASSUMED = (
 _FIX = "Keep that record in a database, and name it with --store." + with_a_key(
     " Or send an idempotency key that is the same in every run.", otherwise=""
 )
-_FROM_THE_WORK = "Take the key's hour or date from the event or an argument, not from the clock."
 _SETTLE = "If the memory only stands for a database in this test, give a --reset that clears it."
 
 
 def with_the_delay(found: Finding, run: RunRecord) -> Finding:
     """Or else nothing would explain a claim that has run out, or a key that has changed."""
-    if not (
-        (run.redelivered_after or run.skips.seconds) and found.code.endswith("duplicate_write")
-    ):
+    if not (run.redelivered_after and found.code.endswith("duplicate_write")):
         return found
-    if found.cause not in ("redelivery", "key_changed"):
-        return found
-    message = f"{found.message} The redelivery came 5 minutes later."
-    return found.model_copy(update={"message": message})
+    minutes = f"{run.redelivered_after / 60:.0f} minutes"
+    when = "a day" if run.redelivered_after == A_DAY_LATER else minutes
+    return found.model_copy(
+        update={"message": f"{found.message} The redelivery came {when} later."}
+    )
 
 
 def resent_keys(records: list[Record], settings: Settings) -> dict[str, list[Record]]:
@@ -47,30 +45,26 @@ def resent_keys(records: list[Record], settings: Settings) -> dict[str, list[Rec
 
 
 def keys_that_changed(today: list[Record], tomorrow: list[Record]) -> set[str]:
-    """A write that was not made on that day, as when a signature had run out, shows nothing."""
-    names, keys = {x.name for x in tomorrow if x.key_hash}, {x.key_hash for x in tomorrow}
-    return {x.key_hash for x in today if x.key_hash and x.name in names and x.key_hash not in keys}
+    """Today's, of the writes that had a new one in the same case, redelivered a day later."""
+    keys = {each.key_hash for each in today}
+    names = {each.name for each in tomorrow if each.key_hash and each.key_hash not in keys}
+    return {each.key_hash for each in today if each.key_hash and each.name in names}
 
 
-def dated(
-    keys: Set[str], records: list[Record], settings: Settings, known: list[Finding]
-) -> list[Finding]:
+def dated_key(uses: list[Record]) -> Finding:
     """Only a doubt, since the work may be meant to happen once each day."""
-    reported = {each.operation for each in known if each.code == "duplicate_write"}
-    return [
-        finding(
-            "possible_duplicate_write",
-            f"Only its key kept {uses[0].name} from a repeat, and that key was another when the "
-            "agent's clock was a day ahead. A redelivery across such a change repeats the write.",
-            [uses[0], uses[-1]],
-            bounds=Bounds(least=1, most=2),
-            cause="key_changed",
-            fix=_FROM_THE_WORK,
-            settled_by=_FROM_THE_WORK,
-        )
-        for key, uses in resent_keys(records, settings).items()
-        if key in keys and uses[0].name not in reported
-    ]
+    advice = "Take the key's hour or date from the event or an argument, not from the clock."
+    return finding(
+        "possible_duplicate_write",
+        f"Only its key kept {uses[0].name} from a repeat, and a redelivery a day later had another "
+        "key. So may one that comes just after the hour or the date changes.",
+        [uses[0], uses[-1]],
+        bounds=Bounds(least=1, most=2),
+        about_identity=False,
+        cause="key_changed",
+        fix=advice,
+        settled_by=advice,
+    )
 
 
 def skipped_from_memory(

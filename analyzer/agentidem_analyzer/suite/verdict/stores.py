@@ -409,6 +409,8 @@ class StoreChanges:
             fix += f" To be sure of it: {NAME_THE_STORE}"
         is_certain &= last.store.is_named
         column = f".{at.partition('.')[0]}" if at.strip(COUNT) and not at.isdigit() else ""
+        # A digit in a name may be the minute's, which is the same in both baselines.
+        like = _steady_name(last) if name == last.change.place else name
         about = sorted(map(str, usual.steady.items())) if usual else []
         return finding(
             "duplicate_write" if is_certain else "possible_duplicate_write",
@@ -417,7 +419,7 @@ class StoreChanges:
             operation=name,
             identity_hash=digest(_DATE.sub("", without_volatile(f"{about} {at}"))),
             cause=cause,
-            fix=f"{advice} {fix} {if_it_is_harmless(name + column)}".lstrip(),
+            fix=f"{advice} {fix} {if_it_is_harmless(like + column)}".lstrip(),
             held=_held(last.store, [usual.effect] if usual else [], made),
         )
 

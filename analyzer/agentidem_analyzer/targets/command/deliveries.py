@@ -167,11 +167,18 @@ class Run:
         return delivery
 
     def move_the_clock(self, seconds: float) -> None:
-        """A server or a worker might not bear one long step, so it gets a run's usual last wait."""
-        if self.processes.running():
+        """A server or a worker might not bear one long step, so only a day is made in one."""
+        running, pace = self.processes.running(), self.waits.pace
+        began = time.monotonic()
+        if running and seconds <= LOOK_AHEAD:
             self.waits.look_ahead()
-        elif self.processes.clock.skip([], seconds):
+            self._redelivered_after = pace.hide_steps_since(began)
+            return
+        self.waits.for_rest(running)
+        if self.processes.clock.skip(running, seconds, self.traffic.waiters.held_calls):
             self._redelivered_after = seconds
+            self.traffic.keyspace.note_change()
+            self.waits.for_rest(running)
 
     def race(self, hold: float) -> Race:
         self.waits.time_left += hold

@@ -5,6 +5,7 @@ import time
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from agentidem_otel.recording.waiting import POLL_INTERVAL
@@ -127,6 +128,7 @@ class Pace:
         self._may_wait_elsewhere = may_wait_elsewhere
         # The clock's steps; and the real time in which the programs worked, or waited their turn.
         self._steps, self._busy = _Tally(), _Tally()
+        self._hidden: set[float] = set()
         self._has_just_stepped = False
         self._work_seen = 0.0
         self._heard_before: _Heard | None = None
@@ -145,8 +147,15 @@ class Pace:
 
     def skips(self) -> Skips:
         ahead = time.time() - time.monotonic()
-        times = tuple(round((each + ahead) * 1e6) for each in self._steps.times)
-        return Skips(times, tuple(self._steps.sums))
+        steps = zip(self._steps.times, pairwise(self._steps.sums), strict=False)
+        shown = [(at, new - old) for at, (old, new) in steps if at not in self._hidden]
+        times = tuple(round((at + ahead) * 1e6) for at, _ in shown)
+        return Skips(times, tuple(accumulate((seconds for _, seconds in shown), initial=0.0)))
+
+    def hide_steps_since(self, moment: float) -> float:
+        """Leave them out of `skips`, as no wait of the programs' own. Gives their seconds."""
+        self._hidden.update(each for each in self._steps.times if each >= moment)
+        return self._steps.since(moment)
 
     def since(self, moment: float) -> float:
         """The seconds that have passed for the programs since that reading of our own clock."""
