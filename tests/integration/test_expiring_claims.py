@@ -55,3 +55,11 @@ def test_so_does_a_workers(service, seconds, effects, safety):
         scenarios="duplicate_delivery",
     )
     assert (len(service.effects), report.safety) == (effects, safety)
+
+
+def test_the_advice_for_a_counter_of_the_hour_holds_in_other_hours():
+    require("redis-server")
+    source = "import os, redis; redis.from_url(os.environ['R']).incr('rate:499651')"
+    given = {"store": "R=redis:empty", "scenarios": "duplicate_delivery"}
+    [found] = test_agent(lambda: exec(source, {}), **given).findings
+    assert "--harmless 'rate:*'," in found.fix

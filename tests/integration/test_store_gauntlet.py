@@ -107,7 +107,7 @@ def redis_url(tmp_path_factory):
 
 
 def run_suite(test, count, monkeypatch):
-    """The report, and for each run its last result and what `count` found in the run's store."""
+    """The report, and for each judged run its last result and what `count` found in its store."""
     found, results, run_in, judge = [], {}, api.run_in, trials.judge
 
     def run_and_count(stores, runner, plan):
@@ -124,7 +124,7 @@ def run_suite(test, count, monkeypatch):
     monkeypatch.setattr(trials, "judge", note_result)
     report = test()
     assert len(found) == report.coverage.runs
-    return report, [(results[id(record)], made) for record, made in found]
+    return report, [(results[id(record)], made) for record, made in found if id(record) in results]
 
 
 @pytest.mark.parametrize("name", WHOLE if os.environ.get("GAUNTLET") == "whole" else SAMPLE)

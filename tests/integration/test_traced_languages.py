@@ -68,6 +68,7 @@ def built(name):
 
 
 @pytest.mark.parametrize("name", SOURCES)
+@pytest.mark.usefixtures("only_at_once")
 def test_its_files_and_connections_are_found_and_faulted(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     refunds = []

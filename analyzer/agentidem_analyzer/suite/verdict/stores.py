@@ -411,6 +411,7 @@ class StoreChanges:
         column = f".{at.partition('.')[0]}" if at.strip(COUNT) and not at.isdigit() else ""
         # A digit in a name may be the minute's, which is the same in both baselines.
         like = _steady_name(last) if name == last.change.place else name
+        like += column if like == name or len(last.after) > 1 else ""
         about = sorted(map(str, usual.steady.items())) if usual else []
         return finding(
             "duplicate_write" if is_certain else "possible_duplicate_write",
@@ -419,7 +420,7 @@ class StoreChanges:
             operation=name,
             identity_hash=digest(_DATE.sub("", without_volatile(f"{about} {at}"))),
             cause=cause,
-            fix=f"{advice} {fix} {if_it_is_harmless(like + column)}".lstrip(),
+            fix=f"{advice} {fix} {if_it_is_harmless(like)}".lstrip(),
             held=_held(last.store, [usual.effect] if usual else [], made),
         )
 
