@@ -18,6 +18,7 @@ import redis
 
 from agentidem_analyzer import test_agent, test_command
 from agentidem_analyzer.suite import api, trials
+from agentidem_analyzer.targets.runs import A_DAY_LATER
 from integration import postgresql, redis_server, store_agents
 
 GUARANTEES = {
@@ -109,9 +110,12 @@ def redis_url(tmp_path_factory):
 def run_suite(test, count, monkeypatch):
     """The report, and for each judged run its last result and what `count` found in its store."""
     found, results, run_in, judge = [], {}, api.run_in, trials.judge
+    a_day_later = set()  # only such a run may go unjudged
 
     def run_and_count(stores, runner, plan):
         record = run_in(stores, runner, plan)
+        if plan.delay == A_DAY_LATER:
+            a_day_later.add(id(record))
         found.append((record, count(*(each.place for each in stores.copies))))
         return record
 
@@ -124,7 +128,8 @@ def run_suite(test, count, monkeypatch):
     monkeypatch.setattr(trials, "judge", note_result)
     report = test()
     assert len(found) == report.coverage.runs
-    return report, [(results[id(record)], made) for record, made in found if id(record) in results]
+    unjudged = a_day_later - results.keys()
+    return report, [(results[id(x)], made) for x, made in found if id(x) not in unjudged]
 
 
 @pytest.mark.parametrize("name", WHOLE if os.environ.get("GAUNTLET") == "whole" else SAMPLE)

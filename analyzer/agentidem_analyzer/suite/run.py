@@ -197,7 +197,7 @@ def _each_step(
         step = left.popleft()
         # A later step might rightly fail after the wait, but a day later only repeats count.
         is_delayed = not left or delay == A_DAY_LATER
-        if not _until_done(step, deliveries, faults, exactly_once, delay * is_delayed):
+        if not _until_done(step, deliveries, faults, exactly_once, delay if is_delayed else 0):
             return
     for step in faults.late_steps():
         deliveries.deliver(step)

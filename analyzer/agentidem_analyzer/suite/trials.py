@@ -27,6 +27,7 @@ from .request_cases import RequestTarget
 from .twins import Twins
 from .verdict import Verdict, judge
 from .verdict.ending import last_delivery_succeeded
+from .verdict.naming import rerun
 from .verdict.redelivery import dated_key, keys_that_changed, resent_keys
 
 # It is also given the plans that will probably be asked for next, in their order.
@@ -190,10 +191,9 @@ class Trials:
             self._is_dated |= {key: key in changed for key in resent}
         if not (doubts := [dated_key(uses) for key, uses in resent.items() if self._is_dated[key]]):
             return run
-        result = run.result
-        update = {"findings": [*result.findings, *doubts], "rerun": result.case.spec}
-        verdict = replace(run.verdict, result=result.model_copy(update=update))
-        return self._in_place_of(run, run._replace(verdict=verdict))
+        result = run.result.model_copy(update={"findings": [*run.result.findings, *doubts]})
+        result = result.model_copy(update={"rerun": rerun(result, self.kept)})
+        return self._in_place_of(run, run._replace(verdict=replace(run.verdict, result=result)))
 
     def _run(self, plan: RunPlan, parent: CaseResult) -> Trial:
         if time.monotonic() > self._deadline:

@@ -14,10 +14,11 @@ from ...relay.traffic import Traffic
 from ...relay.wire import Wire
 from ...running.clock import Clock, Rest, rest_of
 from ...running.programs import Process
-from ..runs import Skips
+from ..runs import MINUTES_LATER, Skips
 
 # Seconds past their last work for which a server and its workers are watched at the end of a run.
-LOOK_AHEAD = 310.0
+# That wait also comes before their later redelivery, so the two are one length.
+LOOK_AHEAD = MINUTES_LATER
 
 # And for which a job that their queue still holds is awaited. Celery gives one back after an hour.
 QUEUE_AHEAD = 4200.0
